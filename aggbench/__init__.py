@@ -1,0 +1,60 @@
+"""Aggregate PyTorch gradients and weights across processes, and measure which strategy wins."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from aggbench import topology as topology
+    from aggbench.aggregators.allreduce import AllReduceAggregation as AllReduceAggregation
+    from aggbench.aggregators.base import Aggregation as Aggregation
+    from aggbench.aggregators.compressed import CompressedAggregation as CompressedAggregation
+    from aggbench.aggregators.gossip import DecentralizedAggregation as DecentralizedAggregation
+    from aggbench.aggregators.ops import ALLREDUCE_AGGREGATION_OPS as ALLREDUCE_AGGREGATION_OPS
+    from aggbench.aggregators.ops import AVG_CUSTOM as AVG_CUSTOM
+    from aggbench.aggregators.ops import AVG_WORLD as AVG_WORLD
+    from aggbench.aggregators.powersgd import PowerAggregation as PowerAggregation
+    from aggbench.aggregators.registry import create as create
+    from aggbench.aggregators.registry import register as register
+    from aggbench.aggregators.topk import SparsifiedAggregation as SparsifiedAggregation
+    from aggbench.codecs.base import Codec as Codec
+    from aggbench.comm.joining import init as init
+    from aggbench.comm.launching import launch as launch
+    from aggbench.packing.flat import pack_tensors as pack_tensors
+    from aggbench.packing.flat import unpack_tensors as unpack_tensors
+
+# Each name is imported on first use, so that `aggbench --help` does not wait for torch.
+_HOMES = {
+    "ALLREDUCE_AGGREGATION_OPS": "aggregators.ops",
+    "AVG_CUSTOM": "aggregators.ops",
+    "AVG_WORLD": "aggregators.ops",
+    "Aggregation": "aggregators.base",
+    "AllReduceAggregation": "aggregators.allreduce",
+    "Codec": "codecs.base",
+    "CompressedAggregation": "aggregators.compressed",
+    "DecentralizedAggregation": "aggregators.gossip",
+    "PowerAggregation": "aggregators.powersgd",
+    "SparsifiedAggregation": "aggregators.topk",
+    "create": "aggregators.registry",
+    "init": "comm.joining",
+    "launch": "comm.launching",
+    "pack_tensors": "packing.flat",
+    "register": "aggregators.registry",
+    "unpack_tensors": "packing.flat",
+}
+_MODULES = ("comm", "testing", "topology")
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"aggbench.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"aggbench.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'aggbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_MODULES, "__version__"]

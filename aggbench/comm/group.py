@@ -1,0 +1,243 @@
+"""The `aggbench` backend: a process group that counts calls and passes them to a transport."""
+
+import time
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.comm import meter, torch_private
+from aggbench.comm.gloo import GlooTransport
+from aggbench.comm.shm.mailbox import ANYONE
+from aggbench.comm.shm.segment import UnavailableError
+from aggbench.comm.shm.transport import ShmTransport
+from aggbench.comm.work import Work
+from aggbench.errors import InputError
+
+NAME = "aggbench"
+
+#: `auto`, `shm` or `gloo`, for the groups that this process makes from now on.
+preference = "auto"
+
+After = Callable[[], None]
+
+
+def register_backend() -> None:
+    dist.Backend.register_backend(NAME, Group, devices=["cpu", "cuda"])
+
+
+def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GlooTransport:
+    # Under torchrun the store outlives a group, and a new group must not read the old one's keys.
+    store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
+    if preference != "gloo":
+        try:
+            return ShmTransport(store, rank, size, timeout)
+        except UnavailableError as error:
+            if preference == "shm":
+                raise InputError(f"{error}. Use the backend gloo or auto") from None
+            if rank == 0:
+                warnings.warn(f"aggbench is using gloo, since {error}", stacklevel=2)
+    return GlooTransport(store, rank, size, timeout)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether a transport can take the tensor's memory as it lies."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if _is_plain(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor], then: After | None = None) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target is not source:
+            target.copy_(source.reshape(target.shape))
+    if then is not None:
+        then()
+
+
+def _split_bytes(tensor: Tensor, rows: list[int], size: int) -> list[int]:
+    total = len(tensor) if tensor.dim() else 1
+    rows = rows or [total // size] * size
+    if len(rows) != size or sum(rows) != total or min(rows) < 0:
+        raise ValueError(f"cannot split {total} rows among {size} ranks as {rows}")
+    return [count * tensor.nbytes // max(total, 1) for count in rows]
+
+
+class Group(dist.ProcessGroup):
+    """The methods are those that torch.distributed and DDP call, under torch's names."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        torch_private.initialize_group(self, rank, size)
+        self._rank, self._size = rank, size
+        self._transport = _connect(store, rank, size, timeout) if size > 1 else None
+        if self._transport is not None:
+            torch_private.adopt_gloo(self, self._transport.gloo)
+        self.shares_memory = isinstance(self._transport, ShmTransport)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def shutdown(self) -> None:
+        if self._transport is not None:
+            self._transport.close()
+
+    abort = shutdown
+
+    def _start(
+        self,
+        operation: str,
+        outputs: list[Tensor],
+        inputs: list[Tensor],
+        opts: Any,
+        *arguments: Any,
+        counted: tuple[str, int, int] | None = None,
+        after: After | None = None,
+    ) -> Work:
+        """Count an operation, put its tensors where a transport can reach them, and start it."""
+        counter, start = meter.active, time.perf_counter()
+        blocking = opts is not None and not opts.asyncOp
+        if self._transport is None:
+            if operation in ("send", "recv"):
+                raise ValueError("a group of one has no other rank to send to or receive from")
+            job, after = None, partial(_copy, outputs, inputs[: len(outputs)], after)
+        else:
+            if counter is not None and operation != "recv":
+                size = sum([tensor.nbytes for tensor in inputs])
+                counter.operations[counted or (operation, size, self._size - 1)] += 1
+            targets, sources = outputs, inputs
+            if not all(map(_is_plain, outputs)):
+                targets = [*map(_plain, outputs)]
+                after = partial(_copy, outputs, targets, after)
+            sources = targets if inputs is outputs else [*map(_plain, inputs)]
+            job = getattr(self._transport, operation)(targets, sources, blocking, *arguments)
+        work = Work(job, outputs, after)
+        if blocking or job is None:
+            work.result()
+        if counter is not None:
+            counter.blocked_s += time.perf_counter() - start
+        return work
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+        op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+        op, opts = getattr(op, "op", op), opts if hasattr(opts, "asyncOp") else None
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if tensors[0].is_sparse:
+            return self._reduce_sparse(tensors, op)
+        if len(tensors) > 1 and len({tensor.dtype for tensor in tensors}) > 1:
+            raise ValueError("tensors that are reduced together must have one dtype")
+        return self._start("all_reduce", tensors, tensors, opts, op)
+
+    allreduce_coalesced = allreduce  # type: ignore[assignment]
+
+    def _reduce_sparse(self, tensors: list[Tensor], op: Any) -> Work:
+        if self._transport is None:
+            return Work(None, tensors)
+        if meter.active is not None:
+            coalesced = tensors[0].coalesce()
+            size = coalesced.indices().nbytes + coalesced.values().nbytes
+            meter.active.operations["all_gather", size, self._size - 1] += 1
+        return Work(self._transport.gloo.allreduce(tensors, op), tensors)
+
+    def allgather(  # type: ignore[override]
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        if len(outputs[0]) != self._size:
+            raise ValueError(f"all_gather needs {self._size} outputs, not {len(outputs[0])}")
+        return self._start("all_gather", outputs[0], inputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        if output.dtype != input.dtype or output.numel() != self._size * input.numel():
+            raise ValueError(f"the output must hold {self._size} inputs, and have their dtype")
+        joined = _plain(output)
+        parts = list(joined.detach().view(self._size, input.numel()))
+        after = None if joined is output else partial(_copy, [output], [joined])
+        work = self._start("all_gather", parts, [input], opts, after=after)
+        return Work(work, [output])
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        if not 0 <= opts.rootRank < self._size:
+            raise ValueError(f"there is no rank {opts.rootRank} in a group of {self._size}")
+        inputs = tensors if opts.rootRank == self._rank else []
+        return self._start("broadcast", tensors, inputs, opts, opts.rootRank)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: Any = None,
+        after: After | None = None,
+    ) -> Work:
+        receives = _split_bytes(output, output_rows, self._size)
+        sends = _split_bytes(input, input_rows, self._size)
+        # The cost model takes equal parts, so count the size that has as much leaving this rank.
+        leaving = sum(sends) - sends[self._rank]
+        counted = ("all_to_all", leaving * self._size // max(self._size - 1, 1), self._size - 1)
+        return self._start(
+            "all_to_all", [output], [input], opts, receives, sends, counted=counted, after=after
+        )
+
+    def alltoall(  # type: ignore[override]
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        receives, sends = ([tensor.numel() for tensor in side] for side in (outputs, inputs))
+        joined = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
+        received = outputs[0].new_empty(sum(receives))
+        after = partial(_copy, outputs, list(received.split(receives)))
+        work = self.all_to_all_single(received, joined, receives, sends, opts, after)
+        return Work(work, outputs)
+
+    def reduce_scatter(  # type: ignore[override]
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
+    ) -> Work:
+        joined = [torch.cat([tensor.detach().reshape(-1) for tensor in inputs[0]])]
+        mine = joined[0].split([tensor.numel() for tensor in inputs[0]])[self._rank]
+        counted = ("reduce_scatter", joined[0].nbytes, self._size - 1)
+        after = partial(_copy, outputs, [mine])
+        op = opts.reduceOp.op
+        work = self._start("all_reduce", joined, joined, opts, op, counted=counted, after=after)
+        return Work(work, outputs)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        return self.reduce_scatter([output], [list(input.reshape(self._size, output.numel()))], opts)
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        return self._start("reduce", tensors, tensors, opts, opts)
+
+    def gather(  # type: ignore[override]
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
+    ) -> Work:
+        return self._start("gather", outputs[0] if outputs else [], inputs, opts, opts)
+
+    def scatter(  # type: ignore[override]
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
+    ) -> Work:
+        return self._start("scatter", outputs, inputs[0] if inputs else [], opts, opts)
+
+    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+        return self._start("barrier", [], [], opts)
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+        counted = ("send", tensors[0].nbytes, 1)
+        return self._start("send", [], tensors, None, peer, tag, counted=counted)
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
+        return self._start("recv", tensors, [], None, peer, tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
+        return self.recv(tensors, ANYONE, tag)
+
+    # The names that older versions of torch call.
+    _allgather_base = all_gather_single  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]

@@ -1,0 +1,98 @@
+"""Choosing a backend, and joining a process group with it."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from aggbench.comm import group
+from aggbench.errors import InputError, choose, number_in
+
+BACKENDS = ("auto", "shm", "gloo", "nccl")
+DEFAULT_TIMEOUT_S = 600.0
+
+
+def choose_backend(backend: str, ranks_on_host: int, gpus: int) -> str:
+    """`backend`, checked against the machine. `auto` becomes NCCL where each rank has a GPU."""
+    backend = choose("backend", backend, BACKENDS)
+    if backend == "nccl" and gpus < ranks_on_host:
+        raise InputError(
+            f"nccl needs a GPU for each of the {ranks_on_host} ranks on this host, which has "
+            f"{gpus}: use fewer ranks, or the backend auto"
+        )
+    return "nccl" if backend == "auto" and gpus >= ranks_on_host else backend
+
+
+def usable_gpus() -> int:
+    return torch.cuda.device_count() if dist.is_nccl_available() else 0
+
+
+def join(backend: str, local_rank: int, timeout_s: float, **rendezvous: object) -> None:
+    """Make the default group. Under NCCL, tensors on the host go through gloo."""
+    if backend == "nccl":
+        torch.cuda.set_device(local_rank)
+    else:
+        group.preference = backend
+    name = "cpu:gloo,cuda:nccl" if backend == "nccl" else group.NAME
+    timeout = timedelta(seconds=timeout_s)
+    dist.init_process_group(name, timeout=timeout, **rendezvous)  # type: ignore[arg-type]
+
+
+def init(backend: str = "auto", *, timeout: float = DEFAULT_TIMEOUT_S) -> None:
+    """Join the process group that `torchrun` describes; without `torchrun`, a group of one.
+
+    Args:
+        backend: `shm`, `gloo`, `nccl` or `auto`.
+        timeout: seconds that a collective may wait for another rank.
+    """
+    if dist.is_initialized():
+        raise InputError("this process is in a process group already: call aggbench.init() once")
+    timeout = number_in("timeout", timeout, "(0, inf)")
+    world_size = os.environ.get("WORLD_SIZE", "1")
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    backend = choose_backend(backend, ranks_on_host, usable_gpus())
+    if "RANK" in os.environ or "WORLD_SIZE" in os.environ:
+        join(backend, int(os.environ.get("LOCAL_RANK", "0")), timeout)
+    else:
+        join(backend, 0, timeout, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(leave)
+
+
+def leave() -> None:
+    """Destroy all groups, so that no helper thread outlives the interpreter."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def group_of_one() -> Iterator[None]:
+    """A default group for the length of a block, so that code written for many ranks runs."""
+    excepthook = sys.excepthook  # torch replaces it, and does not put it back.
+    dist.init_process_group(group.NAME, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = excepthook
+
+
+def resolve(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """The group that `None` stands for."""
+    resolved = dist.group.WORLD if process_group is None else process_group
+    if not isinstance(resolved, dist.ProcessGroup):
+        raise InputError("this rank is not a member of the group: call it on the members only")
+    return resolved
+
+
+def backend_of(process_group: dist.ProcessGroup | None = None) -> str:
+    """`shm`, `gloo` or `nccl`: what carries the group's tensors."""
+    resolved = resolve(process_group)
+    if isinstance(resolved, group.Group):
+        alone = resolved.size() == 1 and group.preference != "gloo"
+        return "shm" if resolved.shares_memory or alone else "gloo"
+    return "nccl" if "nccl" in dist.get_backend(resolved) else str(dist.get_backend(resolved))

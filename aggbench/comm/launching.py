@@ -1,0 +1,34 @@
+"""Running a function on local ranks."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aggbench.comm.joining import DEFAULT_TIMEOUT_S
+from aggbench.comm.pool import Pool
+
+T = TypeVar("T")
+
+
+def launch(
+    fn: Callable[..., T],
+    world_size: int,
+    *args: Any,
+    backend: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT_S,
+) -> list[T]:
+    """Run `fn(local_rank, *args)` in `world_size` processes that form a process group.
+
+    A script calls this under `if __name__ == "__main__":`, since each rank imports the script.
+
+    Args:
+        backend: `shm`, `gloo`, `nccl` or `auto`.
+        timeout: seconds that a collective may wait for another rank.
+
+    Returns:
+        What `fn` returned on each rank, in rank order.
+
+    Raises:
+        The first failure, with that rank's traceback. The other ranks are ended.
+    """
+    with Pool(world_size, backend, timeout) as pool:
+        return pool.run(fn, *args)

@@ -1,0 +1,10 @@
+"""Imported once by the server that ranks fork from, to spare each of them the slow imports."""
+
+from contextlib import suppress
+
+import aggbench.comm.rank  # noqa: F401
+from aggbench.comm.shm import lockstep, rings
+
+# numba's first compiled function costs a third of a second, even from its cache.
+with suppress(Exception):
+    _ = lockstep.all_reduce.compiled, lockstep.exchange.compiled, rings.move.compiled

@@ -1,0 +1,195 @@
+"""The kernels of the collectives, in which all ranks move in lockstep.
+
+Each rank has a counter of finished steps, and two slots. In step s it reads its peers' slots of
+step s − 1, fills its own slot s % 2 and raises its counter; step s + 1 starts once every counter
+has been raised. So a slot is never written while it is read, and one barrier moves a chunk.
+
+In a collective's first step each rank also posts a header that describes the call. All ranks
+compare all headers before they read any data, and so they all refuse a mismatch together.
+
+A kernel that has waited long returns WAITING. Called again, it goes on from the counters.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from aggbench.comm.shm import reducers
+from aggbench.comm.shm.atomics import acquire, back_off, release
+from aggbench.kernels.jit import copy_bytes, inline, kernel, pointer
+
+DONE, WAITING, MISMATCH = range(3)
+
+# The fields of a rank's private context. FIRST is its counter when the present collective began.
+ME, SIZE, COUNTERS, HEADERS, HEADER_BYTES, SLOTS, SLOT_BYTES, FIRST = range(8)
+
+#: Counters lie this far apart, so that no two share a cache line or its prefetched twin.
+LINE = 128
+
+# A header: what is called, and the bytes of an all-reduce. An exchange goes on with the bytes
+# that it sends to each rank, and then those that it expects from each.
+CALL, BYTES, PEER_BYTES = range(3)
+
+_STAGE, _REDUCE, _COLLECT = range(3)
+
+
+@inline
+def _header(context: Any, rank: int) -> Any:
+    index = 2 * rank + (context[FIRST] & 1)
+    return pointer(context[HEADERS] + index * context[HEADER_BYTES], np.int64)
+
+
+@inline
+def _slot(context: Any, rank: int, step: int) -> int:
+    return context[SLOTS] + (2 * rank + ((context[FIRST] + step) & 1)) * context[SLOT_BYTES]
+
+
+@inline
+def _next_step(context: Any) -> int:
+    return acquire(context[COUNTERS] + context[ME] * LINE) - context[FIRST]
+
+
+@inline
+def _finish_step(context: Any, step: int) -> None:
+    release(context[COUNTERS] + context[ME] * LINE, context[FIRST] + step + 1)
+
+
+@inline
+def _all_reached(context: Any, step: int, yields: int) -> bool:
+    attempt = 0
+    for rank in range(context[SIZE]):
+        while acquire(context[COUNTERS] + rank * LINE) < context[FIRST] + step:
+            if not back_off(attempt, yields):
+                return False
+            attempt += 1
+    return True
+
+
+@inline
+def _calls_match(context: Any) -> bool:
+    mine = _header(context, context[ME])
+    for rank in range(context[SIZE]):
+        theirs = _header(context, rank)
+        if theirs[CALL] != mine[CALL] or theirs[BYTES] != mine[BYTES]:
+            return False
+    return True
+
+
+@inline
+def _find(table: Any, count: int, position: int) -> int:
+    low, high = 0, count - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        if table[count + middle] <= position:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@kernel("i8(i8, i8, i8, i8, i8, i8, i8)")
+def all_reduce(
+    context_at: int, call: int, table_at: int, count: int, reducer: int, yields: int, first: int
+) -> int:
+    """Reduce `count` tensors in place, as if they were joined end to end.
+
+    The table holds their addresses, and then the `count + 1` offsets of their ends in the joined
+    bytes. A chunk has a share for each rank, and takes three steps, which overlap with those of
+    its neighbours: stage the others' shares; reduce and publish this rank's; collect the others'.
+    """
+    context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
+    me, n, total = context[ME], context[SIZE], table[2 * count]
+    share = min(context[SLOT_BYTES] // n // LINE, total // (n * LINE) + 1) * LINE
+    chunks = max(1, (total + n * share - 1) // (n * share))
+    step = _next_step(context)
+    while True:
+        if step == 0:
+            header = _header(context, me)
+            header[CALL], header[BYTES] = call, total
+        elif not _all_reached(context, step, first):
+            return WAITING
+        elif step == 1 and not _calls_match(context):
+            return MISMATCH
+        first = yields
+        for phase in range(_COLLECT, _STAGE - 1, -1):
+            chunk = step - phase
+            for owner in range(n):
+                if chunk < 0 or chunk >= chunks or (owner == me) != (phase == _REDUCE):
+                    continue
+                position = (chunk * n + owner) * share
+                end, offset = min(position + share, total), owner * share
+                index = _find(table, count, position)
+                while position < end:
+                    size = min(end, table[count + index + 1]) - position
+                    data = table[index] + position - table[count + index]
+                    mine = _slot(context, me, step) + offset
+                    if phase == _STAGE:
+                        copy_bytes(mine, data, size)
+                    elif phase == _REDUCE:
+                        parts, stride = _slot(context, 0, step - 1), 2 * context[SLOT_BYTES]
+                        reducers.call(reducer, data, mine, parts + offset, stride, size, me, n)
+                    else:
+                        copy_bytes(data, _slot(context, owner, step - 1) + offset, size)
+                    position, offset, index = position + size, offset + size, index + 1
+        if step == chunks + 1:
+            context[FIRST] += step
+            return DONE
+        _finish_step(context, step)
+        step += 1
+
+
+@inline
+def _longest_message(context: Any) -> int:
+    """The most bytes that any rank sends to another, or −1 if one expects another number."""
+    n, longest = context[SIZE], 0
+    for sender in range(n):
+        for receiver in range(n):
+            size = _header(context, sender)[PEER_BYTES + receiver]
+            if size != _header(context, receiver)[PEER_BYTES + n + sender]:
+                return -1
+            longest = max(longest, size)
+    return longest
+
+
+@kernel("i8(i8, i8, i8, i8, i8, i8)")
+def exchange(
+    context_at: int, call: int, table_at: int, personal: int, yields: int, first: int
+) -> int:
+    """Move bytes between any ranks: the all-gather, broadcast, all-to-all and barrier.
+
+    The table holds an address for each rank to send from, one for each to receive into, and
+    then their sizes. Unless messages are `personal`, a rank sends the same bytes to all.
+    """
+    context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
+    me, n = context[ME], context[SIZE]
+    piece = context[SLOT_BYTES] // n // LINE * LINE if personal else context[SLOT_BYTES]
+    step, longest = _next_step(context), -1
+    while True:
+        if step == 0:
+            header = _header(context, me)
+            header[CALL], header[BYTES] = call, 0
+            for i in range(2 * n):
+                header[PEER_BYTES + i] = table[2 * n + i]
+        elif not _all_reached(context, step, first):
+            return WAITING
+        elif step == 1 and (not _calls_match(context) or _longest_message(context) < 0):
+            return MISMATCH
+        first = yields
+        if step > 0 and longest < 0:
+            longest = _longest_message(context)
+        for peer in range(n):
+            at = (step - 1) * piece
+            size = min(piece, table[3 * n + peer] - at)
+            if step > 0 and size > 0:
+                staged = _slot(context, peer, step - 1) + (me * piece if personal else 0)
+                copy_bytes(table[n + peer] + at, staged, size)
+            at = step * piece
+            size = min(piece, table[2 * n + peer] - at)
+            if size > 0 and (personal or peer == (me + 1) % n):
+                staged = _slot(context, me, step) + (peer * piece if personal else 0)
+                copy_bytes(staged, table[peer] + at, size)
+        if step > 0 and step * piece >= longest:
+            context[FIRST] += step
+            return DONE
+        _finish_step(context, step)
+        step += 1

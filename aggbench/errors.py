@@ -1,0 +1,54 @@
+"""The error for bad input, and the checks that raise it."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """Something that the user typed or supplied is wrong; the message says how to mend it."""
+
+
+def fold(name: str) -> str:
+    """A name without the differences that carry no meaning: `Top-K` is `topk`."""
+    return name.strip().lower().replace("-", "").replace("_", "")
+
+
+def choose(kind: str, given: str, choices: Iterable[str]) -> str:
+    """The choice that `given` spells, or an error that names the nearest one."""
+    folded = {fold(choice): choice for choice in choices}
+    if fold(given) in folded:
+        return folded[fold(given)]
+    nearest = difflib.get_close_matches(fold(given), folded, n=1, cutoff=0.5)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+    valid = f"Choose from: {', '.join(folded.values())}." if folded else "There are none to choose."
+    raise InputError(f"unknown {kind} {given!r}.{hint} {valid}")
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    """`value`, if it is an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def number_in(name: str, value: object, interval: str) -> float:
+    """`value`, if it lies in an interval written as in mathematics, such as `(0, 1]`."""
+    low, high = map(float, interval[1:-1].split(","))
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    above = number >= low if interval[0] == "[" else number > low
+    below = number <= high if interval[-1] == "]" else number < high
+    if above and below:
+        return number
+    bounds = [f"{'at least' if interval[0] == '[' else 'above'} {low:g}"]
+    if high < math.inf:
+        bounds.append(f"{'at most' if interval[-1] == ']' else 'below'} {high:g}")
+    raise InputError(f"{name} must be a number {' and '.join(bounds)}, not {value!r}")
+
+
+def summarize(error: BaseException) -> str:
+    """An exception as text, with its type unless it is already written for the user."""
+    if isinstance(error, InputError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

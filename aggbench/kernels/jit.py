@@ -1,0 +1,126 @@
+"""How numba kernels are compiled and cached, and the primitives that numba lacks.
+
+Kernels take addresses rather than arrays: that is the cheapest call from Python, and it reaches
+dtypes that numpy does not have. numba notices edits only to a kernel's own file, so run
+`make clean` after changing a primitive here.
+"""
+
+import platform
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+_I16, _I32 = ir.IntType(16), ir.IntType(32)
+
+#: For the small functions that kernels call; each is compiled into its caller.
+inline: Callable[..., Any] = partial(numba.njit, error_model="numpy", forceinline=True)
+
+
+def compile_cached(decorator: Any, signature: str, function: Any, **options: Any) -> Any:
+    """Compile for one signature, through the disk cache unless there is nowhere to write it.
+
+    One signature for each function name keeps the cache safe when ranks fill it at once: numba
+    numbers a function's signatures without a lock.
+    """
+    try:
+        return decorator(signature, cache=True, error_model="numpy", **options)(function)
+    except (RuntimeError, OSError):
+        return decorator(signature, error_model="numpy", **options)(function)
+
+
+class Kernel:
+    """A function that is compiled on first use and runs without the GIL."""
+
+    def __init__(self, signature: str, function: Callable[..., Any], **options: Any) -> None:
+        self._compile = partial(compile_cached, numba.njit, signature, function, **options)
+
+    @cached_property
+    def compiled(self) -> Any:
+        return self._compile(nogil=True)
+
+    def __call__(self, *args: float) -> Any:
+        return self.compiled(*args)
+
+
+def kernel(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a `Kernel` of a function."""
+    return partial(Kernel, signature, **options)
+
+
+@cache
+def has_float16() -> bool:
+    """Whether the target converts float16 in hardware; LLVM would otherwise need a runtime."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return platform.machine() in ("aarch64", "arm64") or "+f16c" in features
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """The memory at `address` as elements of `dtype`."""
+    result = types.CPointer(dtype.dtype)
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), generate
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_: Any, count: Any, dtype: Any) -> Any:
+    """Room on the stack for a constant number of elements."""
+
+    def generate(context: Any, builder: Any, _: Any, __: Any) -> Any:
+        element = context.get_data_type(dtype.dtype)
+        room = cgutils.alloca_once(builder, element, size=count.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(dtype.dtype)(count, dtype), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """memcpy between addresses."""
+
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        to, origin = (builder.inttoptr(arg, cgutils.voidptr_t) for arg in args[:2])
+        cgutils.raw_memcpy(builder, to, origin, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+def _conversion(source: Any, result: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    def typed(_: Any, value: Any) -> Any:
+        return result(source), lambda _, builder, __, args: convert(builder, args[0])
+
+    return intrinsic(typed)
+
+
+bits_of = _conversion(types.float32, types.uint32, lambda b, x: b.bitcast(x, _I32))
+float_of = _conversion(types.uint32, types.float32, lambda b, x: b.bitcast(x, ir.FloatType()))
+from_float16 = _conversion(
+    types.uint16, types.float32, lambda b, x: b.fpext(b.bitcast(x, ir.HalfType()), ir.FloatType())
+)
+to_float16 = _conversion(
+    types.float32, types.uint16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), _I16)
+)
+
+
+@inline
+def from_bfloat16(value: Any) -> Any:
+    return float_of(np.uint32(np.uint32(value) << 16))
+
+
+@inline
+def to_bfloat16(value: Any) -> Any:
+    bits = bits_of(value)
+    nearest_even = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> 16) & np.uint32(1))) >> 16
+    return np.uint16(nearest_even) if value == value else np.uint16(0x7FC0)
