@@ -25,6 +25,7 @@ NAME = "aggbench"
 preference = "auto"
 
 After = Callable[[], None]
+_ENDED = Work(None, [])
 
 
 def register_backend() -> None:
@@ -81,7 +82,8 @@ class Group(dist.ProcessGroup):
         self._transport = _connect(store, rank, size, timeout) if size > 1 else None
         if self._transport is not None:
             torch_private.adopt_gloo(self, self._transport.gloo)
-        self.shares_memory = isinstance(self._transport, ShmTransport)
+        self._shm = self._transport if isinstance(self._transport, ShmTransport) else None
+        self.shares_memory = self._shm is not None
 
     def getBackendName(self) -> str:
         return NAME
@@ -127,16 +129,34 @@ class Group(dist.ProcessGroup):
         return work
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
-        op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-        op, opts = getattr(op, "op", op), opts if hasattr(opts, "asyncOp") else None
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if hasattr(opts, "asyncOp"):
+            op = opts.reduceOp.op
+        else:
+            tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+            op, opts = dist.ReduceOp.SUM if opts is None else getattr(opts, "op", opts), None
         if tensors[0].is_sparse:
             return self._reduce_sparse(tensors, op)
+        if len(tensors) == 1 and opts and not opts.asyncOp and self.reduce_now(tensors, op):
+            return _ENDED
         if len(tensors) > 1 and len({tensor.dtype for tensor in tensors}) > 1:
             raise ValueError("tensors that are reduced together must have one dtype")
         return self._start("all_reduce", tensors, tensors, opts, op)
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
+
+    def reduce_now(self, tensors: list[Tensor], op: Any) -> bool:
+        """All-reduce tensors of one dtype where they lie, or say that shared memory cannot.
+
+        This is the short way for the commonest call, whose time is mostly Python's.
+        """
+        counter, start = meter.active, time.perf_counter()
+        if self._shm is None or not all(map(_is_plain, tensors)):
+            return False
+        size = self._shm.reduce_now(tensors, op)
+        if size is not None and counter is not None:
+            counter.operations["all_reduce", size, self._size - 1] += 1
+            counter.blocked_s += time.perf_counter() - start
+        return size is not None
 
     def _reduce_sparse(self, tensors: list[Tensor], op: Any) -> Work:
         if self._transport is None:

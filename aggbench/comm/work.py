@@ -85,6 +85,8 @@ class Work(dist.Work):
         return self._result
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._settled and self._after is None:
+            return True
         counter, start = meter.active, time.perf_counter()
         self._settle(timeout)
         if counter is not None:

@@ -2,10 +2,8 @@
 
 import time
 from array import array
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from aggbench.comm.shm.atomics import YIELDS
 from aggbench.comm.shm.lockstep import LINE
 from aggbench.comm.shm.segment import Segment
 from aggbench.comm.shm.watch import Watch
+from aggbench.kernels.jit import Kernel
 
 #: Two slots and the data in hand stay within a core's second-level cache.
 SLOT_BYTES = 256 * 1024
@@ -76,31 +75,33 @@ class Collectives:
     def bytes_needed(cls, size: int) -> int:
         return size * (LINE + 2 * cls._header_bytes(size) + 2 * cls._slot_bytes(size))
 
-    def all_reduce(self, call: int, tensors: Sequence[torch.Tensor], reducer: int) -> None:
-        """Reduce contiguous tensors of one dtype in place."""
-        table = array("q", [tensor.data_ptr() for tensor in tensors])
-        table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
-        arguments = (self._context_at, call, table.buffer_info()[0], len(tensors), reducer)
-        self._complete(call, partial(lockstep.all_reduce.compiled, *arguments))
+    def all_reduce(self, call: int, tensors: Sequence[torch.Tensor], reducer: int) -> int:
+        """Reduce contiguous tensors of one dtype in place, and return their size in bytes."""
+        if len(tensors) == 1:
+            table = array("q", (tensors[0].data_ptr(), 0, tensors[0].nbytes))
+        else:
+            table = array("q", [tensor.data_ptr() for tensor in tensors])
+            table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
+        self._complete(lockstep.all_reduce, call, table.buffer_info()[0], len(tensors), reducer)
+        return table[-1]
 
     def exchange(self, call: int, sends: list[Span], receives: list[Span], personal: bool) -> None:
         """Send a span to each rank and receive one from each; this rank's own are ignored."""
         spans = [*sends, *receives]
         spans[self._rank] = spans[self._size + self._rank] = NOTHING
         table = array("q", [span[0] for span in spans] + [span[1] for span in spans])
-        arguments = (self._context_at, call, table.buffer_info()[0], personal)
-        self._complete(call, partial(lockstep.exchange.compiled, *arguments))
+        self._complete(lockstep.exchange, call, table.buffer_info()[0], int(personal))
 
-    def _complete(self, call: int, resume: Callable[[int, int], Any]) -> None:
+    def _complete(self, kernel: Kernel, call: int, *arguments: int) -> None:
         self._watch.require_usable()
         try:
-            status = resume(YIELDS, YIELDS)
+            status = kernel.compiled(self._context_at, call, *arguments, YIELDS, YIELDS)
             since, steps = 0.0, -1
             while status == lockstep.WAITING:
                 if steps != self._counters[self._rank]:
                     since, steps = time.monotonic(), self._counters[self._rank]
                 self._watch.check(_KINDS[call & 255], since, self._behind)
-                status = resume(YIELDS, 0)
+                status = kernel.compiled(self._context_at, call, *arguments, YIELDS, 0)
         except BaseException as error:
             self._watch.give_up(error)
             raise

@@ -4,8 +4,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from aggbench.comm.work import Job
+
+T = TypeVar("T")
 
 
 class Sequencer:
@@ -16,20 +19,24 @@ class Sequencer:
     """
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[Callable[[], None], Job]] = deque()
+        self._queue: deque[tuple[Callable[[], object], Job]] = deque()
         self._turn = threading.RLock()
         self._finishing: int | None = None
         self._wake = threading.Event()
         self._helper: threading.Thread | None = None
         self._closed = False
 
-    def start(self, collective: Callable[[], None], blocking: bool) -> Job | None:
+    def run(self, collective: Callable[..., T], *arguments: object) -> T:
+        """Run a collective in its turn."""
+        with self._turn:
+            while self._queue and self._finishing is None:
+                self._run_next()
+            return collective(*arguments)
+
+    def start(self, collective: Callable[[], object], blocking: bool) -> Job | None:
         """Run a collective and return nothing, or queue it and return its job."""
         if blocking or self._finishing == threading.get_ident():
-            with self._turn:
-                while self._queue and self._finishing is None:
-                    self._run_next()
-                collective()
+            self.run(collective)
             return None
         job = Job(self._drive)
         self._queue.append((collective, job))

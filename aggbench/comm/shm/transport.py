@@ -1,9 +1,8 @@
 """The transport that moves tensors through shared memory, and leaves the rest to gloo."""
 
-from collections.abc import Callable
 from ctypes import memmove
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -20,6 +19,15 @@ from aggbench.comm.shm.sequencer import Sequencer
 from aggbench.comm.shm.watch import Watch
 
 _OPS = {getattr(dist.ReduceOp, name.upper()): name for name in reducers.OPS}
+
+
+@cache
+def _reduction(dtype: torch.dtype, op: Any) -> tuple[int, int]:
+    """The code of an all-reduce, and the address of its reducer or zero."""
+    name = _OPS.get(op)
+    reducer = reducers.reducer(dtype, name)
+    call = encode_call("all_reduce", dtype, reducers.OPS.index(name) if name else len(_OPS))
+    return call, 0 if reducer is None else reducer.address
 
 
 def _span(tensor: Tensor) -> Span:
@@ -50,17 +58,21 @@ class ShmTransport(GlooTransport):
         self._segment.leave()
 
     def all_reduce(self, outputs: list[Tensor], _: list[Tensor], blocking: bool, op: Any) -> Any:
-        dtype, name = outputs[0].dtype, _OPS.get(op)
-        detail = reducers.OPS.index(name) if name else len(reducers.OPS)
-        call = encode_call("all_reduce", dtype, detail)
-        reducer = reducers.reducer(dtype, name)
-        if reducer is None:
+        call, reducer = _reduction(outputs[0].dtype, op)
+        if not reducer:
             # Meet first, in case another rank is about to reduce something else without gloo.
             meet = partial(self._collectives.all_reduce, call, [outputs[0].new_empty(0)], 0)
             self._sequencer.start(meet, blocking=True)
             return super().all_reduce(outputs, outputs, blocking, op)
-        reduce = partial(self._collectives.all_reduce, call, outputs, reducer.address)
+        reduce = partial(self._collectives.all_reduce, call, outputs, reducer)
         return self._sequencer.start(reduce, blocking)
+
+    def reduce_now(self, tensors: list[Tensor], op: Any) -> int | None:
+        """A blocking all-reduce. It returns the bytes reduced, or None if that takes gloo."""
+        call, reducer = _reduction(tensors[0].dtype, op)
+        if not reducer:
+            return None
+        return self._sequencer.run(self._collectives.all_reduce, call, tensors, reducer)
 
     def all_gather(self, outputs: list[Tensor], inputs: list[Tensor], blocking: bool) -> Any:
         sends, receives = [_span(inputs[0])] * self.size, [*map(_span, outputs)]
@@ -116,5 +128,4 @@ class ShmTransport(GlooTransport):
             if source != target:
                 memmove(target, source, size)
 
-        collective: Callable[[], None] = partial(exchange, tensors)
-        return self._sequencer.start(collective, blocking)
+        return self._sequencer.start(partial(exchange, tensors), blocking)

@@ -1,0 +1,25 @@
+"""The format that the quantizers share: a float32 scale for each block, then the packed codes."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def count(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def message_bytes(size: int, block: int, bits: int) -> int:
+    """Codes are padded to whole float32s, so that messages can lie end to end."""
+    return 4 * (count(size, block) + count(size * bits, 32))
+
+
+def fields(message: Tensor, size: int, block: int) -> tuple[Tensor, Tensor]:
+    """Views of the scales and of the codes."""
+    cut = 4 * count(size, block)
+    return message[:cut].view(torch.float32), message[cut:]
+
+
+def rows(data: Tensor, length: int) -> Tensor:
+    """A flat tensor as rows of a length, the last one filled up with zeros."""
+    return (pad(data, (0, -len(data) % length)) if len(data) % length else data).view(-1, length)

@@ -1,0 +1,86 @@
+"""Conversions between layers and a flat tensor of 16-bit floats."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aggbench.kernels import dense, jit
+from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.jit import kernel, pointer
+
+
+def _suits(half: Tensor, layers: list[Tensor] | None = None, *_: object) -> bool:
+    return jit.has_float16() and (layers is None or layers[0].dtype == torch.float32)
+
+
+@Operation
+def narrow(half: Tensor, layers: list[Tensor], scale: float) -> None:
+    """half = scale · layers, rounded to nearest."""
+    for part, layer in zip(dense.parts(half, layers), layers, strict=True):
+        part.copy_(layer if scale == 1 else layer * scale)
+
+
+@Operation
+def widen(half: Tensor, layers: list[Tensor], scale: float) -> None:
+    """layers = scale · half."""
+    wide = torch.promote_types(layers[0].dtype, torch.float32)
+    for part, layer in zip(dense.parts(half, layers), layers, strict=True):
+        layer.copy_(part.to(wide) * scale)
+
+
+@kernel("void(i8, i8, i8, f4, b1, b1)")
+def _convert(
+    half_at: int, table_at: int, count: int, scale: float, brain: bool, narrowing: bool
+) -> None:
+    layers = pointer(table_at, np.int64)
+    for layer in range(count):
+        half, full = pointer(half_at, np.uint16), pointer(layers[2 * layer], np.float32)
+        size = layers[2 * layer + 1]
+        if narrowing and brain:
+            for i in range(size):
+                half[i] = jit.to_bfloat16(full[i] * scale)
+        elif narrowing:
+            for i in range(size):
+                half[i] = jit.to_float16(full[i] * scale)
+        elif brain:
+            for i in range(size):
+                full[i] = jit.from_bfloat16(half[i]) * scale
+        else:
+            for i in range(size):
+                full[i] = jit.from_float16(half[i]) * scale
+        half_at += 2 * size
+
+
+def _run(half: Tensor, layers: list[Tensor], scale: float, narrowing: bool) -> None:
+    fields, brain = dense.table(layers), half.dtype == torch.bfloat16
+    _convert(half.data_ptr(), fields.buffer_info()[0], len(layers), scale, brain, narrowing)
+
+
+@narrow.fused(_suits)
+def _narrow_fused(half: Tensor, layers: list[Tensor], scale: float) -> None:
+    _run(half, layers, scale, narrowing=True)
+
+
+@widen.fused(_suits)
+def _widen_fused(half: Tensor, layers: list[Tensor], scale: float) -> None:
+    _run(half, layers, scale, narrowing=False)
+
+
+@Operation
+def is_finite(half: Tensor) -> bool:
+    """Whether there is no infinity and no NaN."""
+    return dense.is_finite(half)
+
+
+@kernel("b1(i8, i8, u2, u2)")
+def _is_finite(half_at: int, size: int, exponent: int, unit: int) -> bool:
+    half, flags = pointer(half_at, np.uint16), np.uint16(0)
+    for i in range(size):
+        flags = np.uint16(flags | np.uint16((half[i] & exponent) + unit))
+    return bool(flags >> 15 == 0)
+
+
+@is_finite.fused(_suits)
+def _is_finite_fused(half: Tensor) -> bool:
+    unit = 0x80 if half.dtype == torch.bfloat16 else 0x400
+    return bool(_is_finite(half.data_ptr(), half.numel(), 0x8000 - unit, unit))

@@ -1,0 +1,147 @@
+"""Rounding to 2, 4 or 8 bits, between plus and minus each block's largest magnitude.
+
+With L = 2^(bits − 1) − 1 levels on each side of zero, a code c stands for (c − L) · scale / L.
+A block of p bytes keeps element i in byte i % p, from bit (i // p) · bits: each run of p
+elements is then one vector loop.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aggbench.kernels import blocks
+from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.jit import bits_of, float_of, inline, kernel, pointer, scratch
+
+BLOCK = 512
+
+# Below this a scale's inverse could overflow, so the block is sent as zeros.
+_SMALLEST = 1e-35
+
+
+def _sections(size: int, bits: int) -> list[tuple[slice, slice, int]]:
+    """The elements, bytes and bytes per block of the whole blocks, and of the last part."""
+    whole, rest = size // BLOCK * BLOCK, blocks.count(size % BLOCK * bits, 8)
+    cut = whole * bits // 8
+    both = [
+        (slice(0, whole), slice(0, cut), BLOCK * bits // 8),
+        (slice(whole, size), slice(cut, cut + rest), rest),
+    ]
+    return [section for section in both if section[0].stop > section[0].start]
+
+
+def _shifts(bits: int, like: Tensor) -> Tensor:
+    return torch.arange(0, 8, bits, dtype=torch.uint8, device=like.device)[:, None]
+
+
+@Operation
+def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool) -> None:
+    """Fill `message`, rounding at random or, with no seed, to nearest.
+
+    With `subtract`, leave in `data` what the message does not carry.
+    """
+    scales, packed = blocks.fields(message, len(data), BLOCK)
+    levels, rows = 2 ** (bits - 1) - 1, blocks.rows(data, BLOCK)
+    scales.copy_(rows.abs().amax(1))
+    scales.masked_fill_(scales < _SMALLEST, 0)
+    steps = rows * torch.where(scales > 0, scales.new_tensor(levels) / scales, 0)[:, None]
+    if seed is None:
+        steps += levels + 0.5
+    else:
+        generator = torch.Generator(data.device).manual_seed(seed)
+        steps += torch.empty_like(steps).uniform_(levels, levels + 1, generator=generator)
+    codes = steps.clamp_(0, 2 * levels).to(torch.uint8).view(-1)
+    for elements, room, width in _sections(len(data), bits):
+        planes = blocks.rows(codes[elements], width * 8 // bits).view(-1, 8 // bits, width)
+        packed[room] = (planes << _shifts(bits, data)).sum(1, dtype=torch.uint8).view(-1)
+    if subtract:
+        decode.reference(data, message, bits, -1.0, True)
+
+
+@Operation
+def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
+    """Write or `add` alpha times what the message carries."""
+    scales, packed = blocks.fields(message, len(target), BLOCK)
+    levels = 2 ** (bits - 1) - 1
+    for elements, room, width in _sections(len(target), bits):
+        planes = packed[room].view(-1, 1, width) >> _shifts(bits, target) & 2**bits - 1
+        steps = scales[elements.start // BLOCK :][: len(planes)].to(target.dtype) / levels * alpha
+        values = (planes.flatten(1).to(target.dtype) - levels) * steps[:, None]
+        part = target[elements]
+        part.add_(values.view(-1)[: len(part)]) if add else part.copy_(values.view(-1)[: len(part)])
+
+
+@inline
+def _uniform(counter: int) -> np.float32:
+    """A hash of the counter in [0, 1). Unlike a generator's stream, it vectorizes."""
+    x = np.uint32(counter)
+    x = np.uint32(np.uint32(x ^ np.uint32(x >> 16)) * np.uint32(0x7FEB352D))
+    x = np.uint32(np.uint32(x ^ np.uint32(x >> 15)) * np.uint32(0x846CA68B))
+    return np.float32(np.int32(x >> 8)) * np.float32(2**-24)
+
+
+@kernel("void(i8, i8, i8, i8, i8, b1)")
+def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subtract: bool) -> None:
+    scales, packed_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
+    levels, codes = np.float32((1 << (bits - 1)) - 1), scratch(BLOCK, np.int32)
+    top, middle = np.int32(2 * levels), levels + np.float32(0.5)
+    for start in range(0, size, BLOCK):
+        data, length = pointer(data_at + 4 * start, np.float32), min(BLOCK, size - start)
+        largest = np.int32(0)
+        for i in range(length):
+            largest = max(largest, np.int32(bits_of(data[i]) & 0x7FFFFFFF))
+        scale = float_of(np.uint32(largest))
+        scales[start // BLOCK] = scale = np.float32(0) if scale < _SMALLEST else scale
+        inverse = levels / scale if scale > 0 else np.float32(0)
+        if seed < 0:
+            for i in range(length):
+                codes[i] = min(np.int32(data[i] * inverse + middle), top)
+        else:
+            first = np.uint32(seed + start * 0x9E3779B1)
+            for i in range(length):
+                noise = _uniform(first + np.uint32(np.uint32(i) * np.uint32(0x9E3779B1)))
+                codes[i] = min(np.int32(data[i] * inverse + (levels + noise)), top)
+        if subtract:
+            step = scale / levels
+            for i in range(length):
+                data[i] -= (np.float32(codes[i]) - levels) * step
+        width, packed = -(-length * bits // 8), pointer(packed_at + start * bits // 8, np.uint8)
+        for plane in range(1, 8 // bits):
+            shift, offset = np.int32(plane * bits), plane * width
+            for i in range(min(width, length - offset)):
+                codes[i] |= np.int32(codes[offset + i] << shift)
+        for i in range(width):
+            packed[i] = codes[i]
+
+
+@kernel("void(i8, i8, i8, i8, f4, b1)")
+def _decode(target_at: int, size: int, message_at: int, bits: int, alpha: float, add: bool) -> None:
+    scales, packed_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
+    levels, mask = np.float32((1 << (bits - 1)) - 1), np.uint8((1 << bits) - 1)
+    for start in range(0, size, BLOCK):
+        length, step = min(BLOCK, size - start), scales[start // BLOCK] / levels * alpha
+        width, packed = -(-length * bits // 8), pointer(packed_at + start * bits // 8, np.uint8)
+        for plane in range(8 // bits):
+            target = pointer(target_at + 4 * (start + plane * width), np.float32)
+            # The code stays shifted within its byte, and a power of two scales it back.
+            field, unit = np.uint8(mask << plane * bits), np.float32(1 / (1 << plane * bits))
+            run = min(width, length - plane * width)
+            if add:
+                for i in range(run):
+                    target[i] += (np.float32(np.uint8(packed[i] & field)) * unit - levels) * step
+            else:
+                for i in range(run):
+                    target[i] = (np.float32(np.uint8(packed[i] & field)) * unit - levels) * step
+
+
+@encode.fused()
+def _encode_fused(
+    data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
+) -> None:
+    counter = -1 if seed is None else seed % 2**32
+    _encode(data.data_ptr(), data.numel(), message.data_ptr(), bits, counter, subtract)
+
+
+@decode.fused()
+def _decode_fused(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
+    _decode(target.data_ptr(), target.numel(), message.data_ptr(), bits, alpha, add)

@@ -1,0 +1,90 @@
+"""One bit for each element, and the mean magnitude of each block.
+
+Element i is bit i % 8 of byte i // 8, set if it is negative.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aggbench.kernels import blocks, masks
+from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.jit import bits_of, inline, kernel, pointer
+from aggbench.kernels.masks import LANES
+
+BLOCK = 2048
+
+
+def _places(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+@Operation
+def encode(data: Tensor, message: Tensor, subtract: bool) -> None:
+    """Fill `message`; with `subtract`, leave in `data` what the message does not carry."""
+    scales, codes = blocks.fields(message, len(data), BLOCK)
+    lengths = (len(data) - BLOCK * torch.arange(len(scales), device=data.device)).clamp(max=BLOCK)
+    scales.copy_(blocks.rows(data, BLOCK).abs().sum(1) / lengths)
+    signs = blocks.rows(data, 8).signbit().view(torch.uint8)
+    codes[: len(signs)] = (signs << _places(data)).sum(1, dtype=torch.uint8)
+    if subtract:
+        decode.reference(data, message, -1.0, True)
+
+
+@Operation
+def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+    """Write or `add` alpha times what the message carries."""
+    scales, codes = blocks.fields(message, len(target), BLOCK)
+    signs = blocks.rows((codes[:, None] >> _places(codes) & 1).view(-1)[: len(target)], BLOCK)
+    scales = scales.to(target.dtype)[:, None] * alpha
+    values = torch.where(signs.view(torch.bool), -scales, scales).view(-1)[: len(target)]
+    target.add_(values) if add else target.copy_(values)
+
+
+@inline
+def _put(target_at: int, size: int, codes_at: int, value: float, add: bool) -> None:
+    target, codes = pointer(target_at, np.float32), pointer(codes_at, np.uint8)
+    halves = pointer(codes_at, np.uint32)
+    for word in range(size // LANES):
+        signs = np.uint64(halves[2 * word]) | np.uint64(halves[2 * word + 1]) << np.uint64(32)
+        masks.put_signed(target_at + 4 * LANES * word, signs, value, add)
+    for i in range(size // LANES * LANES, size):
+        signed = -value if codes[i // 8] >> (i % 8) & 1 else value
+        target[i] = target[i] + signed if add else signed
+
+
+@kernel("void(i8, i8, i8, b1)", fastmath={"reassoc", "nsz"})
+def _encode(data_at: int, size: int, message_at: int, subtract: bool) -> None:
+    scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
+    for start in range(0, size, BLOCK):
+        at, length = data_at + 4 * start, min(BLOCK, size - start)
+        data, halves = pointer(at, np.float32), pointer(codes_at + start // 8, np.uint32)
+        scale, share = np.float32(0), np.float32(1 / length)
+        for i in range(length):
+            scale += abs(data[i])
+        scales[start // BLOCK] = scale = scale * share
+        for word in range(length // LANES):
+            signs = masks.negative(at + 4 * LANES * word)
+            halves[2 * word], halves[2 * word + 1] = signs, signs >> np.uint64(32)
+        for i in range(length // LANES * LANES, length):
+            halves[i // 32] = (halves[i // 32] if i % 32 else 0) | (bits_of(data[i]) >> 31) << i % 32
+        if subtract:
+            _put(at, length, codes_at + start // 8, -scale, True)
+
+
+@kernel("void(i8, i8, i8, f4, b1)")
+def _decode(target_at: int, size: int, message_at: int, alpha: float, add: bool) -> None:
+    scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
+    for start in range(0, size, BLOCK):
+        value = alpha * scales[start // BLOCK]
+        _put(target_at + 4 * start, min(BLOCK, size - start), codes_at + start // 8, value, add)
+
+
+@encode.fused()
+def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
+    _encode(data.data_ptr(), data.numel(), message.data_ptr(), subtract)
+
+
+@decode.fused()
+def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+    _decode(target.data_ptr(), target.numel(), message.data_ptr(), alpha, add)

@@ -1,0 +1,198 @@
+"""Choosing elements of a flat tensor, and moving the chosen ones. Indices are int32.
+
+The fused kernels compare magnitudes as integers, which have the same order.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aggbench.kernels import masks
+from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.jit import inline, kernel, pointer, scratch
+from aggbench.kernels.masks import LANES, MAGNITUDE
+
+_SAMPLE = 16384
+_DIGITS = 2048
+
+
+def _indices(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.int32, device="cpu")
+
+
+@Operation
+def top_k(data: Tensor, k: int) -> Tensor:
+    """The indices of the k largest magnitudes."""
+    return data.abs().topk(k, sorted=False).indices.int()
+
+
+@Operation
+def above(data: Tensor, magnitude: float) -> Tensor:
+    """The indices of the elements whose magnitude is above a limit."""
+    return (data.abs() > magnitude).nonzero().view(-1).int()
+
+
+@inline
+def _scan(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
+    """Count the magnitudes above `limit`, and write as many of their indices as fit."""
+    bits, out, count = pointer(data_at, np.int32), pointer(out_at, np.int32), 0
+    whole = size // LANES * LANES
+    for start in range(0, whole, LANES):
+        mask = masks.exceeding(data_at + 4 * start, limit)
+        if count + masks.count_bits(mask) > room:
+            count += masks.count_bits(mask)
+            continue
+        while mask:
+            out[count] = start + masks.lowest_bit(mask)
+            mask &= mask - np.uint64(1)
+            count += 1
+    for i in range(whole, size):
+        if bits[i] & MAGNITUDE > limit:
+            if count < room:
+                out[count] = i
+            count += 1
+    return count
+
+
+@inline
+def _kth_largest(bits: Any, size: int, k: int) -> int:
+    """The k-th largest magnitude, found eleven bits at a time."""
+    counts, known = scratch(_DIGITS, np.int32), 0
+    for shift in (22, 11, 0):
+        for digit in range(_DIGITS):
+            counts[digit] = 0
+        for i in range(size):
+            value = (bits[i] & MAGNITUDE) >> shift
+            counts[value % _DIGITS] += value // _DIGITS == known
+        digit = _DIGITS - 1
+        while counts[digit] < k:
+            k -= counts[digit]
+            digit -= 1
+        known = known * _DIGITS + digit
+    return known
+
+
+@inline
+def _add_ties(bits: Any, size: int, magnitude: int, out: Any, count: int, k: int) -> int:
+    for i in range(size):
+        if count == k:
+            break
+        if bits[i] & MAGNITUDE == magnitude:
+            out[count] = i
+            count += 1
+    return count
+
+
+@kernel("void(i8, i8, i8, i8, i8, i8, i8)")
+def _top_k(data_at: int, size: int, k: int, out_at: int, work_at: int, room: int, nth: int) -> None:
+    """A sample's `nth` magnitude bounds the search, and the few above it are ranked exactly.
+
+    If the sample misleads, all the data is ranked. `work` has room for twice `room` integers.
+    """
+    bits, out = pointer(data_at, np.int32), pointer(out_at, np.int32)
+    if room:
+        found, values = pointer(work_at, np.int32), pointer(work_at + 4 * room, np.int32)
+        stride = size // _SAMPLE
+        for j in range(_SAMPLE):
+            values[j] = bits[j * size // _SAMPLE + (j * 2654435761 >> 11) % stride]
+        limit = _kth_largest(values, _SAMPLE, nth)
+        count = _scan(data_at, size, limit, work_at, room)
+        if count <= k:
+            for j in range(count):
+                out[j] = found[j]
+            if _add_ties(bits, size, limit, out, count, k) == k:
+                return
+        elif count <= room:
+            for j in range(count):
+                values[j] = bits[found[j]]
+            limit = _kth_largest(values, count, k)
+            _add_ties(values, count, limit, out, _scan(work_at + 4 * room, count, limit, out_at, k), k)
+            for j in range(k):
+                out[j] = found[out[j]]
+            return
+    limit = _kth_largest(bits, size, k)
+    _add_ties(bits, size, limit, out, _scan(data_at, size, limit, out_at, k), k)
+
+
+@top_k.fused()
+def _top_k_fused(data: Tensor, k: int) -> Tensor:
+    size, out = data.numel(), _indices(k)
+    # Four standard deviations of the sample's count on each side make a second search rare.
+    expected = k / size * _SAMPLE
+    nth = math.ceil(expected + 4 * math.sqrt(expected) + 4)
+    room = max(_SAMPLE, math.ceil((nth + 4 * math.sqrt(nth) + 4) / _SAMPLE * size))
+    room = room if 4 * room <= size else 0
+    work = _indices(2 * room)
+    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, nth)
+    return out
+
+
+@kernel("i8(i8, i8, i8, i8, i8)")
+def _above(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
+    return int(_scan(data_at, size, limit, out_at, room))
+
+
+@above.fused()
+def _above_fused(data: Tensor, magnitude: float) -> Tensor:
+    limit = int(np.float32(min(magnitude, 3.4e38)).view(np.int32))
+    out = _indices(data.numel() // 16)
+    count = _above(data.data_ptr(), data.numel(), limit, out.data_ptr(), len(out))
+    if count > len(out):
+        out = _indices(count)
+        _above(data.data_ptr(), data.numel(), limit, out.data_ptr(), count)
+    return out[:count]
+
+
+@Operation
+def take(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
+    """The elements at distinct indices; with `clear`, zeros are left in their place."""
+    values = data[indices]
+    if clear:
+        data[indices] = 0
+    return values
+
+
+@kernel("void(i8, i8, i8, i8, b1)")
+def _take(data_at: int, indices_at: int, values_at: int, count: int, clear: bool) -> None:
+    data, indices = pointer(data_at, np.float32), pointer(indices_at, np.int32)
+    values = pointer(values_at, np.float32)
+    for j in range(count):
+        values[j] = data[indices[j]]
+        if clear:
+            data[indices[j]] = 0
+
+
+@take.fused()
+def _take_fused(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
+    values = data.new_empty(indices.numel())
+    _take(data.data_ptr(), indices.data_ptr(), values.data_ptr(), indices.numel(), clear)
+    return values
+
+
+@Operation
+def scatter_add(target: Tensor, indices: Tensor, values: Tensor, alpha: float) -> None:
+    """target[indices] += alpha · values."""
+    target.index_add_(0, indices, values.to(target.dtype), alpha=alpha)
+
+
+@kernel("b1(i8, i8, i8, i8, i8, f4)")
+def _scatter_add(
+    target_at: int, size: int, indices_at: int, values_at: int, count: int, alpha: float
+) -> bool:
+    target, indices = pointer(target_at, np.float32), pointer(indices_at, np.uint32)
+    values = pointer(values_at, np.float32)
+    for j in range(count):
+        if indices[j] >= size:
+            return False
+        target[indices[j]] += alpha * values[j]
+    return True
+
+
+@scatter_add.fused()
+def _scatter_add_fused(target: Tensor, indices: Tensor, values: Tensor, alpha: float) -> None:
+    addresses = indices.data_ptr(), values.data_ptr()
+    if not _scatter_add(target.data_ptr(), target.numel(), *addresses, indices.numel(), alpha):
+        raise IndexError(f"a message has an index beyond the {target.numel()} elements here")

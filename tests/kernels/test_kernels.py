@@ -1,0 +1,193 @@
+"""Every fused kernel against its torch reference, and both against the mathematics."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from aggbench.kernels import blocks, dense, dispatch, half, lowrank, qsgd, sign, sparse
+
+AWKWARD = [1, 2, 7, 8, 31, 33, 63, 64, 65, 511, 512, 513, 2047, 2049, 4133, 70_001]
+lengths = pytest.mark.parametrize("size", AWKWARD)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def on_both(function):
+    """What `function` returns on the fused kernels, and on the references."""
+    with dispatch.using("torch"):
+        reference = function()
+    return function(), reference
+
+
+def test_the_choice_of_kernels_is_followed():
+    operation = dispatch.Operation(lambda tensor: "reference")
+    operation.fused()(lambda tensor: "fused")
+    assert on_both(lambda: operation(torch.ones(1))) == ("fused", "reference")
+    assert operation(torch.ones(1, dtype=torch.float64)) == "reference"
+
+
+@pytest.mark.parametrize("keep", [0, 0.9, 1])
+@pytest.mark.parametrize("poison", [None, math.inf, -math.inf, math.nan])
+def test_accumulate(keep, poison):
+    def run():
+        layers = [noise(size, seed=size) for size in AWKWARD]
+        if poison is not None:
+            layers[9][300] = poison
+        target = noise(sum(AWKWARD))
+        expected = keep * target + torch.cat(layers)
+        finite = dense.accumulate(target, layers, keep)
+        assert_close(target, expected, equal_nan=True)
+        return finite, dense.accumulate(target, [target], 0)
+
+    assert on_both(run) == ((poison is None,) * 2,) * 2
+
+
+def test_weighted_sum():
+    def run():
+        layers = [torch.empty(size) for size in AWKWARD]
+        sources = list(noise(3, sum(AWKWARD)))
+        dense.weighted_sum(layers, sources, [0.5, 0.2, 0.3])
+        assert_close(torch.cat(layers), torch.tensor([0.5, 0.2, 0.3]) @ torch.stack(sources))
+
+    on_both(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bits(dtype):
+    def run():
+        layers = [noise(size, seed=size) * 10.0 ** (size % 9 - 6) for size in AWKWARD]
+        flat, expected = torch.empty(sum(AWKWARD), dtype=dtype), (torch.cat(layers) / 2).to(dtype)
+        half.narrow(flat, layers, 0.5)
+        half.widen(flat, layers, 4)
+        assert torch.equal(flat, expected)
+        assert torch.equal(torch.cat(layers), expected.float() * 4)
+        flat[0] = torch.finfo(dtype).max
+        assert half.is_finite(flat)
+        for poison in (math.inf, -math.inf, math.nan):
+            layers[-1][-1] = poison
+            half.narrow(flat, layers, 1)
+            assert not half.is_finite(flat)
+
+    on_both(run)
+
+
+SHAPES = {
+    "normal": lambda size, seed: noise(size, seed=seed),
+    "equal": lambda size, seed: torch.full((size,), -3.0),
+    "zeros": lambda size, seed: torch.zeros(size),
+    "few values": lambda size, seed: noise(size, seed=seed).round(),
+    "mostly zero": lambda size, seed: noise(size, seed=seed).sub(3).relu(),
+    "rising": lambda size, seed: torch.arange(float(size)),
+    "heavy tail": lambda size, seed: noise(size, seed=seed) ** 9,
+}
+
+
+def assert_top_k(data, k):
+    fused, reference = on_both(lambda: sparse.top_k(data, k))
+    assert fused.dtype == torch.int32
+    assert len(fused.unique()) == len(fused) == k
+    assert torch.equal(data[fused].abs().sort().values, data[reference].abs().sort().values)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@given(
+    size=st.sampled_from([*AWKWARD, 300_007]),
+    ratio=st.sampled_from([0, 1e-4, 0.01, 0.1, 0.6, 1]),
+    seed=st.integers(0, 99),
+)
+def test_top_k(shape, size, ratio, seed):
+    assert_top_k(SHAPES[shape](size, seed), max(1, round(ratio * size)))
+
+
+@pytest.mark.parametrize("sampled", [1e-6, 1e6])
+def test_top_k_is_exact_when_its_sample_misleads(sampled):
+    data, j = noise(16384 * 20), torch.arange(16384)
+    data[j * 20 + (j * 2654435761 >> 11) % 20] *= sampled
+    assert_top_k(data, 3000)
+
+
+@lengths
+@pytest.mark.parametrize("magnitude", [0, 2.0, 1e300])
+def test_above_take_and_scatter_add(size, magnitude):
+    def run():
+        data = noise(size).mul(4).round() / 4
+        original = data.clone()
+        indices = sparse.above(data, magnitude)
+        values = sparse.take(data, indices, True)
+        assert not data.double().abs().gt(magnitude).any()
+        assert values.abs().gt(magnitude).all()
+        sparse.scatter_add(data, indices, values * 2, 0.5)
+        assert torch.equal(data, original)
+        return indices
+
+    assert torch.equal(*on_both(run))
+
+
+def test_scatter_add_refuses_a_wild_index():
+    with pytest.raises(IndexError):
+        sparse.scatter_add(torch.zeros(4), torch.tensor([-1], dtype=torch.int32), torch.ones(1), 1)
+
+
+def quantize(data, bits, seed=None):
+    """The message, what it decodes to, and the residual."""
+    module, options = (sign, ()) if bits == 1 else (qsgd, (bits,))
+    message = torch.zeros(blocks.message_bytes(len(data), module.BLOCK, bits), dtype=torch.uint8)
+    residual, decoded, added = data.clone(), torch.full_like(data, math.nan), torch.ones_like(data)
+    module.encode(residual, message, *options, *([seed] if options else []), True)
+    module.decode(decoded, message, *options, 1.0, False)
+    module.decode(added, message, *options, 0.5, True)
+    assert_close(added, 1 + decoded / 2)
+    assert_close(decoded + residual, data)
+    return blocks.fields(message, len(data), module.BLOCK), decoded, residual
+
+
+@lengths
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+def test_quantizers_write_the_same_messages(size, bits):
+    fused, reference = on_both(lambda: quantize(noise(size, seed=size), bits))
+    assert_close(fused, reference)
+    assert fused[2].norm() < noise(size, seed=size).norm()
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+@pytest.mark.parametrize("value", [0.0, 1e-42])
+def test_quantizers_survive_vanishing_blocks(bits, value):
+    for _, decoded, _ in on_both(lambda: quantize(torch.full((600,), value), bits, seed=1)):
+        assert decoded.abs().max() <= 2 * value
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_random_rounding_is_unbiased(bits):
+    data, draws = noise(700), 400
+    step = data.abs().max() / (2 ** (bits - 1) - 1)
+    for errors in on_both(lambda: [quantize(data, bits, 7919**s % 2**61)[2] for s in range(draws)]):
+        errors = torch.stack(errors) / step
+        assert errors.abs().max() <= 1.001
+        assert errors.mean(0).abs().max() < 5 * 0.5 / math.sqrt(draws)
+        assert errors.mean().abs() < 5 * 0.5 / math.sqrt(errors.numel())
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (2, 33), (7, 64), (65, 147)])
+@pytest.mark.parametrize("rank", [1, 2, 3, 9])
+def test_low_rank_products(n, m, rank):
+    def run():
+        matrix, left, right = noise(n, m), torch.empty(rank, n), noise(rank, m, seed=1)
+        close = {"atol": 1e-2, "rtol": 1e-4}
+        lowrank.find_left(matrix, left, right)
+        assert_close(left, right @ matrix.T, **close)
+        left /= left.norm()
+        lowrank.find_right(matrix, left, right)
+        assert_close(right, left @ matrix, **close)
+        fresh = torch.full((n, m), math.nan)
+        lowrank.expand(fresh, left, right, 2, False)
+        lowrank.expand(matrix, left, right, -1, True)
+        assert_close(fresh, 2 * left.T @ right, **close)
+        assert_close(matrix, noise(n, m) - left.T @ right, **close)
+
+    on_both(run)
