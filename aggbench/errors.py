@@ -52,3 +52,10 @@ def summarize(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def flag(name: str, value: object) -> bool:
+    """`value`, if it is true or false; any other text would count as true."""
+    if value not in (True, False):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    return bool(value)

@@ -1,1 +1,43 @@
-"""The command line."""
+"""The command line. Commands import torch only once their options have been read."""
+
+from typing import Any
+
+import click
+
+from aggbench import __version__
+from aggbench.analysis.text import printable
+from aggbench.errors import InputError
+from aggbench_cli.check import check
+from aggbench_cli.listing import listing
+from aggbench_cli.run import run
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            raise _BadInput("\n".join(map(printable, str(error).splitlines()))) from None
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="aggbench")
+def main() -> None:
+    """Measure and check strategies for aggregating PyTorch gradients and weights.
+
+    Exit status: 0 if all is well, 1 if a case or a check failed, 2 for bad usage or input.
+    """
+
+
+for command in (run, listing, check):
+    main.add_command(command)

@@ -1,0 +1,1 @@
+"""The base class, the registry, and one file for each strategy."""

@@ -1,0 +1,1 @@
+"""Result files, and all that is computed from them. Nothing here imports torch."""

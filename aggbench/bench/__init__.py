@@ -1,0 +1,1 @@
+"""Measuring strategies, and checking them."""

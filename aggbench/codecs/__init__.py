@@ -1,0 +1,1 @@
+"""Compressors: they encode and decode, and never communicate."""

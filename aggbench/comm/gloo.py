@@ -35,12 +35,14 @@ class GlooTransport:
 
     def all_reduce(self, outputs: list[Tensor], _: list[Tensor], blocking: bool, op: Any) -> Any:
         joined = outputs[0] if len(outputs) == 1 else torch.cat([t.view(-1) for t in outputs])
-        options = dist.AllreduceOptions()
+        options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.SUM if op == dist.ReduceOp.AVG else op
 
         def after() -> None:
             if op == dist.ReduceOp.AVG:
-                joined.div_(self.size, rounding_mode=None if joined.is_floating_point() else "trunc")
+                joined.div_(
+                    self.size, rounding_mode=None if joined.is_floating_point() else "trunc"
+                )
             if len(outputs) > 1:
                 for tensor, part in zip(
                     outputs, joined.split([t.numel() for t in outputs]), strict=True

@@ -142,7 +142,7 @@ class Group(dist.ProcessGroup):
             raise ValueError("tensors that are reduced together must have one dtype")
         return self._start("all_reduce", tensors, tensors, opts, op)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def reduce_now(self, tensors: list[Tensor], op: Any) -> bool:
         """All-reduce tensors of one dtype where they lie, or say that shared memory cannot.
@@ -207,9 +207,7 @@ class Group(dist.ProcessGroup):
             "all_to_all", [output], [input], opts, receives, sends, counted=counted, after=after
         )
 
-    def alltoall(  # type: ignore[override]
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
         receives, sends = ([tensor.numel() for tensor in side] for side in (outputs, inputs))
         joined = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
         received = outputs[0].new_empty(sum(receives))
@@ -229,7 +227,9 @@ class Group(dist.ProcessGroup):
         return Work(work, outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return self.reduce_scatter([output], [list(input.reshape(self._size, output.numel()))], opts)
+        return self.reduce_scatter(
+            [output], [list(input.reshape(self._size, output.numel()))], opts
+        )
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
         return self._start("reduce", tensors, tensors, opts, opts)
@@ -244,7 +244,7 @@ class Group(dist.ProcessGroup):
     ) -> Work:
         return self._start("scatter", outputs, inputs[0] if inputs else [], opts, opts)
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", [], [], opts)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
@@ -258,6 +258,6 @@ class Group(dist.ProcessGroup):
         return self.recv(tensors, ANYONE, tag)
 
     # The names that older versions of torch call.
-    _allgather_base = all_gather_single  # type: ignore[assignment]
+    _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]

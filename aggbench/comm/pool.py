@@ -85,7 +85,8 @@ def _main_without_a_file() -> Iterator[None]:
 class Pool:
     """`world_size` processes in a group. Any failure ends all of them.
 
-    With `quiet_stdout`, what the ranks print goes to stderr.
+    With `quiet_stdout`, what the ranks print goes to stderr. Without `use_gpus`, the backend
+    `auto` is never NCCL.
     """
 
     def __init__(
@@ -95,10 +96,11 @@ class Pool:
         timeout_s: float = joining.DEFAULT_TIMEOUT_S,
         threads: int | None = None,
         quiet_stdout: bool = False,
+        use_gpus: bool = True,
     ) -> None:
         self.world_size = whole_number("world_size", world_size, 1)
         timeout_s = number_in("timeout", timeout_s, "(0, inf)")
-        backend = joining.choose_backend(backend, world_size, joining.usable_gpus())
+        backend = joining.choose_backend(backend, world_size, joining.usable_gpus() * use_gpus)
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
         # Left to itself the store would listen on every interface.

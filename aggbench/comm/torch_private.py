@@ -8,7 +8,11 @@ import torch.distributed as dist
 
 def initialize_group(group: Any, rank: int, size: int) -> None:
     """Run the constructor of a `ProcessGroup` whose methods are written in Python."""
-    dist.ProcessGroup.__init__(group, rank, size)  # type: ignore[call-arg,arg-type]
+    dist.ProcessGroup.__init__(group, rank, size)  # type: ignore[call-arg]
+
+
+def all_groups() -> set[dist.ProcessGroup]:
+    return set(dist.distributed_c10d._world.pg_map)
 
 
 def adopt_gloo(group: Any, gloo: Any) -> None:

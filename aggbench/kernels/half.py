@@ -8,6 +8,8 @@ from aggbench.kernels import dense, jit
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import kernel, pointer
 
+_NARROW, _WIDEN, _ADD = range(3)
+
 
 def _suits(half: Tensor, layers: list[Tensor] | None = None, *_: object) -> bool:
     return jit.has_float16() and (layers is None or layers[0].dtype == torch.float32)
@@ -17,31 +19,36 @@ def _suits(half: Tensor, layers: list[Tensor] | None = None, *_: object) -> bool
 def narrow(half: Tensor, layers: list[Tensor], scale: float) -> None:
     """half = scale · layers, rounded to nearest."""
     for part, layer in zip(dense.parts(half, layers), layers, strict=True):
-        part.copy_(layer if scale == 1 else layer * scale)
+        wide = torch.promote_types(layer.dtype, torch.float32)
+        part.copy_(layer if scale == 1 else layer.to(wide) * scale)
 
 
 @Operation
-def widen(half: Tensor, layers: list[Tensor], scale: float) -> None:
-    """layers = scale · half."""
+def widen(half: Tensor, layers: list[Tensor], scale: float, add: bool) -> None:
+    """Write or `add` scale · half to the layers."""
     wide = torch.promote_types(layers[0].dtype, torch.float32)
     for part, layer in zip(dense.parts(half, layers), layers, strict=True):
-        layer.copy_(part.to(wide) * scale)
+        layer.add_(part.to(wide), alpha=scale) if add else layer.copy_(part.to(wide) * scale)
 
 
-@kernel("void(i8, i8, i8, f4, b1, b1)")
-def _convert(
-    half_at: int, table_at: int, count: int, scale: float, brain: bool, narrowing: bool
-) -> None:
+@kernel("void(i8, i8, i8, f4, b1, i8)")
+def _convert(half_at: int, table_at: int, count: int, scale: float, brain: bool, way: int) -> None:
     layers = pointer(table_at, np.int64)
     for layer in range(count):
         half, full = pointer(half_at, np.uint16), pointer(layers[2 * layer], np.float32)
         size = layers[2 * layer + 1]
-        if narrowing and brain:
+        if way == _NARROW and brain:
             for i in range(size):
                 half[i] = jit.to_bfloat16(full[i] * scale)
-        elif narrowing:
+        elif way == _NARROW:
             for i in range(size):
                 half[i] = jit.to_float16(full[i] * scale)
+        elif way == _ADD and brain:
+            for i in range(size):
+                full[i] += jit.from_bfloat16(half[i]) * scale
+        elif way == _ADD:
+            for i in range(size):
+                full[i] += jit.from_float16(half[i]) * scale
         elif brain:
             for i in range(size):
                 full[i] = jit.from_bfloat16(half[i]) * scale
@@ -51,19 +58,19 @@ def _convert(
         half_at += 2 * size
 
 
-def _run(half: Tensor, layers: list[Tensor], scale: float, narrowing: bool) -> None:
+def _run(half: Tensor, layers: list[Tensor], scale: float, way: int) -> None:
     fields, brain = dense.table(layers), half.dtype == torch.bfloat16
-    _convert(half.data_ptr(), fields.buffer_info()[0], len(layers), scale, brain, narrowing)
+    _convert(half.data_ptr(), fields.buffer_info()[0], len(layers), scale, brain, way)
 
 
 @narrow.fused(_suits)
 def _narrow_fused(half: Tensor, layers: list[Tensor], scale: float) -> None:
-    _run(half, layers, scale, narrowing=True)
+    _run(half, layers, scale, _NARROW)
 
 
 @widen.fused(_suits)
-def _widen_fused(half: Tensor, layers: list[Tensor], scale: float) -> None:
-    _run(half, layers, scale, narrowing=False)
+def _widen_fused(half: Tensor, layers: list[Tensor], scale: float, add: bool) -> None:
+    _run(half, layers, scale, _ADD if add else _WIDEN)
 
 
 @Operation

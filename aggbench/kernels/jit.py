@@ -8,7 +8,7 @@ dtypes that numpy does not have. numba notices edits only to a kernel's own file
 import platform
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 import numpy as np
@@ -39,8 +39,12 @@ def compile_cached(decorator: Any, signature: str, function: Any, **options: Any
 class Kernel:
     """A function that is compiled on first use and runs without the GIL."""
 
+    #: Those defined so far, so that a benchmark can compile them before it starts a clock.
+    all: ClassVar[list["Kernel"]] = []
+
     def __init__(self, signature: str, function: Callable[..., Any], **options: Any) -> None:
         self._compile = partial(compile_cached, numba.njit, signature, function, **options)
+        self.all.append(self)
 
     @cached_property
     def compiled(self) -> Any:

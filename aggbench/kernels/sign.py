@@ -67,7 +67,9 @@ def _encode(data_at: int, size: int, message_at: int, subtract: bool) -> None:
             signs = masks.negative(at + 4 * LANES * word)
             halves[2 * word], halves[2 * word + 1] = signs, signs >> np.uint64(32)
         for i in range(length // LANES * LANES, length):
-            halves[i // 32] = (halves[i // 32] if i % 32 else 0) | (bits_of(data[i]) >> 31) << i % 32
+            halves[i // 32] = (halves[i // 32] if i % 32 else 0) | (
+                bits_of(data[i]) >> 31
+            ) << i % 32
         if subtract:
             _put(at, length, codes_at + start // 8, -scale, True)
 

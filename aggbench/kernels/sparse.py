@@ -109,7 +109,9 @@ def _top_k(data_at: int, size: int, k: int, out_at: int, work_at: int, room: int
             for j in range(count):
                 values[j] = bits[found[j]]
             limit = _kth_largest(values, count, k)
-            _add_ties(values, count, limit, out, _scan(work_at + 4 * room, count, limit, out_at, k), k)
+            _add_ties(
+                values, count, limit, out, _scan(work_at + 4 * room, count, limit, out_at, k), k
+            )
             for j in range(k):
                 out[j] = found[out[j]]
             return

@@ -1,0 +1,1 @@
+"""From a model to the tensors that a strategy sees, and back."""

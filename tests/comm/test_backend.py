@@ -62,7 +62,9 @@ def test_any_dtype_can_be_moved(ranks, backend):
         for dtype in (torch.int16, torch.float8_e4m3fn, torch.bool):
             output = torch.zeros(3, 2).to(dtype)
             options = dist.distributed_c10d.AllgatherOptions()
-            dist.group.WORLD._allgather_base(output, torch.tensor([rank % 2, 1]).to(dtype), options).wait()
+            dist.group.WORLD._allgather_base(
+                output, torch.tensor([rank % 2, 1]).to(dtype), options
+            ).wait()
             assert output.float().tolist() == [[0, 1], [1, 1], [0, 1]]
         parts = [torch.empty(peer) for peer in range(3)]
         dist.all_to_all(parts, [torch.full((rank,), float(peer)) for peer in range(3)])
@@ -74,7 +76,9 @@ def test_any_dtype_can_be_moved(ranks, backend):
 MISMATCHES = {
     "size": lambda odd: dist.all_reduce(torch.ones(5 + odd)),
     "dtype": lambda odd: dist.all_reduce(torch.ones(4, dtype=torch.int32 if odd else None)),
-    "op": lambda odd: dist.all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM),
+    "op": lambda odd: dist.all_reduce(
+        torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM
+    ),
     "op for gloo": lambda odd: dist.all_reduce(
         torch.ones(4, dtype=torch.int32), dist.ReduceOp.BOR if odd else dist.ReduceOp.SUM
     ),

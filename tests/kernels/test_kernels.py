@@ -64,7 +64,8 @@ def test_sixteen_bits(dtype):
         layers = [noise(size, seed=size) * 10.0 ** (size % 9 - 6) for size in AWKWARD]
         flat, expected = torch.empty(sum(AWKWARD), dtype=dtype), (torch.cat(layers) / 2).to(dtype)
         half.narrow(flat, layers, 0.5)
-        half.widen(flat, layers, 4)
+        half.widen(flat, layers, 3, False)
+        half.widen(flat, layers, 1, True)
         assert torch.equal(flat, expected)
         assert torch.equal(torch.cat(layers), expected.float() * 4)
         flat[0] = torch.finfo(dtype).max

@@ -214,8 +214,9 @@ class Mailbox:
     def _abandon(self) -> None:
         error = dist.DistBackendError(self._watch.failure)
         self._ended.extend((message.job, error) for message in self._unfinished())
-        for waiting in (*self._outgoing, self._posted, self._arriving):
-            waiting.clear()
+        for queue in self._outgoing:
+            queue.clear()
+        self._posted, self._arriving = [], {}
 
     def _drive(self, job: Job, seconds: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)

@@ -1,0 +1,131 @@
+"""Error feedback around any codec, and the exchange that suits any message."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.aggregators import ops
+from aggbench.aggregators.direct import DirectAggregation
+from aggbench.aggregators.state import Bucket
+from aggbench.codecs import wire
+from aggbench.codecs.base import Codec, CodecState, Message
+from aggbench.comm import routes
+from aggbench.errors import InputError, flag
+from aggbench.kernels import dense
+from aggbench.packing.layers import Layers
+
+
+class NotFiniteError(ArithmeticError):
+    """An exchange found infinity or NaN on some rank. Every rank raises it in the same step."""
+
+
+def codec_state(bucket: Bucket, contractive: bool, group: dist.ProcessGroup | None) -> CodecState:
+    """The codec's part of the bucket's state."""
+    kept, name, rank = bucket.state.get("codec", {}), bucket.names[0], dist.get_rank(group)
+    state = CodecState(kept, contractive, bucket.shapes, name, rank, lambda: bucket.step)
+    bucket.state["codec"] = state
+    return state
+
+
+def wide_output(layers: Layers) -> Tensor:
+    """Room for the result in float32 or wider. It may be the layers' own memory."""
+    pack = layers.pack
+    if pack.dtype in (torch.float32, torch.float64):
+        return layers.output()
+    return torch.empty(pack.shape, dtype=torch.float32, device=pack.device)
+
+
+class CompressedAggregation(DirectAggregation):
+    """Each rank sends a compressed gradient, and keeps what was lost for its next message.
+
+        message = encode(residual + gradient)
+        residual = residual + gradient − decode(message)
+        result = the mean of all ranks' decode(message)
+
+    If any rank's gradient is not finite, every rank gets NaN and drops the bucket's residual.
+
+    Args:
+        codec: the compressor. Its messages may differ in size from rank to rank.
+        error_feedback: keep the residual.
+
+    Karimireddy et al., "Error Feedback Fixes SignSGD and other Gradient Compression Schemes", 2019.
+    """
+
+    ops = ops.SUMMING_OPS
+    target = "grads"
+
+    def __init__(
+        self,
+        codec: Codec,
+        error_feedback: bool = True,
+        use_cuda: bool = False,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(use_cuda, group=group)
+        if not isinstance(codec, Codec):
+            raise InputError(f"codec must be an instance of aggbench.Codec, not {codec!r}")
+        self.codec, self.error_feedback = codec, flag("error_feedback", error_feedback)
+        if not self.claims:
+            self.claims = codec.claims or self._default_claims()
+
+    def _default_claims(self) -> set[str]:
+        return {"agrees", "tracks_mean"} if self.error_feedback else {"agrees"}
+
+    def _reduce(self, layers: Layers, op: str, denom: Any) -> Tensor | None:
+        alpha = 1 / ops.divisor(op, denom, dist.get_world_size(self.group))
+        try:
+            return self._compress(layers, alpha)
+        except NotFiniteError:
+            self._forget(layers)
+            return layers.output().fill_(math.nan)
+
+    def _compress(self, layers: Layers, alpha: float) -> Tensor | None:
+        work = self._kept("residual", layers) if self.error_feedback else wide_output(layers)
+        work = work.view(layers.pack.shape)
+        finite = self._accumulate(work, layers)
+        if not finite:
+            work.zero_()
+        state = codec_state(self.bucket, self.error_feedback, self.group)
+        return self._exchange(work, finite, state, layers, alpha)
+
+    def _accumulate(self, work: Tensor, layers: Layers) -> bool:
+        """Put what is to be sent in `work`, and say whether it is finite."""
+        return dense.accumulate(work, layers.tensors(), float(self.error_feedback))
+
+    def _forget(self, layers: Layers) -> None:
+        if self.error_feedback:
+            self._kept("residual", layers).zero_()
+
+    def _output(self, work: Tensor, layers: Layers) -> Tensor:
+        """Room for the result. Without error feedback it is `work` again."""
+        return wide_output(layers) if self.error_feedback else work
+
+    def _encode(self, work: Tensor, state: CodecState, layers: Layers) -> Message:
+        return self.codec._take(work, state, self.error_feedback)
+
+    def _exchange(
+        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
+    ) -> Tensor | None:
+        """alpha times the sum over the ranks. Under error feedback `work` keeps what is not sent.
+
+        This version all-gathers the messages, padded to the longest.
+        """
+        # A codec need not cope with the zeros that stand in for a spoilt gradient.
+        message = self._encode(work, state, layers) if finite or self.codec._fixed_size else ()
+        size = wire.size_of(message)
+        if not self.codec._fixed_size:
+            longest = torch.tensor([size], device=work.device)
+            dist.all_reduce(longest, dist.ReduceOp.MAX, group=self.group)
+            size = int(longest)
+        rows = routes.gather_rows(wire.write(message, finite, size, work.device), self.group)
+        messages = [wire.read(row) for row in rows]
+        if any(received is None for received in messages):
+            raise NotFiniteError
+        output = self._output(work, layers).zero_()
+        for received in messages:
+            self.codec._add(received or (), output, alpha)
+        return output

@@ -1,0 +1,31 @@
+"""Stochastic quantization."""
+
+import torch.distributed as dist
+
+from aggbench.aggregators.sharded import ShardedAggregation
+from aggbench.codecs.quantized import QSGD
+
+
+class QSGDAggregation(ShardedAggregation):
+    """Round each element at random to one of a few levels, so that the result is unbiased.
+
+    Args:
+        bits: 2, 4 or 8 for each element, with a scale for each block of 512.
+        error_feedback: round to nearest instead, and keep the error for later.
+
+    Alistarh et al., "QSGD: Communication-Efficient SGD via Gradient Quantization and
+    Encoding", 2017.
+    """
+
+    def __init__(
+        self,
+        bits: int = 8,
+        error_feedback: bool = False,
+        use_cuda: bool = False,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(QSGD(bits), error_feedback, use_cuda, group=group)
+
+    def _default_claims(self) -> set[str]:
+        return {"agrees", "tracks_mean"} | (set() if self.error_feedback else {"unbiased"})

@@ -1,0 +1,52 @@
+"""Random-k sparsification."""
+
+import math
+
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.aggregators.compressed import CompressedAggregation, NotFiniteError
+from aggbench.codecs.base import CodecState
+from aggbench.codecs.sparse import RandomK
+from aggbench.kernels import dense, sparse
+from aggbench.packing.layers import Layers
+
+
+class RandomKAggregation(CompressedAggregation):
+    """All ranks pick the same random elements, so only values travel, and they all-reduce.
+
+    Args:
+        ratio: the share of each bucket's elements to send, and at least one.
+        error_feedback: without it, values are scaled by 1 / ratio and the result is unbiased.
+
+    Stich et al., "Sparsified SGD with Memory", 2018.
+    """
+
+    codec: RandomK
+
+    def __init__(
+        self,
+        ratio: float = 0.01,
+        error_feedback: bool = True,
+        use_cuda: bool = False,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(RandomK(ratio), error_feedback, use_cuda, group=group)
+
+    def _default_claims(self) -> set[str]:
+        return {"agrees", "tracks_mean"} | (set() if self.error_feedback else {"unbiased"})
+
+    def _exchange(
+        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
+    ) -> Tensor | None:
+        indices = self.codec.draw(work, state.shared_seed)
+        values = self.codec.values(work, indices, state, self.error_feedback)
+        if not finite:
+            values.fill_(math.nan)
+        dist.all_reduce(values, group=self.group)
+        if not dense.is_finite(values):
+            raise NotFiniteError
+        output = self._output(work, layers).zero_()
+        sparse.scatter_add(output.view(-1), indices, values, alpha)
+        return output

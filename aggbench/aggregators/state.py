@@ -1,0 +1,195 @@
+"""What a strategy remembers between calls, and how that follows the parameters."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aggbench.errors import InputError
+from aggbench.packing.layout import Pack
+
+#: A nested dict as its leaves, each under the keys that lead to it.
+Leaves = dict[tuple[Any, ...], Any]
+
+
+def _leaves(tree: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _tree(leaves: Leaves) -> dict[Any, Any]:
+    tree: dict[Any, Any] = {}
+    for (*path, key), value in leaves.items():
+        branch = tree
+        for step in path:
+            branch = branch.setdefault(step, {})
+        branch[key] = value
+    return tree
+
+
+def _saved(value: Any, place: str) -> Any:
+    """A copy that `torch.load(weights_only=True)` accepts."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        return {_saved(k, place): _saved(v, f"{place}[{k!r}]") for k, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_saved(item, place) for item in value)
+    if value is None or type(value) in (bool, int, float, str, torch.Size, torch.dtype):
+        return value
+    raise InputError(
+        f"{place} is a {type(value).__name__}, which a checkpoint cannot hold: keep state as "
+        "tensors, Python numbers, strings, and lists and dicts of them"
+    )
+
+
+class Bucket:
+    """What is in `data` during a call of `_agg`.
+
+    Attributes:
+        names: the parameters, in the order in which they are packed.
+        shapes: their shapes. A complex parameter has a last dimension of 2.
+        state: persists from call to call. A tensor shaped like `data` belongs to the parameters
+            and survives repacking, with zeros for a newcomer; all else belongs to this bucket.
+    """
+
+    def __init__(
+        self, pack: Pack, state: dict[Any, Any], memory: "Memory", scope: str = ""
+    ) -> None:
+        self.names, self.shapes, self.state = pack.names, pack.shapes, state
+        self._pack, self._memory, self._scope = pack, memory, scope
+
+    @property
+    def step(self) -> int:
+        """The number of exchanges before this one."""
+        self._memory.counts_steps = True
+        return self._memory.steps
+
+    def _notes(self, name: str) -> dict[str, Any]:
+        """State of any shape that belongs to one parameter."""
+        notes = self._memory.notes.setdefault(name, {})
+        return notes.setdefault(self._scope, {}) if self._scope else notes
+
+    def _within(self, name: str) -> "Bucket":
+        """The bucket as a strategy inside this one sees it."""
+        scope = f"{self._scope}/{name}"
+        return Bucket(self._pack, self.state.setdefault(name, {}), self._memory, scope)
+
+
+class Memory:
+    """The state of one model's gradients, or of its weights.
+
+    A parameter's state is in the one live bucket that holds the parameter, or else it is parked.
+    """
+
+    def __init__(self) -> None:
+        self.calls = self.steps = 0
+        self.counts_steps = False
+        self.notes: dict[str, dict[str, Any]] = {}
+        self._buckets: dict[str, Bucket] = {}
+        self._parked: dict[str, Leaves] = {}
+        self._loaded: dict[tuple[str, ...], Leaves] = {}
+        self._layout = ""
+        self._unchecked = False
+
+    def holds_state(self) -> bool:
+        trees = [self.notes, *(bucket.state for bucket in self._live())]
+        any_leaf = any(True for tree in trees for _ in _leaves(tree))
+        return any_leaf or self.counts_steps or bool(self._parked or self._loaded)
+
+    def begin(self, layout: str, shapes: Mapping[str, torch.Size]) -> None:
+        """Before a call: check that what was loaded fits the model and the layout."""
+        if self._unchecked:
+            if self._loaded and layout != self._layout:
+                raise InputError(
+                    f"the loaded state belongs to the buckets of the layout {self._layout}, and "
+                    f"this call is {layout}: use the layout that it was saved with"
+                )
+            for name in [*self._parked, *self.notes, *(n for names in self._loaded for n in names)]:
+                saved = {tensor.shape for tensor in self._parked.get(name, {}).values()}
+                if name not in shapes or saved - {shapes[name]}:
+                    raise InputError(
+                        f"the loaded state has a parameter {name!r} that this model lacks or has "
+                        "in another shape: load the state that was saved with this model"
+                    )
+        self._layout, self._unchecked = layout, False
+
+    def bucket(self, pack: Pack) -> Bucket:
+        """The pack's bucket, which takes over the state of any that held its parameters."""
+        bucket = self._buckets.get(pack.names[0])
+        if bucket is not None and bucket._pack is pack:
+            return bucket
+        own = self._loaded.pop(pack.names, {})
+        for old in {id(b): b for name in pack.names if (b := self._buckets.get(name))}.values():
+            by_parameter, rest = self._divide(old)
+            own = rest if (old.names, old.shapes) == (pack.names, pack.shapes) else own
+            for name in old.names:
+                del self._buckets[name]
+            self._parked.update(by_parameter)
+        for names in [names for names in self._loaded if not set(names).isdisjoint(pack.names)]:
+            del self._loaded[names]
+        bucket = Bucket(pack, _tree(own | self._join(pack)), self)
+        self._buckets.update(dict.fromkeys(pack.names, bucket))
+        return bucket
+
+    def _live(self) -> list[Bucket]:
+        return [bucket for name, bucket in self._buckets.items() if name == bucket.names[0]]
+
+    @staticmethod
+    def _divide(bucket: Bucket) -> tuple[dict[str, Leaves], Leaves]:
+        """The state that belongs to each parameter, and the rest."""
+        by_parameter: dict[str, Leaves] = {}
+        rest: Leaves = {}
+        for path, value in _leaves(bucket.state):
+            if isinstance(value, Tensor) and value.shape == bucket._pack.shape:
+                for name, part in zip(bucket.names, bucket._pack.split(value), strict=True):
+                    by_parameter.setdefault(name, {})[path] = part.clone()
+            else:
+                rest[path] = value
+        return by_parameter, rest
+
+    def _join(self, pack: Pack) -> Leaves:
+        joined: Leaves = {}
+        offset = 0
+        for name, shape in zip(pack.names, pack.shapes, strict=True):
+            for path, part in self._parked.pop(name, {}).items():
+                if part.shape == shape:
+                    if path not in joined:
+                        joined[path] = torch.zeros(pack.shape, dtype=part.dtype, device=pack.device)
+                    joined[path].view(-1)[offset : offset + part.numel()] = part.reshape(-1)
+            offset += shape.numel()
+        return joined
+
+    def save(self) -> dict[str, Any]:
+        parameters = {name: _saved(_tree(leaves), name) for name, leaves in self._parked.items()}
+        own = dict(self._loaded)
+        for bucket in self._live():
+            by_parameter, own[bucket.names] = self._divide(bucket)
+            parameters.update({name: _tree(leaves) for name, leaves in by_parameter.items()})
+        return {
+            "calls": self.calls,
+            "steps": self.steps,
+            "layout": self._layout,
+            "parameters": parameters,
+            "notes": _saved(_tree(dict(_leaves(self.notes))), "notes"),
+            "buckets": [
+                {"names": list(names), "state": _saved(_tree(leaves), "bucket.state")}
+                for names, leaves in own.items()
+                if leaves
+            ],
+        }
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> "Memory":
+        saved, memory = copy.deepcopy(saved), cls()
+        memory.calls, memory.steps = int(saved["calls"]), int(saved["steps"])
+        memory.notes, memory._layout = dict(saved["notes"]), saved["layout"]
+        memory._parked = {name: dict(_leaves(t)) for name, t in saved["parameters"].items()}
+        memory._loaded = {tuple(b["names"]): dict(_leaves(b["state"])) for b in saved["buckets"]}
+        memory._unchecked = True
+        return memory

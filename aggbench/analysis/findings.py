@@ -1,0 +1,98 @@
+"""What a run shows, and what a reader should know about it, in sentences."""
+
+from collections.abc import Callable
+
+from aggbench.analysis.rows import Row
+
+# Below this, an error is rounding in float32.
+_ROUNDING = 1e-6
+
+
+def format_error(error: float | None) -> str:
+    if error is None:
+        return "?"
+    return f"{error:.0e}".replace("e-0", "e-") if 0 < error < 1e-3 else f"{error:.2g}"
+
+
+def times(ratio: float) -> str:
+    return (
+        f"{ratio:,.0f}×" if ratio >= 9.95 else f"{ratio:.1f}×" if ratio >= 1.15 else f"{ratio:.2f}×"
+    )
+
+
+def _with_error(row: Row) -> str:
+    lossy = row.error is not None and row.error > _ROUNDING and not row.is_baseline
+    return f", at an error of {format_error(row.error)}" if lossy else ""
+
+
+def verdict(rows: list[Row], label: Callable[[Row], str]) -> str | None:
+    """What won among cases on the same workload."""
+    ranked = sorted((row for row in rows if row.ok), key=lambda row: row["median_s"])
+    if len(ranked) < 2:
+        return None
+    best = ranked[0]
+    baselines = [row for row in ranked[1:] if row.is_baseline and not best.is_baseline]
+    rival = baselines[0] if baselines else ranked[1]
+    if best.clearly_beats(rival):
+        ratio = times(rival["median_s"] / best["median_s"])
+        sentence = f"{label(best)} won, {ratio} faster than {label(rival)}{_with_error(best)}."
+    else:
+        sentence = f"{label(best)} and {label(rival)} were about as fast."
+    counted = [
+        row for row in ranked if row["wire_bytes"] and row.baseline and row.baseline["wire_bytes"]
+    ]
+    lightest = min(counted, key=lambda row: row["wire_bytes"], default=None)
+    if lightest and lightest.baseline:
+        saving = lightest.baseline["wire_bytes"] / lightest["wire_bytes"]
+        if saving > 1.15:
+            sentence += (
+                f" {label(lightest)} sent the fewest bytes, {times(saving)} fewer than allreduce"
+                f"{_with_error(lightest)}."
+            )
+    return sentence
+
+
+def _names(rows: list[Row], key: str) -> str:
+    return ", ".join(dict.fromkeys(str(row[key]) for row in rows))
+
+
+def cautions(rows: list[Row], cores: int) -> list[str]:
+    """Each with its remedy, where there is one."""
+    rows, notes = [row for row in rows if row.ok], []
+    if found := [row for row in rows if row["synthetic"]]:
+        what = "--size" if all(row["size_bytes"] for row in found) else _names(found, "model")
+        notes.append(
+            f"The values of {what} are synthetic, so a compressor's error says little. For real "
+            "gradients, pass a built-in model or a factory with a loss."
+        )
+    if found := [row for row in rows if row["oversubscribed"]]:
+        notes.append(
+            f"Oversubscribed: the threads of {_names(found, 'world_size')} ranks share {cores} "
+            "cores, which inflates their times. Use fewer ranks or threads for times to rely on."
+        )
+    if found := [
+        row
+        for row in rows
+        if row["consensus"] and row["world_size"] <= 3 and (row["disagreement"] or 0) < _ROUNDING
+    ]:
+        notes.append(
+            f"A ring of two or three ranks is a complete graph, so the zero error of "
+            f"{_names(found, 'spec')} says nothing about more ranks. Try --world-size 4 or more."
+        )
+    if found := [row for row in rows if row["period"] > 1]:
+        notes.append(
+            f"Time and bytes of {_names(found, 'spec')} are per step, averaged over whole periods. "
+            "The error is that of an exchange."
+        )
+    if found := [row for row in rows if row["wire_bytes"] is None]:
+        notes.append(
+            f"The traffic of {_names(found, 'spec')} went through a group that is not counted. "
+            "Use the backend shm or gloo, and communicate on self.group."
+        )
+    if any(row["kernels"] == "torch" for row in rows):
+        notes.append("The built-in strategies ran on their plain torch kernels (--kernels torch).")
+    if found := [row for row in rows if (row.spread or 0) > 0.25]:
+        notes.append(
+            f"The times of {_names(found, 'spec')} vary widely. Close other programs, or raise --iters."
+        )
+    return notes

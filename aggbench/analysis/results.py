@@ -1,0 +1,123 @@
+"""Writing result files."""
+
+import itertools
+import json
+import os
+import tempfile
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from aggbench.errors import InputError
+
+SCHEMA_VERSION = 1
+
+#: Every case has these keys, and each is null where it was not measured.
+MEASURED_KEYS = (
+    "samples_s",
+    "median_s",
+    "compute_s",
+    "comm_s",
+    "operations",
+    "payload_bytes",
+    "wire_bytes",
+    "relative_error",
+    "accumulated_error",
+    "disagreement",
+    "peak_memory_bytes",
+    "period",
+    "consensus",
+)
+
+
+def new_document(kind: str, command: str, **about: Any) -> dict[str, Any]:
+    now = datetime.now().astimezone().isoformat(timespec="seconds")
+    head = {"schema_version": SCHEMA_VERSION, "kind": kind, "datetime": now}
+    return head | about | {"command": command, "cases": []}
+
+
+def to_json(document: dict[str, Any]) -> str:
+    """One line for each key of a case, which keeps a file short and its differences legible."""
+
+    def lines(mapping: dict[str, Any], indent: str) -> str:
+        items = (
+            f"{indent}{json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in mapping.items()
+        )
+        return ",\n".join(items)
+
+    head = lines({key: value for key, value in document.items() if key != "cases"}, "  ")
+    cases = ",\n".join(f"    {{\n{lines(case, ' ' * 6)}\n    }}" for case in document["cases"])
+    return f'{{\n{head},\n  "cases": [\n{cases}\n  ]\n}}\n'
+
+
+def check_output(path: Path | None, force: bool) -> None:
+    """Refuse a place that would lose the results, or an earlier run's."""
+    if path is not None and os.path.lexists(path):
+        if not path.is_file():
+            raise InputError(f"--output {path} is not a regular file: name a file to write")
+        if not force:
+            raise InputError(f"{path} exists: add --force to replace it, or choose another name")
+
+
+class ResultFile:
+    """A file that is always whole. With no path, it gets a new name under `results/`."""
+
+    def __init__(self, path: Path | None, document: dict[str, Any]) -> None:
+        self.document = document
+        self.saved = 0
+        self.path = path or Path("results")
+        try:
+            if path is None:
+                self.path = self._new_name(Path("results"))
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # An earlier run's file is not replaced until there is something to put in it.
+            if self.path.exists() and self.path.stat().st_size:
+                tempfile.TemporaryFile(dir=self.path.resolve().parent).close()
+            else:
+                self._write()
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.path}: {error.strerror}. Pass another --output"
+            ) from None
+
+    def _new_name(self, folder: Path) -> Path:
+        folder.mkdir(exist_ok=True)
+        stem = f"{self.document['kind']}-{datetime.now():%Y%m%d-%H%M%S}"
+        for number in itertools.count(1):
+            path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.json"
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return path
+        raise AssertionError
+
+    def _write(self) -> None:
+        target = self.path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(to_json(self.document))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+            self.saved = len(self.document["cases"])
+        finally:
+            if draft.exists():
+                draft.unlink()
+
+    def add(self, case: dict[str, Any]) -> str | None:
+        """Save one more case. If that fails, go on elsewhere if possible and return a warning."""
+        self.document["cases"].append(case)
+        try:
+            self._write()
+        except OSError as error:
+            problem, wanted = f"cannot write to {self.path}: {error.strerror}", self.path
+            try:
+                self.path = self._new_name(Path(tempfile.gettempdir()))
+                self._write()
+            except OSError:
+                self.path = wanted
+                return f"{problem}. Free some space: the next case tries again"
+            return f"{problem}. The results go to {self.path} instead"
+        return None

@@ -1,0 +1,77 @@
+"""A case of a result file, with the figures that follow from it and from its baseline."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+#: The keys that make cases comparable: all that identifies one, apart from its strategy.
+CONDITIONS = ("model", "target", "op", "world_size", "device", "backend", "dtype", "link", "layout")
+
+_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_SMALLEST_CHANGE = 1.05
+
+
+@dataclass(frozen=True)
+class Row:
+    """`baseline` is plain all-reduce under the same conditions, if that was measured."""
+
+    case: dict[str, Any]
+    baseline: "Row | None" = None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.case.get(key)
+
+    @property
+    def ok(self) -> bool:
+        return bool(self["status"] == "ok")
+
+    @property
+    def is_baseline(self) -> bool:
+        return bool(self["strategy"] == "allreduce" and not any(self["options"].values()))
+
+    @property
+    def quartiles_s(self) -> tuple[float, float]:
+        if len(self["samples_s"]) < 2:
+            return self["median_s"], self["median_s"]
+        low, _, high = statistics.quantiles(self["samples_s"], n=4, method="inclusive")
+        return low, high
+
+    @property
+    def spread(self) -> float | None:
+        """Half the interquartile range, as a share of the median."""
+        low, high = self.quartiles_s
+        return (high - low) / 2 / self["median_s"] if len(self["samples_s"]) > 1 else None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline["median_s"] / self["median_s"] if self.baseline else None
+
+    @property
+    def bytes_per_s(self) -> float:
+        """Algorithm bandwidth: the uncompressed size over the time."""
+        return float(self["elements"] * _ITEM_BYTES[self["dtype"]] / self["median_s"])
+
+    @property
+    def bus_bytes_per_s(self) -> float:
+        """What each link would carry if a ring all-reduce were as fast."""
+        return float(self.bytes_per_s * 2 * (self["world_size"] - 1) / self["world_size"])
+
+    @property
+    def error(self) -> float | None:
+        """The error that rankings use."""
+        error: float | None = self["accumulated_error"]
+        return self["relative_error"] if error is None else error
+
+    def clearly_beats(self, other: "Row") -> bool:
+        """Whether it is faster by enough to matter, and by more than the noise."""
+        large = other["median_s"] > _SMALLEST_CHANGE * self["median_s"]
+        return bool(large and self.quartiles_s[1] < other.quartiles_s[0])
+
+
+def rows_of(document: dict[str, Any]) -> list[Row]:
+    def conditions(row: Row) -> tuple[Any, ...]:
+        return tuple(row[key] for key in CONDITIONS)
+
+    bare = [Row(case) for case in document["cases"]]
+    baselines = {conditions(row): row for row in bare if row.ok and row.is_baseline}
+    return [Row(row.case, baselines.get(conditions(row))) for row in bare]

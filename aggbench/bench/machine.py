@@ -1,0 +1,62 @@
+"""What a result file records about where it was made."""
+
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from aggbench import __version__
+from aggbench.comm.pool import cores
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def memory_limit_bytes() -> int:
+    """The machine's memory, or less if a container limits it."""
+    places = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    limits = [int(text) for place in places if (text := _read(place).strip()).isdigit()]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def machine_info() -> dict[str, Any]:
+    names = [line for line in _read("/proc/cpuinfo").splitlines() if line.startswith("model name")]
+    return {
+        "cpu": names[0].partition(":")[2].strip() if names else platform.processor() or None,
+        "vector_instructions": torch.backends.cpu.get_cpu_capability(),
+        "cores": cores(),
+        "memory_bytes": memory_limit_bytes(),
+        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": ".".join(map(str, sys.version_info[:3])),
+        "aggbench": __version__,
+        "torch": str(torch.__version__),
+        "numba": version("numba"),
+    }
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()
+
+
+def commit_info() -> dict[str, Any]:
+    """Of the working directory, which is where a user's strategy or model lives."""
+    changes = _git("status", "--porcelain", "--untracked-files=no")
+    return {
+        "id": _git("rev-parse", "HEAD"),
+        "branch": _git("branch", "--show-current"),
+        "dirty": None if changes is None else bool(changes),
+    }

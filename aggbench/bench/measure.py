@@ -1,0 +1,78 @@
+"""The tasks that a rank runs for `aggbench run`."""
+
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aggbench.bench import accuracy, memory, timing
+from aggbench.bench.cases import Case
+from aggbench.bench.subject import Subject
+from aggbench.comm import joining, torch_private
+from aggbench.comm.group import Group
+from aggbench.comm.rank import report
+from aggbench.kernels import dispatch
+
+# Kept from case to case: the workload last built, and the group for exact results.
+_subjects: dict[object, Subject] = {}
+_gloo: list[dist.ProcessGroup] = []
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`shared` is the same on all ranks. Unless `counted`, some traffic bypassed the meter."""
+
+    timing: timing.Timing
+    peak_memory_bytes: int
+    counted: bool
+    claims_exact: bool
+    shared: dict[str, Any]
+
+
+def backend(rank: int) -> str:
+    return joining.backend_of()
+
+
+def prepare(rank: int, case: Case) -> None:
+    """Build the workload, unless the last case had the same."""
+    if not _gloo:
+        _gloo.append(dist.new_group(backend="gloo"))
+    key = case.workload, case.dtype, case.device, case.settings.seed
+    if key not in _subjects:
+        _subjects.clear()
+        gc.collect()
+        _subjects[key] = Subject(case, _gloo[0])
+
+
+def _peak_memory(subject: Subject, case: Case) -> int:
+    """Over a new strategy's first two exchanges, on gradient tensors that outlive them."""
+    grads = subject.load(case.target, 0)
+    with memory.tracking() as usage:
+        strategy, step = subject.strategy(case)
+        for _ in range(2 * strategy.period):
+            for parameter, grad in zip(subject.parameters, grads, strict=True):
+                parameter.grad = grad
+            step()
+    return usage.peak_bytes
+
+
+def measure(rank: int, case: Case) -> Measurement:
+    """Errors, time and memory, each with a new strategy."""
+    (subject,) = _subjects.values()
+    judge, groups = accuracy.Judge(subject, case, _gloo[0]), torch_private.all_groups()
+    torch.manual_seed(case.settings.seed * 65_537 + rank)
+    with dispatch.using(case.settings.kernels):
+        strategy, _ = subject.strategy(case)
+        shared = accuracy.errors(subject, case, judge) | {"period": strategy.period}
+        timed = timing.time_steps(subject, case)
+        if strategy.neighbors_only and case.settings.op == "avg":
+            shared["consensus"] = accuracy.consensus(subject, case, judge)
+        report(None)
+        peak = _peak_memory(subject, case)
+    subject.model.zero_grad()
+    gc.collect()
+    used = torch_private.all_groups() - groups | {joining.resolve(strategy.group)}
+    counted = all(isinstance(group, Group) for group in used)
+    return Measurement(timed, peak, counted, "exact" in strategy.claims, shared)

@@ -1,0 +1,101 @@
+"""Running cases on local ranks, so that one that fails or hangs costs only itself."""
+
+import math
+from collections.abc import Generator
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from aggbench.analysis.results import MEASURED_KEYS
+from aggbench.bench import measure, timing
+from aggbench.bench.cases import Case
+from aggbench.bench.compiling import compile_kernels
+from aggbench.comm.pool import Pool, RankError, cores
+
+# A collective's own timeout says more than the parent's, so it should come first.
+_MARGIN_S = 3
+_BUILD_TIMEOUT_S = 1800
+
+
+def run(cases: list[Case]) -> Generator[dict[str, Any], None, None]:
+    """Each case's entry for the result file, as it finishes."""
+    for _, neighbours in groupby(cases, lambda case: (case.world_size, case.backend)):
+        pool: Pool | None = None
+        backend, unbuildable = None, {}
+        try:
+            for case in neighbours:
+                outcome = {"status": "skipped", "error": case.skip}
+                if case.skip is None and (case.workload, case.dtype) in unbuildable:
+                    outcome = unbuildable[case.workload, case.dtype]
+                elif case.skip is None:
+                    built = False
+                    try:
+                        if pool is None or not pool.alive:
+                            pool = _start(case)
+                            backend = pool.run(measure.backend)[0]
+                        pool.run(measure.prepare, case, patience_s=_BUILD_TIMEOUT_S)
+                        built = True
+                        patience_s = case.settings.timeout_s + _MARGIN_S
+                        outcome = _outcome(
+                            case, pool.run(measure.measure, case, patience_s=patience_s)
+                        )
+                    except RankError as error:
+                        outcome = {
+                            "status": "failed",
+                            "error": error.summary,
+                            "traceback": error.args[1],
+                        }
+                        if not built:
+                            unbuildable[case.workload, case.dtype] = outcome
+                yield _entry(case, backend) | outcome
+        finally:
+            if pool is not None:
+                pool.kill()
+
+
+def _start(case: Case) -> Pool:
+    # On a machine with GPUs, `auto` would otherwise put a CPU case on NCCL.
+    settings, use_gpus = case.settings, case.device == "cuda"
+    pool = Pool(case.world_size, case.backend, settings.timeout_s, case.threads, True, use_gpus)
+    compile_kernels(pool, [case.dtype], settings.op)
+    return pool
+
+
+def _entry(case: Case, backend: str | None) -> dict[str, Any]:
+    return case.identity() | {
+        "backend": backend or case.backend,
+        "spec": str(case.recipe),
+        "status": None,
+        "error": None,
+        "tensors": case.workload.tensors,
+        "elements": case.workload.elements,
+        "size_bytes": case.workload.size_bytes,
+        "synthetic": case.workload.synthetic,
+        "seed": case.settings.seed,
+        "threads": case.threads,
+        "oversubscribed": case.world_size * case.threads > cores(),
+        **dict.fromkeys(MEASURED_KEYS),
+    }
+
+
+def _outcome(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
+    counted = all(rank.counted for rank in ranks)
+    outcome = timing.summarize([rank.timing for rank in ranks], counted) | ranks[0].shared
+    outcome["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
+    spoilt = [
+        key for key, value in outcome.items() if isinstance(value, float) and math.isnan(value)
+    ]
+    keys = ["relative_error"] + ["accumulated_error"] * (outcome["period"] == 1)
+    worst = max(outcome.get(key) or 0 for key in keys)
+    error = None
+    if spoilt:
+        error = "its result is not finite, though its input is"
+    elif ranks[0].claims_exact and worst > _rounding(case):
+        error = f"it claims to be exact, but its relative error is {worst:.2g}: run aggbench check"
+    return outcome | dict.fromkeys(spoilt) | {"status": "failed" if error else "ok", "error": error}
+
+
+def _rounding(case: Case) -> float:
+    """The most that summing in the case's dtype, in any order, explains."""
+    return float(torch.finfo(getattr(torch, case.dtype)).eps) * (2 + math.sqrt(case.world_size))

@@ -1,0 +1,114 @@
+"""Timing a strategy's steps, and counting what they send."""
+
+import gc
+import statistics
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aggbench.bench.cases import Case
+from aggbench.bench.subject import Subject
+from aggbench.comm import meter
+from aggbench.comm.rank import report
+
+_BUDGET_S = 2.0
+_FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One rank's seconds per step in each sample, and its calls over `steps` steps."""
+
+    elapsed_s: list[float]
+    blocked_s: list[float]
+    counted: meter.Meter
+    steps: int
+
+
+def time_steps(subject: Subject, case: Case) -> Timing:
+    """A sample is one step, or the mean over one whole period."""
+    strategy, step = subject.strategy(case)
+    subject.warm_up(case, strategy, step)
+
+    def sample(batch: int, counted: meter.Meter) -> tuple[float, float]:
+        # Held until the clock has stopped: a training loop frees them in `zero_grad`.
+        fresh = subject.load(case.target, batch)
+        subject.synchronize()
+        report(None)
+        # The second barrier lines up a rank that had gone to sleep in the first.
+        dist.barrier()
+        dist.barrier()
+        with meter.recording(counted):
+            blocked, start = counted.blocked_s, time.perf_counter()
+            for _ in range(strategy.period):
+                step()
+            subject.synchronize()
+            elapsed = time.perf_counter() - start
+        # A rank that is done must not take a core from one that is not.
+        dist.barrier()
+        del fresh
+        return elapsed / strategy.period, (counted.blocked_s - blocked) / strategy.period
+
+    lap_s = _BUDGET_S
+    for batch in range(case.settings.warmup):
+        start = time.perf_counter()
+        sample(batch, meter.Meter())
+        lap_s = time.perf_counter() - start
+    count = torch.tensor(
+        case.settings.iters or min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, int(_BUDGET_S / lap_s)))
+    )
+    dist.all_reduce(count, dist.ReduceOp.MIN)
+    counted = meter.Meter()
+    # Otherwise a collection now and then walks all of torch's objects inside a step.
+    gc.freeze()
+    try:
+        samples = [sample(case.settings.warmup + i, counted) for i in range(int(count))]
+    finally:
+        gc.unfreeze()
+    elapsed, blocked = map(list, zip(*samples, strict=True))
+    return Timing(elapsed, blocked, counted, len(samples) * strategy.period)
+
+
+def _operations(timing: Timing) -> list[dict[str, Any]]:
+    """Calls per step. Sizes that vary from step to step are pooled with those near them."""
+    pools: defaultdict[object, Counter[int]] = defaultdict(Counter)
+    for (kind, size, peers), count in timing.counted.operations.items():
+        regular = count >= len(timing.elapsed_s)
+        pools[kind, peers, size if regular else -size.bit_length()][size] += count
+    operations = []
+    for (kind, peers, _), sizes in pools.items():  # type: ignore[misc]
+        mean = sum(size * count for size, count in sizes.items()) / sizes.total()
+        per_step = sizes.total() / timing.steps
+        operations.append(
+            {"kind": kind, "bytes": _whole(mean), "peers": peers, "count": _whole(per_step)}
+        )
+    return operations
+
+
+def _whole(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def summarize(timings: list[Timing], counted: bool) -> dict[str, Any]:
+    """The result keys from all ranks' timings. Unless `counted`, traffic bypassed the meter."""
+    samples = [max(sample) for sample in zip(*(t.elapsed_s for t in timings), strict=True)]
+    result: dict[str, Any] = {"samples_s": samples, "median_s": statistics.median(samples)}
+    if not counted:
+        return result
+    # The rank that computes longest sets the pace. The others' wait for it is not communication.
+    working = [
+        [max(0.0, e - b) for e, b in zip(t.elapsed_s, t.blocked_s, strict=True)] for t in timings
+    ]
+    compute = statistics.median(max(sample) for sample in zip(*working, strict=True))
+    busiest = max(timings, key=lambda t: (t.counted.wire_bytes, t.counted.payload_bytes))
+    return result | {
+        "compute_s": compute,
+        "comm_s": result["median_s"] - compute,
+        "operations": _operations(busiest),
+        "payload_bytes": _whole(busiest.counted.payload_bytes / busiest.steps),
+        "wire_bytes": _whole(busiest.counted.wire_bytes / busiest.steps),
+    }

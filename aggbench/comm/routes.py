@@ -1,0 +1,76 @@
+"""Calls that take the best way through whichever backend a group has."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.comm.group import Group
+from aggbench.comm.joining import resolve
+
+T = TypeVar("T")
+
+
+def device_for(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:
+    """Where a device's tensors are communicated: where they are, unless only NCCL is at hand."""
+    if device.type == "cpu" and not isinstance(resolve(group), Group):
+        config = dist.get_backend_config(group)
+        if "nccl" in config and "cpu" not in config:
+            return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def gather_objects(mine: T, group: dist.ProcessGroup | None) -> list[T]:
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, mine, group=group)
+    return everyone
+
+
+def gather_rows(mine: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Each rank's flat tensor as a row."""
+    rows = mine.new_empty(dist.get_world_size(group), len(mine))
+    dist.all_gather(list(rows), mine, group=group)
+    return rows
+
+
+def shared_memory(group: dist.ProcessGroup | None) -> Group | None:
+    """The group, if it can reduce many tensors where they lie."""
+    resolved = resolve(group)
+    return resolved if isinstance(resolved, Group) and resolved.shares_memory else None
+
+
+class Swap:
+    """Sends and receives in flight between ranks of a group, which are given relative to it."""
+
+    def __init__(
+        self,
+        sends: dict[int, Tensor],
+        receives: dict[int, Tensor],
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        resolved = resolve(group)
+        self._receives = self._landing = receives
+        tensors = [*sends.values(), *receives.values()]
+        if tensors and tensors[0].is_cuda and "nccl" in dist.get_backend_config(resolved):
+            # NCCL deadlocks if neighbours that exchange both ways do not batch their calls.
+            calls = [dist.P2POp(dist.isend, t, group=group, group_peer=p) for p, t in sends.items()]
+            calls += [
+                dist.P2POp(dist.irecv, t, group=group, group_peer=p) for p, t in receives.items()
+            ]
+            self._works = dist.batch_isend_irecv(calls)
+            return
+        # Stock gloo sends and receives host tensors only.
+        self._sends = {peer: tensor.cpu() for peer, tensor in sends.items()}
+        self._landing = {peer: tensor.cpu() for peer, tensor in receives.items()}
+        self._works = [resolved.recv([t], peer, 0) for peer, t in self._landing.items()]
+        self._works += [resolved.send([t], peer, 0) for peer, t in self._sends.items()]
+
+    def wait(self) -> dict[int, Tensor]:
+        """What was received from each rank."""
+        for work in self._works:
+            work.wait()
+        for peer, tensor in self._receives.items():
+            if tensor is not self._landing[peer]:
+                tensor.copy_(self._landing[peer])
+        return self._receives

@@ -1,0 +1,45 @@
+"""Joining tensors into one vector, and splitting it again."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from aggbench.errors import InputError
+
+
+def cuda_device() -> torch.device:
+    """The device that `use_cuda=True` stands for."""
+    if not torch.cuda.is_available():
+        raise InputError("use_cuda=True needs a GPU, and torch finds none: leave use_cuda out")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def pack_tensors(
+    tensors: Iterable[Tensor], use_cuda: bool = False
+) -> tuple[Tensor, list[int], list[torch.Size]]:
+    """Copy tensors into one flat vector, of a dtype that holds them all.
+
+    Returns:
+        The vector, the n + 1 offsets that bound the tensors in it, and their n sizes.
+    """
+    tensors = list(tensors)
+    device = cuda_device() if use_cuda else tensors[0].device if tensors else None
+    flat = [tensor.detach().to_dense().reshape(-1).to(device) for tensor in tensors]
+    vector = torch.cat(flat) if flat else torch.empty(0, device=device)
+    return vector, list(accumulate(map(len, flat), initial=0)), [t.shape for t in tensors]
+
+
+def unpack_tensors(
+    vector: Tensor, offsets: Sequence[int], sizes: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """The tensors that `pack_tensors` joined, as views of the vector."""
+    if len(offsets) != len(sizes) + 1 or offsets[-1] != vector.numel():
+        raise InputError(
+            f"these offsets and sizes do not describe a vector of {vector.numel()} elements: "
+            "pass those that pack_tensors returned with it"
+        )
+    return [
+        vector[a:b].view(*[size]) for (a, b), size in zip(pairwise(offsets), sizes, strict=True)
+    ]

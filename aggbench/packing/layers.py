@@ -1,0 +1,72 @@
+"""One call's tensors of a pack, in whichever form a strategy wants them."""
+
+import torch
+from torch import Tensor
+
+from aggbench.packing.layout import Entry, Pack
+
+
+def _store(target: Tensor, value: Tensor) -> None:
+    if target.data_ptr() != value.data_ptr() or target.stride() != value.stride():
+        target.copy_(value if target.is_floating_point() else value.round())
+
+
+class Layers:
+    """`sources` are the model's own memory. A copy is made only when a form needs one."""
+
+    def __init__(self, pack: Pack, sources: list[Tensor]) -> None:
+        self.pack, self.sources = pack, sources
+        self._tensors: list[Tensor] | None = None
+        self._output: Tensor | None = None
+
+    @classmethod
+    def of(cls, data: Tensor) -> "Layers":
+        """A lone tensor of real numbers."""
+        entry = Entry(f"tensor{list(data.shape)}", data.shape, data.dtype, data.device)
+        return cls(Pack({0: entry}, data.device, flat=False), [data])
+
+    def tensors(self) -> list[Tensor]:
+        """Each layer, contiguous, to read or to change in place."""
+        if self._tensors is None:
+            if self.pack.converts:
+                self._tensors = self.pack.split(self._fill())
+            else:
+                self._tensors = [source.contiguous() for source in self.sources]
+        return self._tensors
+
+    def packed(self) -> Tensor:
+        """All the layers in one tensor."""
+        return self.output() if len(self.sources) == 1 else self._fill()
+
+    def output(self) -> Tensor:
+        """Room for the result, shaped like `packed()`. It may be the layers' own memory."""
+        if self._output is None:
+            alone = len(self.sources) == 1
+            self._output = self.tensors()[0].view(self.pack.shape) if alone else self.pack.buffer
+        return self._output
+
+    def _fill(self) -> Tensor:
+        for view, source in zip(self.pack.views, self.sources, strict=True):
+            _store(view, source)
+        return self.pack.buffer
+
+    def results(self, result: Tensor | None) -> list[Tensor]:
+        """Each layer's part of a result. None stands for a change to `tensors()` in place."""
+        if result is None or (len(self.sources) == 1 and result is self._output):
+            return self.tensors()
+        if self.is_buffer(result):
+            return self.pack.views
+        return self.pack.split(result)
+
+    def is_buffer(self, result: Tensor | None) -> bool:
+        return result is not None and result is vars(self.pack).get("buffer")
+
+    def store(self, result: Tensor | None) -> None:
+        """Copy a result to the sources."""
+        for source, value in zip(self.sources, self.results(result), strict=True):
+            if value is not source:
+                _store(source, value)
+
+    def scale(self, factor: float) -> None:
+        """Multiply the sources, before any form of them is taken or after a result is stored."""
+        torch._foreach_mul_(self.sources, factor)

@@ -1,0 +1,98 @@
+"""Which tensors travel together: by layer, packed, or in buckets of a size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Entry(NamedTuple):
+    """A parameter or a buffer, as far as the ranks must agree on it."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    is_buffer: bool = False
+
+    @property
+    def travelling_shape(self) -> torch.Size:
+        """A complex number travels as a pair of real ones."""
+        return torch.Size([*self.shape, 2]) if self.dtype.is_complex else self.shape
+
+    @property
+    def travelling_dtype(self) -> torch.dtype:
+        """Integers travel as float64, which holds a counter and its mean."""
+        inexact = self.dtype.is_floating_point or self.dtype.is_complex
+        return self.dtype.to_real() if inexact else torch.float64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`buffers_apart` keeps a module's buffers out of its parameters' packs."""
+
+    by_layer: bool = False
+    bucket_mb: float | None = None
+    buffers_apart: bool = False
+
+    def __str__(self) -> str:
+        if self.bucket_mb is not None:
+            return f"bucketed ({self.bucket_mb:g} MiB)"
+        return "by layer" if self.by_layer else "packed"
+
+    def packs(
+        self, entries: dict[int, Entry], route: Callable[[torch.device], torch.device]
+    ) -> list["Pack"]:
+        """Group entries, given by their index in the model, in an order that follows the model's.
+
+        `route` gives the device on which a device's tensors are communicated.
+        """
+        if self.by_layer and self.bucket_mb is None:
+            return [Pack({i: e}, route(e.device), flat=False) for i, e in entries.items()]
+        limit = float("inf") if self.bucket_mb is None else self.bucket_mb * 2**20
+        groups: list[dict[int, Entry]] = []
+        filling: dict[object, tuple[dict[int, Entry], int]] = {}
+        for index, entry in entries.items():
+            kind = entry.travelling_dtype, entry.device, entry.is_buffer and self.buffers_apart
+            size = entry.travelling_shape.numel() * entry.travelling_dtype.itemsize
+            group, used = filling.get(kind, ({}, 0))
+            if not group or used + size > limit:
+                group, used = {}, 0
+                groups.append(group)
+            group[index] = entry
+            filling[kind] = group, used + size
+        return [Pack(group, route(next(iter(group.values())).device)) for group in groups]
+
+
+class Pack:
+    """Tensors of one dtype that go through a strategy as one, and the buffer that holds them."""
+
+    def __init__(self, entries: dict[int, Entry], device: torch.device, flat: bool = True) -> None:
+        members = list(entries.values())
+        self.indices = list(entries)
+        self.names = tuple(entry.name for entry in members)
+        self.shapes = tuple(entry.travelling_shape for entry in members)
+        self.sizes = [shape.numel() for shape in self.shapes]
+        self.shape = torch.Size([sum(self.sizes)]) if flat else self.shapes[0]
+        self.dtype, self.device = members[0].travelling_dtype, device
+        self.only_buffers = all(entry.is_buffer for entry in members)
+        self.converts = any(
+            entry.device != device or entry.dtype.to_real() != self.dtype for entry in members
+        )
+
+    @cached_property
+    def buffer(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+
+    @cached_property
+    def views(self) -> list[Tensor]:
+        """The buffer's part for each tensor. They are plain aliases, so each can be a gradient."""
+        return [view.data for view in self.split(self.buffer)]
+
+    def split(self, joined: Tensor) -> list[Tensor]:
+        parts = joined.reshape(-1).split(self.sizes)
+        return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
