@@ -107,7 +107,7 @@ _OPS = Name(
     "--iters",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Timed steps. By default, 10 to 200 in about two seconds.",
+    help="Timed steps. By default, 10 to 200 in a second or two.",
 )
 @click.option(
     "--warmup",

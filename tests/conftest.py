@@ -25,21 +25,27 @@ def switch_to_stock_gloo(rank):
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    """`ranks(n, fn, *args, backend=…)` runs `fn(rank, *args)`. `stock` is torch's own gloo."""
-    pools = {}
+def pools():
+    """`pools(n, backend)` is a live group. The backend `stock` is torch's own gloo."""
+    started = {}
 
-    def run(size, function, *args, backend="shm"):
-        if (size, backend) not in pools or not pools[size, backend].alive:
+    def pool_of(size, backend="shm"):
+        if (size, backend) not in started or not started[size, backend].alive:
             pool = Pool(size, "gloo" if backend == "stock" else backend, TIMEOUT_S, threads=1)
             if backend == "stock":
                 pool.run(switch_to_stock_gloo)
-            pools[size, backend] = pool
-        return pools[size, backend].run(function, *args)
+            started[size, backend] = pool
+        return started[size, backend]
 
-    yield run
-    for pool in pools.values():
+    yield pool_of
+    for pool in started.values():
         pool.kill()
+
+
+@pytest.fixture(scope="session")
+def ranks(pools):
+    """`ranks(n, fn, *args, backend=…)` runs `fn(rank, *args)` on each rank."""
+    return lambda size, function, *args, backend="shm": pools(size, backend).run(function, *args)
 
 
 @pytest.fixture(params=["shm-2", "shm-3", "gloo-3", "stock-2", "stock-3"])

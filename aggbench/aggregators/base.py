@@ -216,7 +216,7 @@ class Aggregation:
         with self._using(self.bucket if memory is None else memory.bucket(layers.pack)):
             yield
         if memory is not None:
-            memory.steps += 1
+            memory.clock.steps += 1
 
     def __bind(self, method: Any, target: str, options: _Options) -> Aggregate:
         self.__require_target(target)
@@ -263,12 +263,12 @@ class Aggregation:
         _ops.require(type(self).__name__, self.ops, op, denom)
         model = unwrap(model)
         memory = self.__memory(target, model)
-        memory.counts_steps |= self.period > 1
+        memory.clock.was_read |= self.period > 1
         if memory.calls % self.period == 0:
             alone = nullcontext() if dist.is_initialized() else joining.group_of_one()
             with alone, torch.no_grad():
                 self.__exchange(target, by_layer, model, op, denom)
-            memory.steps += 1
+            memory.clock.steps += 1
         memory.calls += 1
 
     def __exchange(

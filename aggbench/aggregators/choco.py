@@ -18,20 +18,27 @@ from aggbench.packing.layers import Layers
 from aggbench.topology import Topology
 
 
-def default_step_size(codec: Codec) -> float:
-    """From the share of a fixed normal sample's energy that the codec keeps.
-
-    It is half that share for a harsh codec, and rises to 1 for one that loses nothing.
-    """
-    sample = torch.randn(
-        256, 256, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
-    )
+def _share_kept(codec: Codec, sample: Tensor) -> float:
     residual = sample.clone()
     codec._take(residual, CodecState({}, True, [sample.shape], step=lambda: 2**31), True)
-    kept = 1 - float(residual.square().sum() / sample.square().sum())
+    return 1 - float(residual.square().sum() / sample.square().sum())
+
+
+def default_step_size(codec: Codec) -> float:
+    """From the share of a fixed sample's energy that the codec keeps.
+
+    It is half that share for a harsh codec, and rises to 1 for one that loses nothing. Of the two
+    samples, the flat one is the harder for a sparsifier, and is what its own errors come to be.
+    """
+    generator, sample = (
+        torch.Generator().manual_seed(0),
+        torch.empty(256, 256, device="cpu").float(),
+    )
+    normal = _share_kept(codec, sample.normal_(generator=generator))
+    kept = min(normal, _share_kept(codec, sample.uniform_(-1, 1, generator=generator)))
     if not kept > 0:
         raise InputError(
-            f"{type(codec).__name__} keeps nothing of a standard normal sample, so it has no "
+            f"{type(codec).__name__} keeps nothing of a sample of unit size, so it has no "
             "default step size: pass step_size, and check that the codec shrinks its error"
         )
     return float(f"{kept * (1 + kept) / 2:.2g}")

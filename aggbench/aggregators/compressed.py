@@ -25,7 +25,7 @@ class NotFiniteError(ArithmeticError):
 def codec_state(bucket: Bucket, contractive: bool, group: dist.ProcessGroup | None) -> CodecState:
     """The codec's part of the bucket's state."""
     kept, name, rank = bucket.state.get("codec", {}), bucket.names[0], dist.get_rank(group)
-    state = CodecState(kept, contractive, bucket.shapes, name, rank, lambda: bucket.step)
+    state = CodecState(kept, contractive, bucket.shapes, name, rank, bucket._clock.read)
     bucket.state["codec"] = state
     return state
 

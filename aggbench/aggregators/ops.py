@@ -19,11 +19,17 @@ def canonical(op: str) -> str:
     return ALIASES.get(op, op)
 
 
+def listed(supported: Collection[str]) -> list[str]:
+    """A strategy's `ops` under their own names, in a fixed order."""
+    names = {*map(canonical, [supported] if isinstance(supported, str) else supported)}
+    return [op for op in OPS if op in names] + sorted(names.difference(OPS))
+
+
 def require(strategy: str, supported: Collection[str], op: Any, denom: Any) -> None:
     """Raise unless the strategy can honour the op."""
-    supported = [*map(canonical, [supported] if isinstance(supported, str) else supported)]
-    if not isinstance(op, str) or canonical(op) not in supported:
-        raise InputError(f"{strategy} cannot do the op {op!r}; it can do: {', '.join(supported)}")
+    if not isinstance(op, str) or canonical(op) not in listed(supported):
+        able = ", ".join(listed(supported))
+        raise InputError(f"{strategy} cannot do the op {op!r}; it can do: {able}")
     if canonical(op) == "custom_avg":
         try:
             usable = math.isfinite(denom) and float(denom) != 0

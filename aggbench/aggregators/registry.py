@@ -145,6 +145,10 @@ class Recipe:
     def __str__(self) -> str:
         return specs.compose(self.name, self.given)
 
+    @property
+    def is_built_in(self) -> bool:
+        return bool(self.cls.__module__.startswith("aggbench."))
+
     def preview(self) -> Any:
         """The strategy if it can be built outside a rank, or else its class.
 

@@ -48,6 +48,17 @@ def _saved(value: Any, place: str) -> Any:
     )
 
 
+class Clock:
+    """Counts exchanges. Once it has been read, the count is part of a strategy's state."""
+
+    def __init__(self) -> None:
+        self.steps, self.was_read = 0, False
+
+    def read(self) -> int:
+        self.was_read = True
+        return self.steps
+
+
 class Bucket:
     """What is in `data` during a call of `_agg`.
 
@@ -59,26 +70,32 @@ class Bucket:
     """
 
     def __init__(
-        self, pack: Pack, state: dict[Any, Any], memory: "Memory", scope: str = ""
+        self,
+        pack: Pack,
+        state: dict[Any, Any],
+        clock: Clock,
+        notes: dict[str, Any],
+        scope: str = "",
     ) -> None:
         self.names, self.shapes, self.state = pack.names, pack.shapes, state
-        self._pack, self._memory, self._scope = pack, memory, scope
+        self._pack, self._clock, self._all_notes, self._scope = pack, clock, notes, scope
 
     @property
     def step(self) -> int:
         """The number of exchanges before this one."""
-        self._memory.counts_steps = True
-        return self._memory.steps
+        return self._clock.read()
 
     def _notes(self, name: str) -> dict[str, Any]:
         """State of any shape that belongs to one parameter."""
-        notes = self._memory.notes.setdefault(name, {})
+        notes: dict[str, Any] = self._all_notes.setdefault(name, {})
         return notes.setdefault(self._scope, {}) if self._scope else notes
 
     def _within(self, name: str) -> "Bucket":
         """The bucket as a strategy inside this one sees it."""
         scope = f"{self._scope}/{name}"
-        return Bucket(self._pack, self.state.setdefault(name, {}), self._memory, scope)
+        return Bucket(
+            self._pack, self.state.setdefault(name, {}), self._clock, self._all_notes, scope
+        )
 
 
 class Memory:
@@ -88,8 +105,7 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        self.calls = self.steps = 0
-        self.counts_steps = False
+        self.calls, self.clock = 0, Clock()
         self.notes: dict[str, dict[str, Any]] = {}
         self._buckets: dict[str, Bucket] = {}
         self._parked: dict[str, Leaves] = {}
@@ -100,7 +116,7 @@ class Memory:
     def holds_state(self) -> bool:
         trees = [self.notes, *(bucket.state for bucket in self._live())]
         any_leaf = any(True for tree in trees for _ in _leaves(tree))
-        return any_leaf or self.counts_steps or bool(self._parked or self._loaded)
+        return any_leaf or self.clock.was_read or bool(self._parked or self._loaded)
 
     def begin(self, layout: str, shapes: Mapping[str, torch.Size]) -> None:
         """Before a call: check that what was loaded fits the model and the layout."""
@@ -133,7 +149,7 @@ class Memory:
             self._parked.update(by_parameter)
         for names in [names for names in self._loaded if not set(names).isdisjoint(pack.names)]:
             del self._loaded[names]
-        bucket = Bucket(pack, _tree(own | self._join(pack)), self)
+        bucket = Bucket(pack, _tree(own | self._join(pack)), self.clock, self.notes)
         self._buckets.update(dict.fromkeys(pack.names, bucket))
         return bucket
 
@@ -173,7 +189,7 @@ class Memory:
             parameters.update({name: _tree(leaves) for name, leaves in by_parameter.items()})
         return {
             "calls": self.calls,
-            "steps": self.steps,
+            "steps": self.clock.steps,
             "layout": self._layout,
             "parameters": parameters,
             "notes": _saved(_tree(dict(_leaves(self.notes))), "notes"),
@@ -187,7 +203,7 @@ class Memory:
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "Memory":
         saved, memory = copy.deepcopy(saved), cls()
-        memory.calls, memory.steps = int(saved["calls"]), int(saved["steps"])
+        memory.calls, memory.clock.steps = int(saved["calls"]), int(saved["steps"])
         memory.notes, memory._layout = dict(saved["notes"]), saved["layout"]
         memory._parked = {name: dict(_leaves(t)) for name, t in saved["parameters"].items()}
         memory._loaded = {tuple(b["names"]): dict(_leaves(b["state"])) for b in saved["buckets"]}

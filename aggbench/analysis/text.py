@@ -33,11 +33,10 @@ def _width(text: str) -> int:
     )
 
 
-def paragraph(text: str, indent: str = "") -> str:
-    lines = textwrap.wrap(
-        printable(" ".join(text.split())), WIDTH, subsequent_indent=indent, break_on_hyphens=False
-    )
-    return "\n".join(lines)
+def paragraph(text: str, indent: str = "", start: str = "") -> str:
+    """Wrapped to `WIDTH`, with `start` before the first line and `indent` before the others."""
+    wrapper = textwrap.TextWrapper(WIDTH, start, indent, break_on_hyphens=False)
+    return wrapper.fill(printable(" ".join(text.split())))
 
 
 def plain(block: Table | str) -> str:

@@ -49,13 +49,15 @@ def prepare(rank: int, case: Case) -> None:
 def _peak_memory(subject: Subject, case: Case) -> int:
     """Over a new strategy's first two exchanges, on gradient tensors that outlive them."""
     grads = subject.load(case.target, 0)
-    with memory.tracking() as usage:
+
+    def work() -> None:
         strategy, step = subject.strategy(case)
         for _ in range(2 * strategy.period):
             for parameter, grad in zip(subject.parameters, grads, strict=True):
                 parameter.grad = grad
             step()
-    return usage.peak_bytes
+
+    return memory.peak_bytes(work)
 
 
 def measure(rank: int, case: Case) -> Measurement:

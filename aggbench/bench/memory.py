@@ -1,43 +1,49 @@
-"""How much memory a block of code holds at its peak."""
+"""How much memory is in use, by counts that do not depend on what the allocator has kept."""
 
+import gc
+import os
 import tracemalloc
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
 
 
-@dataclass
-class Usage:
-    """Bytes allocated in the block: the most at one time, and those still held at its end."""
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most that `work` holds at once: torch's allocations, plus Python's with numpy's.
 
-    peak_bytes: int = 0
-    held_bytes: int = 0
-
-
-@contextmanager
-def tracking() -> Iterator[Usage]:
-    """Adds up torch's allocations on any device, and Python's, which include numpy's.
-
-    Unlike the resident size, these do not depend on what the allocator had kept from before.
-    Free nothing in the block that was allocated outside it.
+    It should free nothing that was allocated before it.
     """
-    usage = Usage()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=False)
-    with profile:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces itself otherwise.
+    gc.collect()
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         tracemalloc.start()
         try:
-            yield usage
-            held, peak = tracemalloc.get_traced_memory()
+            work()
+            _, python = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    usage.peak_bytes = peak + max(accumulate(changes, initial=0))
-    usage.held_bytes = held + sum(changes)
+    return int(python + max(accumulate(changes, initial=0)))
+
+
+def _held_bytes() -> int:
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(sizes.values()) + tracemalloc.get_traced_memory()[0]
+
+
+def growth_bytes(settle: Callable[[], object], work: Callable[[], object]) -> int:
+    """How much more is held after `work` than after `settle`, which is run first."""
+    tracemalloc.start()
+    try:
+        settle()
+        before = _held_bytes()
+        work()
+        return _held_bytes() - before
+    finally:
+        tracemalloc.stop()

@@ -1,6 +1,5 @@
 """Timing a strategy's steps, and counting what they send."""
 
-import gc
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -15,7 +14,7 @@ from aggbench.bench.subject import Subject
 from aggbench.comm import meter
 from aggbench.comm.rank import report
 
-_BUDGET_S = 2.0
+_BUDGET_S = 1.5
 _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
 
 
@@ -63,12 +62,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
     )
     dist.all_reduce(count, dist.ReduceOp.MIN)
     counted = meter.Meter()
-    # Otherwise a collection now and then walks all of torch's objects inside a step.
-    gc.freeze()
-    try:
-        samples = [sample(case.settings.warmup + i, counted) for i in range(int(count))]
-    finally:
-        gc.unfreeze()
+    samples = [sample(case.settings.warmup + i, counted) for i in range(int(count))]
     elapsed, blocked = map(list, zip(*samples, strict=True))
     return Timing(elapsed, blocked, counted, len(samples) * strategy.period)
 

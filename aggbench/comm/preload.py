@@ -1,5 +1,6 @@
 """Imported once by the server that ranks fork from, to spare each of them the slow imports."""
 
+import gc
 from contextlib import suppress
 
 import aggbench.comm.rank  # noqa: F401
@@ -8,3 +9,6 @@ from aggbench.comm.shm import lockstep, rings
 # numba's first compiled function costs a third of a second, even from its cache.
 with suppress(Exception):
     _ = lockstep.all_reduce.compiled, lockstep.exchange.compiled, rings.move.compiled
+
+# Keeps the ranks' garbage collections short, and the pages that they share unwritten.
+gc.freeze()

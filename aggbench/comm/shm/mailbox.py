@@ -133,6 +133,9 @@ class Mailbox:
                     self._deliver(receive, peer, data)
                 else:
                     self._early.append((peer, tag, data))
+                del data
+            # An idle stream must not keep the last message's memory.
+            del receive
             self._arriving.pop(peer, None)
 
     def _claim(self, sender: int, tag: int) -> _Message | None:

@@ -1,0 +1,110 @@
+"""Properties about how a strategy behaves over a long run."""
+
+import io
+import pickle
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from aggbench.aggregators.registry import Recipe
+from aggbench.bench import memory
+from aggbench.bench.check.examiner import Examiner, FailedError, holds, show
+from aggbench.bench.check.models import MODELS
+from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
+from aggbench.units import format_bytes
+
+_EXCHANGES = 24
+
+
+def _generator_states() -> dict[str, Any]:
+    numpy = pickle.dumps(np.random.get_state())
+    return {"torch": torch.get_rng_state().tolist(), "numpy": numpy, "random": random.getstate()}
+
+
+def _disturbed(rank: int, recipe: Recipe, trial: Trial) -> list[str]:
+    # From the system's entropy, so that no reseeding can land on the same state.
+    torch.default_generator.seed()
+    np.random.seed()
+    random.seed()
+    before = _generator_states()
+    play(rank, recipe, trial)
+    return [name for name, state in _generator_states().items() if state != before[name]]
+
+
+@holds(
+    "global random state untouched",
+    "Draw from a torch.Generator of your own, seeded by self.bucket.step, or by state.seed in a Codec.",
+)
+def random_state(examiner: Examiner) -> None:
+    for layout in LAYOUTS[:2]:
+        for rank, names in enumerate(
+            examiner.run(_disturbed, examiner.trial(MODELS[-1], layout=layout))
+        ):
+            if names:
+                raise FailedError(f"the global generator of {names[0]} changed on rank {rank}")
+
+
+def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], list[Values]]:
+    def calls(player: Player, indices: range) -> list[Values]:
+        results = []
+        for index in indices:
+            player.load(trial.inputs(rank, index))
+            player.call()
+            results.append(player.values())
+        return results
+
+    first, checkpoint = Player(recipe, trial), io.BytesIO()
+    period = first.strategy.period
+    # Within a period, if there is one.
+    stop = 2 * period + 1
+    calls(first, range(stop))
+    torch.save(first.strategy.state_dict(), checkpoint)
+    unbroken = calls(first, range(stop, stop + 3 * period))
+    second = Player(recipe, trial)
+    second.strategy.load_state_dict(
+        torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True)
+    )
+    resumed = calls(second, range(stop, stop + 3 * period))
+    return unbroken[period - 1 :: period], resumed[period - 1 :: period]
+
+
+@holds(
+    "resumes exactly from state_dict",
+    "Keep all that changes in self.bucket.state, as tensors and numbers, and count with self.bucket.step.",
+)
+def resuming(examiner: Examiner) -> None:
+    for parameters in MODELS[1::2]:
+        for layout in LAYOUTS:
+            for rank, runs in enumerate(
+                examiner.run(_resumed, examiner.trial(parameters, layout=layout))
+            ):
+                for unbroken, resumed in zip(*runs, strict=True):
+                    for name, value in unbroken.items():
+                        if (differs := value != resumed[name]).any():
+                            raise FailedError(
+                                f"on rank {rank}, {name!r} has {show(resumed[name][differs])} after "
+                                f"resuming, and {show(value[differs])} without the stop"
+                            )
+
+
+def _growth(rank: int, recipe: Recipe, trial: Trial) -> int:
+    player, inputs = Player(recipe, trial), [trial.inputs(rank, index) for index in range(3)]
+
+    def work() -> None:
+        for index in range(_EXCHANGES):
+            player.exchange(inputs[index % 3])
+
+    return memory.growth_bytes(work, work)
+
+
+@holds("no memory growth", "Replace old state rather than adding to a list.")
+def memory_growth(examiner: Examiner) -> None:
+    trial = examiner.trial(zeros((256, 128), (256,)))
+    growth = max(examiner.run(_growth, trial))
+    if growth > trial.parameters["a"].nbytes / 3:
+        raise FailedError(f"it holds {format_bytes(growth / _EXCHANGES)} more after each exchange")
+
+
+PROPERTIES = [random_state, resuming, memory_growth]

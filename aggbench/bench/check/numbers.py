@@ -1,0 +1,129 @@
+"""Properties about the values that a strategy must cope with."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from aggbench.aggregators import ops
+from aggbench.aggregators.direct import DirectAggregation
+from aggbench.aggregators.registry import Recipe
+from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, holds, show
+from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
+from aggbench.comm import meter
+
+
+def _all(value: float) -> Callable[[Values, int, int], object]:
+    return lambda values, rank, exchange: [tensor.fill_(value) for tensor in values.values()]
+
+
+def _has_own_arithmetic(examiner: Examiner) -> bool:
+    return not (isinstance(examiner.strategy, DirectAggregation) and examiner.strategy._is_direct())
+
+
+@holds("float16 near its limit", "Divide before summing, or sum in float32.")
+def float16_limit(examiner: Examiner) -> None:
+    if examiner.op != "avg":
+        raise NotApplicableError("it has no avg")
+    # Scaling that removes a bias multiplies single elements, so there is only one.
+    trial = examiner.trial(zeros((1,), dtype=torch.float16), edit=_all(40_000), exchanges=1)
+    if _has_own_arithmetic(examiner) and not examiner.run(play, trial)[0][0]["a"].isfinite():
+        raise NotApplicableError(
+            "it sums in float16, as a plain all-reduce does, so 40,000 on each rank overflows; "
+            "divide first if you train in float16"
+        )
+    examiner.verify(trial)
+
+
+def _spoil(poison: float, values: Values, rank: int, exchange: int) -> None:
+    if (rank, exchange) == (1, 1):
+        values["a"].view(-1)[-1] = poison
+
+
+@holds(
+    "infinity and NaN",
+    "Tell the other ranks when data is not finite, and reset the residual; a Codec gets both for free.",
+)
+def not_finite(examiner: Examiner) -> None:
+    averages = not _has_own_arithmetic(examiner) or examiner.claims - {"agrees"}
+    agrees = examiner.claims & {"agrees", "exact"}
+    if not (averages and agrees and examiner.op in ops.SUMMING_OPS):
+        raise NotApplicableError("its ranks do not all get one sum or mean")
+    for layout in LAYOUTS:
+        for poison in (math.inf, math.nan):
+            trial = examiner.trial(
+                zeros((40, 30), (7,)), layout=layout, exchanges=3, edit=partial(_spoil, poison)
+            )
+            for rank, (_, during, after) in enumerate(examiner.run(play, trial)):
+                if all(value.isfinite().all() for value in during.values()):
+                    raise FailedError(
+                        f"rank {rank}'s result is finite, though rank 1 gave one {poison}"
+                    )
+                if not all(value.isfinite().all() for value in after.values()):
+                    raise FailedError(
+                        f"rank {rank}'s result is still not finite in the step after a {poison}"
+                    )
+
+
+@holds("all zeros", "Guard each division by a norm or a scale, and allow for an empty message.")
+def all_zeros(examiner: Examiner) -> None:
+    for layout in LAYOUTS:
+        trial = examiner.trial(zeros((12, 9), (5,)), layout=layout, edit=_all(0))
+        for results in examiner.verify(trial):
+            if moved := [value for values in results for value in values.values() if value.any()]:
+                raise FailedError(f"zeros on all ranks gave {show(moved[0])}")
+
+
+@holds("equal elements and tiny tensors get through", "Send at least one element, and break ties.")
+def ties(examiner: Examiner) -> None:
+    for shape in [(1,), (3,), (20, 10)]:
+        # The second value is for strategies with a threshold.
+        trials = [examiner.trial(zeros(shape), edit=_all(value), exchanges=4) for value in (1, 1e4)]
+        if not any(values["a"].any() for trial in trials for values in examiner.verify(trial)[0]):
+            raise FailedError("four exchanges of equal values gave only zeros")
+
+
+@holds("the last of 70,000 float16 elements", "Send indices as integers: float16 cannot hold them.")
+def far_index(examiner: Examiner) -> None:
+    def edit(values: Values, rank: int, exchange: int) -> None:
+        values["a"].zero_()[-1] = 8
+
+    trial = examiner.trial(zeros((70_000,), dtype=torch.float16), edit=edit, exchanges=1)
+    result = examiner.verify(trial)[0][0]["a"].abs()
+    if result[-1] == 0 and result.max() > 1:
+        raise FailedError(f"the value at index 69,999 arrived at {int(result.argmax()):,}")
+
+
+@holds("a bfloat16 model", "Convert data to float32 for factorizations, numpy and residuals.")
+def bfloat16(examiner: Examiner) -> None:
+    examiner.verify_layouts(
+        examiner.trial(zeros((24, 20), (24,), dtype=torch.bfloat16), exchanges=3)
+    )
+
+
+def _without_denom(rank: int, recipe: Recipe, trial: Trial) -> bool:
+    player = Player(recipe, trial)
+    with meter.recording() as counted:
+        try:
+            player.exchange(trial.inputs(rank, 0))
+        except ValueError:
+            return not counted.operations
+    return False
+
+
+@holds(
+    "custom_avg refuses a missing or zero denom",
+    "Leave agg_grad and agg_model as they are inherited.",
+)
+def denominators(examiner: Examiner) -> None:
+    if "custom_avg" not in ops.listed(examiner.strategy.ops):
+        raise NotApplicableError("it has no custom_avg")
+    for denom in (None, 0):
+        if not all(
+            examiner.run(_without_denom, examiner.trial(zeros((3,)), op="custom_avg", denom=denom))
+        ):
+            raise FailedError(f"denom={denom} raised no ValueError before something was sent")
+
+
+PROPERTIES = [float16_limit, not_finite, all_zeros, ties, far_index, bfloat16, denominators]

@@ -1,0 +1,175 @@
+"""Running the properties over groups of several sizes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from aggbench.aggregators.base import Aggregation
+from aggbench.aggregators.registry import Recipe
+from aggbench.analysis.text import paragraph
+from aggbench.bench.check import claims, habits, models, numbers
+from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, Property
+from aggbench.bench.compiling import compile_kernels
+from aggbench.comm.pool import Pool, RankError
+from aggbench.errors import InputError
+
+PASSED, FAILED, NOT_APPLICABLE = "passed", "failed", "not applicable"
+DEFAULT_TIMEOUT_S = 10.0
+
+_HANG_HINT = "Every rank must make the same calls in the same order, whatever its data."
+_NO_MEAN_HINT = (
+    "Sum over self.group and divide; keep what is not sent for the next step. A strategy that "
+    'does not aim at the mean, as a median does not, says so with claims = {"agrees"}.'
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one property fared. A failure has the smallest example found, and a hint."""
+
+    name: str
+    status: str
+    detail: str = ""
+    example: str = ""
+    hint: str = ""
+
+    def __str__(self) -> str:
+        indent = " " * 16
+        if self.status != FAILED:
+            return paragraph(
+                f"{self.name}: {self.detail}" if self.detail else self.name,
+                indent,
+                f"{self.status:16}",
+            )
+        notes = {"example": self.example, "seen": self.detail, "hint": self.hint}
+        lines = [
+            paragraph(f"{key}: {text}", indent + "  ", indent + "  ")
+            for key, text in notes.items()
+            if text
+        ]
+        return "\n".join([paragraph(self.name, indent, f"{'FAILED':16}"), *lines])
+
+
+def start_pool(size: int, timeout_s: float) -> Pool:
+    pool = Pool(size, timeout_s=timeout_s, threads=1, quiet_stdout=True, use_gpus=False)
+    compile_kernels(pool, ["float32", "float64", "float16", "bfloat16"])
+    return pool
+
+
+class Suite:
+    """The findings for one strategy, as they come. `pool_of` lends groups, if given."""
+
+    def __init__(
+        self,
+        spec: str | type,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        pool_of: Callable[[int], Pool] | None = None,
+    ) -> None:
+        self.recipe = Recipe.of(spec)
+        self._strategy = self.recipe.preview()
+        self._timeout_s, self._pool_of = timeout_s, pool_of
+        self._examiners: dict[int, Examiner] = {}
+        self._pools = ExitStack()
+        self._hang: Finding | None = None
+        self._stopped = ""
+        self._claims = _claimed(self._strategy.claims)
+        self.sizes = self._choose_sizes()
+
+    def _choose_sizes(self) -> list[int]:
+        """A graph of the user's own fits only one size."""
+        usual = [2, 3, 5] if self._strategy.neighbors_only else [2, 3]
+        if not isinstance(self._strategy, Aggregation):
+            return usual
+        fitting = []
+        for size in range(2, 17):
+            with suppress(InputError):
+                self._strategy._check_world_size(size)
+                fitting.append(size)
+        if not fitting:
+            self._strategy._check_world_size(16)
+        return [size for size in usual if size in fitting] or fitting[:1]
+
+    def _examiner(self, size: int) -> Examiner:
+        known = self._examiners.get(size)
+        if known is None or not known.pool.alive:
+            if self._pool_of is None:
+                pool = start_pool(size, self._timeout_s)
+                self._pools.callback(pool.kill)
+            else:
+                pool = self._pool_of(size)
+            self._examiners[size] = Examiner(
+                self.recipe, self._strategy, pool, self._timeout_s + 2, self._claims
+            )
+        return self._examiners[size]
+
+    def _examine(self, subject: Property, name: str = "") -> Finding:
+        name = name or subject.name
+        if self._stopped:
+            return Finding(name, NOT_APPLICABLE, f"not run, since {self._stopped}")
+        for size in self.sizes:
+            examiner = self._examiner(size)
+            try:
+                subject.examine(examiner)
+            except NotApplicableError as reason:
+                return Finding(name, NOT_APPLICABLE, str(reason))
+            except FailedError as error:
+                return Finding(name, FAILED, str(error), examiner.example, subject.hint)
+            except RankError as error:
+                if "timed out" in error.summary.lower():
+                    self._hang = Finding(
+                        "no hang", FAILED, error.summary, examiner.example, _HANG_HINT
+                    )
+                    self._stopped = "it hangs"
+                    return Finding(name, FAILED, "it hangs", examiner.example, _HANG_HINT)
+                hint = _HANG_HINT if "different collectives" in error.summary else subject.hint
+                return Finding(name, FAILED, error.summary[:600], examiner.example, hint)
+        return Finding(name, PASSED)
+
+    def _examine_claims(self) -> Iterator[Finding]:
+        if self._claims:
+            for claim in claims.PROPERTIES:
+                if claim.name in self._claims:
+                    yield self._examine(claim, f"claim {claim.name}")
+                else:
+                    yield Finding(f"claim {claim.name}", NOT_APPLICABLE, "not claimed")
+            return
+        findings = [self._examine(claim) for claim in claims.PROPERTIES]
+        for found in findings:
+            detail = {
+                PASSED: "not claimed, but it holds",
+                FAILED: "not claimed, and it does not hold",
+            }
+            status = PASSED if found.status == PASSED else NOT_APPLICABLE
+            yield Finding(f"claim {found.name}", status, detail.get(found.status, found.detail))
+        # The examiners share this set, and hold the later properties to what was found.
+        self._claims.update(found.name for found in findings if found.status == PASSED)
+        name, running_mean = "reaches the mean in some sense", findings[2]
+        if self._claims - {"agrees"}:
+            yield Finding(name, PASSED)
+        elif running_mean.status == FAILED:
+            yield Finding(name, FAILED, running_mean.detail, running_mean.example, _NO_MEAN_HINT)
+        else:
+            yield Finding(name, NOT_APPLICABLE, running_mean.detail)
+
+    def __iter__(self) -> Iterator[Finding]:
+        with self._pools:
+            basics = []
+            for subject in models.BASICS:
+                basics.append(self._examine(subject))
+                yield basics[-1]
+            if all(found.status == FAILED for found in basics):
+                self._stopped = self._stopped or "it works in no layout"
+            yield from self._examine_claims()
+            for subject in (*models.PROPERTIES, *numbers.PROPERTIES, *habits.PROPERTIES):
+                yield self._examine(subject)
+            yield self._hang or Finding("no hang", PASSED)
+
+
+def _claimed(declared: object) -> set[str]:
+    known = [claim.name for claim in claims.PROPERTIES]
+    found = {declared} if isinstance(declared, str) else set(declared)  # type: ignore[call-overload]
+    if unknown := found - set(known):
+        raise InputError(
+            f"unknown claim {unknown.pop()!r}: claims is a set out of {', '.join(known)}"
+        )
+    return found
