@@ -35,7 +35,7 @@ def wide_output(layers: Layers) -> Tensor:
     pack = layers.pack
     if pack.dtype in (torch.float32, torch.float64):
         return layers.output()
-    return torch.empty(pack.shape, dtype=torch.float32, device=pack.device)
+    return pack.room("wide", pack.shape, torch.float32)
 
 
 class CompressedAggregation(DirectAggregation):
@@ -125,7 +125,7 @@ class CompressedAggregation(DirectAggregation):
         messages = [wire.read(row) for row in rows]
         if any(received is None for received in messages):
             raise NotFiniteError
-        output = self._output(work, layers).zero_()
+        output = dense.clear(self._output(work, layers))
         for received in messages:
             self.codec._add(received or (), output, alpha)
         return output

@@ -2,7 +2,6 @@
 
 import math
 from typing import ClassVar
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -14,9 +13,6 @@ from aggbench.codecs.quantized import Half
 from aggbench.kernels import half
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Pack
-
-# The 16-bit buffer lives as long as its pack does.
-_buffers: WeakKeyDictionary[Pack, Tensor] = WeakKeyDictionary()
 
 
 class _HalfAggregation(CompressedAggregation):
@@ -58,10 +54,7 @@ class _HalfAggregation(CompressedAggregation):
 
     def _sum(self, tensors: list[Tensor], finite: bool, pack: Pack) -> tuple[Tensor, float]:
         """The ranks' sum times a scale, and that scale."""
-        if pack not in _buffers:
-            with torch.inference_mode(False):
-                _buffers[pack] = torch.empty(pack.shape, dtype=self.dtype, device=pack.device)
-        total = _buffers[pack]
+        total = pack.room("half", pack.shape, self.dtype)
         half.narrow(total, tensors, 1.0 if finite else math.nan)
         dist.all_reduce(total, group=self.group)
         if half.is_finite(total):

@@ -47,6 +47,6 @@ class RandomKAggregation(CompressedAggregation):
         dist.all_reduce(values, group=self.group)
         if not dense.is_finite(values):
             raise NotFiniteError
-        output = self._output(work, layers).zero_()
+        output = dense.clear(self._output(work, layers))
         sparse.scatter_add(output.view(-1), indices, values, alpha)
         return output

@@ -7,7 +7,6 @@ from torch import Tensor
 from aggbench.aggregators.compressed import CompressedAggregation, NotFiniteError
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.quantized import Quantizer
-from aggbench.comm import routes
 from aggbench.packing.layers import Layers
 
 # After each message, a word that is set if the sender's gradient is not finite.
@@ -38,21 +37,21 @@ class ShardedAggregation(CompressedAggregation):
             for flat in (work.view(-1), output.view(-1))
         )
         room = self.codec.message_bytes(length)
-        sent = work.new_zeros((size, room + _FLAG_BYTES), dtype=torch.uint8)
+        sent = layers.pack.room("sent", (size, room + _FLAG_BYTES), torch.uint8)
+        received = layers.pack.room("received", sent.shape, torch.uint8)
         sent[:, room] = not finite
         for owner, shard in enumerate(shards):
             if len(shard) and (owner != rank or self._encodes_own_shard()):
                 self.codec.write(
                     shard, sent[owner], self.codec.seed(state, owner), self.error_feedback
                 )
-        received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
         if received[:, room].any():
             raise NotFiniteError
-        total = sent[rank, :room]
         if len(shards[rank]):
-            self._combine(shards[rank], results[rank], received, total, state)
-        for result, message in zip(results, routes.gather_rows(total, self.group), strict=True):
+            self._combine(shards[rank], results[rank], received, sent[rank], state)
+        dist.all_gather(list(received), sent[rank], group=self.group)
+        for result, message in zip(results, received, strict=True):
             if len(result):
                 self.codec.read(result, message, alpha, False)
         return output

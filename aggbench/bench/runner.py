@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator
+from contextlib import closing
 from itertools import groupby
 from typing import Any
 
@@ -18,48 +19,58 @@ _MARGIN_S = 3
 _BUILD_TIMEOUT_S = 1800
 
 
+class _Ranks:
+    """The processes for cases with one world size and backend. They restart after a failure."""
+
+    def __init__(self) -> None:
+        self.backend: str | None = None
+        self._pool: Pool | None = None
+        self._unbuildable: dict[object, RankError] = {}
+
+    def _prepared(self, case: Case) -> Pool:
+        settings, key = case.settings, (case.workload, case.dtype)
+        if key in self._unbuildable:
+            raise self._unbuildable[key]
+        try:
+            if self._pool is None or not self._pool.alive:
+                self._pool = Pool(
+                    case.world_size,
+                    case.backend,
+                    settings.timeout_s,
+                    case.threads,
+                    quiet_stdout=True,
+                    use_gpus=case.backend == "nccl",
+                )
+                compile_kernels(self._pool, [case.dtype], settings.op)
+                self.backend = self._pool.run(measure.backend)[0]
+            self._pool.run(measure.prepare, case, patience_s=_BUILD_TIMEOUT_S)
+        except RankError as error:
+            self._unbuildable[key] = error
+            raise
+        return self._pool
+
+    def outcome(self, case: Case) -> dict[str, Any]:
+        if case.skip is not None:
+            return {"status": "skipped", "error": case.skip}
+        try:
+            patience_s = case.settings.timeout_s + _MARGIN_S
+            ranks = self._prepared(case).run(measure.measure, case, patience_s=patience_s)
+        except RankError as error:
+            return {"status": "failed", "error": error.summary, "traceback": error.args[1]}
+        return _judged(case, ranks)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.kill()
+
+
 def run(cases: list[Case]) -> Generator[dict[str, Any], None, None]:
     """Each case's entry for the result file, as it finishes."""
-    for _, neighbours in groupby(cases, lambda case: (case.world_size, case.backend)):
-        pool: Pool | None = None
-        backend, unbuildable = None, {}
-        try:
-            for case in neighbours:
-                outcome = {"status": "skipped", "error": case.skip}
-                if case.skip is None and (case.workload, case.dtype) in unbuildable:
-                    outcome = unbuildable[case.workload, case.dtype]
-                elif case.skip is None:
-                    built = False
-                    try:
-                        if pool is None or not pool.alive:
-                            pool = _start(case)
-                            backend = pool.run(measure.backend)[0]
-                        pool.run(measure.prepare, case, patience_s=_BUILD_TIMEOUT_S)
-                        built = True
-                        patience_s = case.settings.timeout_s + _MARGIN_S
-                        outcome = _outcome(
-                            case, pool.run(measure.measure, case, patience_s=patience_s)
-                        )
-                    except RankError as error:
-                        outcome = {
-                            "status": "failed",
-                            "error": error.summary,
-                            "traceback": error.args[1],
-                        }
-                        if not built:
-                            unbuildable[case.workload, case.dtype] = outcome
-                yield _entry(case, backend) | outcome
-        finally:
-            if pool is not None:
-                pool.kill()
-
-
-def _start(case: Case) -> Pool:
-    # On a machine with GPUs, `auto` would otherwise put a CPU case on NCCL.
-    settings, use_gpus = case.settings, case.device == "cuda"
-    pool = Pool(case.world_size, case.backend, settings.timeout_s, case.threads, True, use_gpus)
-    compile_kernels(pool, [case.dtype], settings.op)
-    return pool
+    for _, alike in groupby(cases, lambda case: (case.world_size, case.backend)):
+        with closing(_Ranks()) as ranks:
+            for case in alike:
+                outcome = ranks.outcome(case)
+                yield _entry(case, ranks.backend) | outcome
 
 
 def _entry(case: Case, backend: str | None) -> dict[str, Any]:
@@ -79,7 +90,7 @@ def _entry(case: Case, backend: str | None) -> dict[str, Any]:
     }
 
 
-def _outcome(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
+def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
     counted = all(rank.counted for rank in ranks)
     outcome = timing.summarize([rank.timing for rank in ranks], counted) | ranks[0].shared
     outcome["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -105,8 +106,9 @@ class Subject:
         """A new strategy, and one step of it."""
         strategy = case.recipe.build(model=self.model, world_size=case.world_size)
         bind = strategy.agg_grad if case.target == "grads" else strategy.agg_model
-        bucket_mb = case.settings.bucket_mb if case.layout == "bucketed" else None
-        aggregate = bind(case.layout == "layer", **({"bucket_mb": bucket_mb} if bucket_mb else {}))
+        buckets = case.layout == "bucketed"
+        options: dict[str, Any] = {"bucket_mb": case.settings.bucket_mb} if buckets else {}
+        aggregate = bind(case.layout == "layer", **options)
         return strategy, partial(aggregate, self.model, case.settings.op, denominator(case))
 
     def warm_up(self, case: Case, strategy: Aggregation, step: Callable[[], object]) -> None:

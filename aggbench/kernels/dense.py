@@ -1,5 +1,6 @@
 """Sums between layers and a flat tensor that holds them end to end."""
 
+import ctypes
 from array import array
 
 import numpy as np
@@ -26,6 +27,18 @@ def table(layers: list[Tensor]) -> "array[int]":
 def is_finite(tensor: Tensor) -> bool:
     """Without the temporary that `isfinite` makes."""
     return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+@Operation
+def clear(tensor: Tensor) -> Tensor:
+    return tensor.zero_()
+
+
+@clear.fused()
+def _clear_fused(tensor: Tensor) -> Tensor:
+    # The C library writes large blocks without reading them into the cache first.
+    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    return tensor
 
 
 @Operation

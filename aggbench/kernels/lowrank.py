@@ -3,12 +3,14 @@
 Factors are kept as rows: for an n × m matrix of rank r, `left` is r × n and `right` is r × m.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import kernel, pointer
+from aggbench.kernels.jit import inline, kernel, pointer
 
 _MATH = {"reassoc", "nsz", "contract"}
 
@@ -42,33 +44,66 @@ def expand(matrix: Tensor, left: Tensor, right: Tensor, alpha: float, add: bool)
         matrix.copy_(torch.addmm(matrix.to(left.dtype), left.T, right, beta=int(add), alpha=alpha))
 
 
+# Each loop takes four vectors at once, so that a row is read once while memory streams. Past the
+# last vector it repeats that one, with a weight of zero.
+
+
+@inline
+def _four_rows(matrix_at: int, length: int, first: int, count: int) -> tuple[Any, Any, Any, Any]:
+    return (
+        pointer(matrix_at + 4 * length * first, np.float32),
+        pointer(matrix_at + 4 * length * min(first + 1, count - 1), np.float32),
+        pointer(matrix_at + 4 * length * min(first + 2, count - 1), np.float32),
+        pointer(matrix_at + 4 * length * min(first + 3, count - 1), np.float32),
+    )
+
+
+@inline
+def _four_weights(values: Any, at: int, stride: int, count: int, scale: Any) -> tuple[Any, ...]:
+    return (
+        scale * values[at],
+        scale * values[at + stride] if count > 1 else np.float32(0),
+        scale * values[at + 2 * stride] if count > 2 else np.float32(0),
+        scale * values[at + 3 * stride] if count > 3 else np.float32(0),
+    )
+
+
+@inline
+def _combine(target: Any, length: int, rows: Any, weights: Any, add: bool) -> None:
+    (a, b, c, d), (w, x, y, z) = rows, weights
+    if add:
+        for j in range(length):
+            target[j] += w * a[j] + x * b[j] + y * c[j] + z * d[j]
+    else:
+        for j in range(length):
+            target[j] = w * a[j] + x * b[j] + y * c[j] + z * d[j]
+
+
 @kernel("void(i8, i8, i8, i8, i8, i8)", fastmath=_MATH)
 def _find_left(matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int) -> None:
     left = pointer(left_at, np.float32)
     for i in range(n):
         row = pointer(matrix_at + 4 * i * m, np.float32)
-        for c in range(rank):
-            right, total = pointer(right_at + 4 * c * m, np.float32), np.float32(0)
+        for first in range(0, rank, 4):
+            a, b, c, d = _four_rows(right_at, m, first, rank)
+            w = x = y = z = np.float32(0)
             for j in range(m):
-                total += row[j] * right[j]
-            left[c * n + i] = total
+                w += row[j] * a[j]
+                x += row[j] * b[j]
+                y += row[j] * c[j]
+                z += row[j] * d[j]
+            for k in range(min(4, rank - first)):
+                left[(first + k) * n + i] = (w, x, y, z)[k]
 
 
 @kernel("void(i8, i8, i8, i8, i8, i8)", fastmath=_MATH)
 def _find_right(matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int) -> None:
-    left, everything = pointer(left_at, np.float32), pointer(right_at, np.float32)
-    for j in range(rank * m):
-        everything[j] = 0
-    # Two rows at a time halve the stores. An odd last row is paired with itself, unweighted.
-    for i in range(0, n, 2):
-        other = min(i + 1, n - 1)
-        a = pointer(matrix_at + 4 * i * m, np.float32)
-        b = pointer(matrix_at + 4 * other * m, np.float32)
-        for c in range(rank):
-            right = pointer(right_at + 4 * c * m, np.float32)
-            x, y = left[c * n + i], left[c * n + other] if other > i else np.float32(0)
-            for j in range(m):
-                right[j] += x * a[j] + y * b[j]
+    left = pointer(left_at, np.float32)
+    for i in range(0, n, 4):
+        rows = _four_rows(matrix_at, m, i, n)
+        for k in range(rank):
+            weights = _four_weights(left, k * n + i, 1, n - i, np.float32(1))
+            _combine(pointer(right_at + 4 * k * m, np.float32), m, rows, weights, i > 0)
 
 
 @kernel("void(i8, i8, i8, i8, i8, i8, f4, b1)", fastmath=_MATH)
@@ -78,18 +113,9 @@ def _expand(
     left = pointer(left_at, np.float32)
     for i in range(n):
         row = pointer(matrix_at + 4 * i * m, np.float32)
-        for c in range(0, rank, 2):
-            other = min(c + 1, rank - 1)
-            a = pointer(right_at + 4 * c * m, np.float32)
-            b = pointer(right_at + 4 * other * m, np.float32)
-            x = alpha * left[c * n + i]
-            y = alpha * left[other * n + i] if other > c else np.float32(0)
-            if add or c:
-                for j in range(m):
-                    row[j] += x * a[j] + y * b[j]
-            else:
-                for j in range(m):
-                    row[j] = x * a[j] + y * b[j]
+        for first in range(0, rank, 4):
+            weights = _four_weights(left, first * n + i, n, rank - first, alpha)
+            _combine(row, m, _four_rows(right_at, m, first, rank), weights, add or first > 0)
 
 
 @find_left.fused(_suits)

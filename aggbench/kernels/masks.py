@@ -37,22 +37,22 @@ def exceeding(_: Any, address: Any, limit: Any) -> Any:
 
 
 @intrinsic
-def negative(_: Any, address: Any) -> Any:
-    """A bit for each float whose sign bit is set."""
+def store_signs(_: Any, codes_at: Any, address: Any) -> Any:
+    """Write each float's sign bit."""
 
-    def generate(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        words = _load(builder, args[0], _WORDS)
-        return builder.bitcast(builder.icmp_signed("<", words, ir.Constant(_WORDS, None)), _I64)
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        signs = builder.icmp_signed("<", _load(builder, args[1], _WORDS), ir.Constant(_WORDS, None))
+        builder.store(builder.bitcast(signs, _I64), builder.inttoptr(args[0], _I64.as_pointer()), 4)
 
-    return types.uint64(types.int64), generate
+    return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
-def put_signed(_: Any, address: Any, signs: Any, value: Any, add: Any) -> Any:
-    """Write or add `value` to each float, negated where its bit of `signs` is set."""
+def put_signed(_: Any, address: Any, codes_at: Any, value: Any, add: Any) -> Any:
+    """Write or add `value` to each float, negated where its bit at `codes_at` is set."""
 
     def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
-        flags = builder.bitcast(args[1], ir.VectorType(ir.IntType(1), LANES))
+        flags = builder.bitcast(_load(builder, args[1], _I64), ir.VectorType(ir.IntType(1), LANES))
         values = builder.select(
             flags, _splat(builder, builder.fneg(args[2])), _splat(builder, args[2])
         )
@@ -63,7 +63,7 @@ def put_signed(_: Any, address: Any, signs: Any, value: Any, add: Any) -> Any:
             with writing:
                 builder.store(values, target, align=4)
 
-    return types.void(types.int64, types.uint64, types.float32, types.boolean), generate
+    return types.void(types.int64, types.int64, types.float32, types.boolean), generate
 
 
 @intrinsic

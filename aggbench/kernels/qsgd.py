@@ -72,12 +72,12 @@ def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) 
 
 
 @inline
-def _uniform(counter: int) -> np.float32:
-    """A hash of the counter in [0, 1). Unlike a generator's stream, it vectorizes."""
-    x = np.uint32(counter)
-    x = np.uint32(np.uint32(x ^ np.uint32(x >> 16)) * np.uint32(0x7FEB352D))
-    x = np.uint32(np.uint32(x ^ np.uint32(x >> 15)) * np.uint32(0x846CA68B))
-    return np.float32(np.int32(x >> 8)) * np.float32(2**-24)
+def _hash(counter: int) -> np.uint64:
+    """SplitMix64."""
+    x = np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
 
 
 @kernel("void(i8, i8, i8, i8, i8, b1)")
@@ -97,9 +97,13 @@ def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subt
             for i in range(length):
                 codes[i] = min(np.int32(data[i] * inverse + middle), top)
         else:
-            first = np.uint32(seed + start * 0x9E3779B1)
+            # Equal steps round a circle, from a random start and of a random length. Each draw
+            # is uniform and any two are independent, which is all that mean and variance need.
+            drawn = _hash(seed + start)
+            first, stride = np.uint32(drawn), np.uint32(drawn >> np.uint64(32))
             for i in range(length):
-                noise = _uniform(first + np.uint32(np.uint32(i) * np.uint32(0x9E3779B1)))
+                angle = np.uint32(first + np.uint32(np.uint32(i) * stride))
+                noise = np.float32(np.int32(angle >> 8)) * np.float32(2**-24)
                 codes[i] = min(np.int32(data[i] * inverse + (levels + noise)), top)
         if subtract:
             step = scale / levels
@@ -138,7 +142,7 @@ def _decode(target_at: int, size: int, message_at: int, bits: int, alpha: float,
 def _encode_fused(
     data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
 ) -> None:
-    counter = -1 if seed is None else seed % 2**32
+    counter = -1 if seed is None else seed % 2**62
     _encode(data.data_ptr(), data.numel(), message.data_ptr(), bits, counter, subtract)
 
 

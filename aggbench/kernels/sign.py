@@ -44,10 +44,8 @@ def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
 @inline
 def _put(target_at: int, size: int, codes_at: int, value: float, add: bool) -> None:
     target, codes = pointer(target_at, np.float32), pointer(codes_at, np.uint8)
-    halves = pointer(codes_at, np.uint32)
     for word in range(size // LANES):
-        signs = np.uint64(halves[2 * word]) | np.uint64(halves[2 * word + 1]) << np.uint64(32)
-        masks.put_signed(target_at + 4 * LANES * word, signs, value, add)
+        masks.put_signed(target_at + 4 * LANES * word, codes_at + LANES // 8 * word, value, add)
     for i in range(size // LANES * LANES, size):
         signed = -value if codes[i // 8] >> (i % 8) & 1 else value
         target[i] = target[i] + signed if add else signed
@@ -58,18 +56,16 @@ def _encode(data_at: int, size: int, message_at: int, subtract: bool) -> None:
     scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
     for start in range(0, size, BLOCK):
         at, length = data_at + 4 * start, min(BLOCK, size - start)
-        data, halves = pointer(at, np.float32), pointer(codes_at + start // 8, np.uint32)
+        data, codes = pointer(at, np.float32), pointer(codes_at + start // 8, np.uint8)
         scale, share = np.float32(0), np.float32(1 / length)
         for i in range(length):
             scale += abs(data[i])
         scales[start // BLOCK] = scale = scale * share
         for word in range(length // LANES):
-            signs = masks.negative(at + 4 * LANES * word)
-            halves[2 * word], halves[2 * word + 1] = signs, signs >> np.uint64(32)
+            masks.store_signs(codes_at + (start + LANES * word) // 8, at + 4 * LANES * word)
         for i in range(length // LANES * LANES, length):
-            halves[i // 32] = (halves[i // 32] if i % 32 else 0) | (
-                bits_of(data[i]) >> 31
-            ) << i % 32
+            earlier = codes[i // 8] if i % 8 else 0
+            codes[i // 8] = earlier | (bits_of(data[i]) >> 31) << (i % 8)
         if subtract:
             _put(at, length, codes_at + start // 8, -scale, True)
 

@@ -52,14 +52,17 @@ class Layers:
 
     def results(self, result: Tensor | None) -> list[Tensor]:
         """Each layer's part of a result. None stands for a change to `tensors()` in place."""
-        if result is None or (len(self.sources) == 1 and result is self._output):
+        if result is None:
             return self.tensors()
         if self.is_buffer(result):
             return self.pack.views
         return self.pack.split(result)
 
     def is_buffer(self, result: Tensor | None) -> bool:
-        return result is not None and result is vars(self.pack).get("buffer")
+        buffer = self.pack.rooms.get("buffer")
+        if result is None or buffer is None or result.dtype != buffer.dtype:
+            return False
+        return result.data_ptr() == buffer.data_ptr() and result.is_contiguous()
 
     def store(self, result: Tensor | None) -> None:
         """Copy a result to the sources."""

@@ -1,6 +1,6 @@
 """Which tensors travel together: by layer, packed, or in buckets of a size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -82,11 +82,18 @@ class Pack:
         self.converts = any(
             entry.device != device or entry.dtype.to_real() != self.dtype for entry in members
         )
+        self.rooms: dict[str, Tensor] = {}
 
-    @cached_property
+    def room(self, purpose: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that is kept for the next call, since fresh pages cost more than a pass does."""
+        if purpose not in self.rooms or self.rooms[purpose].shape != tuple(shape):
+            with torch.inference_mode(False):
+                self.rooms[purpose] = torch.zeros(shape, dtype=dtype, device=self.device)
+        return self.rooms[purpose]
+
+    @property
     def buffer(self) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return self.room("buffer", self.shape, self.dtype)
 
     @cached_property
     def views(self) -> list[Tensor]:

@@ -1,12 +1,15 @@
+import statistics
 from functools import partial
+from zlib import crc32
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import aggbench
+from aggbench.codecs.lowrank import random_rows
 from aggbench.kernels import dispatch
-from aggbench.units import parse_size
+from aggbench.units import format_seconds, parse_size
 from tests.benchmarks import plain
 from tests.benchmarks.race import first_results, race, stock_gloo, subject
 
@@ -35,15 +38,25 @@ def in_plain_torch(step):
 @pytest.mark.parametrize(
     ("size", "repeats", "target"), [("4KiB", 50, 10), ("1MiB", 20, 8), ("100MB", 1, 5)]
 )
-def test_flat_all_reduce(ranks, versus, size, repeats, target):
+def test_flat_all_reduce(ranks, versus, figure, size, repeats, target):
     def work(rank):
         tensor = torch.empty(parse_size(size) // 4)
         steps = [partial(dist.all_reduce, tensor, group=group) for group in (None, stock_gloo())]
         results = first_results(steps, lambda _: tensor.fill_(rank + 1), lambda: [tensor])
         assert [result.unique().item() for result in results] == [3, 3]
-        return race(steps, lambda _: tensor.fill_(rank + 1), 30, repeats)
+        floor = partial(tensor.mul_, 0.5)
+        return race([*steps, floor], lambda _: tensor.fill_(rank + 1), 30, repeats)
 
-    versus(f"dist.all_reduce of {size}; stock gloo", *ranks(2, work)[0], times_faster=target)
+    ours, gloo, floor = ranks(2, work)[0]
+    versus(f"dist.all_reduce of {size}; stock gloo", ours, gloo, times_faster=target)
+    if size == "100MB":
+        ours, floor = statistics.median(ours), statistics.median(floor)
+        figure(
+            "the same; one pass in place",
+            *map(format_seconds, (ours, floor)),
+            ours / floor,
+            most=1.5,
+        )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +81,7 @@ def test_fused_kernels(ranks, versus, spec, tolerance):
         return step_of(spec, model), in_plain_torch(step_of(spec, model))
 
     samples = ranks(2, race_on_resnet, steps, "grads", tolerance, 10)[0]
-    versus(f"{spec}; plain torch ops", *samples, times_faster=10)
+    versus(f"{spec}; --kernels torch", *samples, times_faster=10)
 
 
 def test_powersgd(ranks, versus):
@@ -76,7 +89,31 @@ def test_powersgd(ranks, versus):
         return step_of(spec, model), in_plain_torch(step_of(spec, model, group=stock_gloo()))
 
     samples = ranks(2, race_on_resnet, steps, "grads", 1e-3)[0]
-    versus("powersgd:rank=4; plain torch ops, on gloo", *samples, times_faster=2)
+    versus("powersgd:rank=4; --kernels torch, on gloo", *samples, times_faster=2)
+
+
+def test_threshold_against_a_plain_program(ranks, versus):
+    def steps(model):
+        residual = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
+        return step_of("threshold:magnitude=3", model), partial(plain.threshold, model, residual, 3)
+
+    samples = ranks(2, race_on_resnet, steps, "grads", 1e-6, 10)[0]
+    versus("threshold:magnitude=3; plain", *samples, times_faster=10)
+
+
+def test_powersgd_against_a_plain_program(ranks, versus):
+    def steps(model):
+        state = {
+            name: {"residual": 0, "query": random_rows(4, p[0].numel(), crc32(name.encode()), p).T}
+            for name, p in model.named_parameters()
+            if p.dim() > 1
+        }
+        return step_of("powersgd:rank=4", model), partial(
+            plain.powersgd, model, state, stock_gloo()
+        )
+
+    samples = ranks(2, race_on_resnet, steps, "grads", 1e-3)[0]
+    versus("powersgd:rank=4; plain, on gloo", *samples, times_faster=2)
 
 
 @pytest.mark.parametrize(("spec", "tolerance"), [("fp16", 1e-3), ("bf16", 1e-2), ("randomk", None)])

@@ -175,7 +175,7 @@ def test_random_rounding_is_unbiased(bits):
 
 
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (2, 33), (7, 64), (65, 147)])
-@pytest.mark.parametrize("rank", [1, 2, 3, 9])
+@pytest.mark.parametrize("rank", [1, 2, 3, 4, 7, 9])
 def test_low_rank_products(n, m, rank):
     def run():
         matrix, left, right = noise(n, m), torch.empty(rank, n), noise(rank, m, seed=1)

@@ -1,4 +1,4 @@
-"""What a property is given: a strategy on a group of ranks, and the checks that all trials share."""
+"""What a property is given: a strategy on a group, and the checks that all trials share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -81,7 +81,7 @@ class Examiner:
         return "avg" if "avg" in supported else supported[0]
 
     def trial(self, parameters: dict[str, Tensor], **options: Any) -> Trial:
-        usual = {
+        usual: dict[str, Any] = {
             "target": self.target,
             "op": self.op,
             "denom": 4.0 if self.op == "custom_avg" else None,

@@ -99,7 +99,8 @@ def mixed(examiner: Examiner) -> None:
 
 @holds("scalar, empty and complex parameters, and none", f"Mind that {_ANY_SHAPE}.")
 def odd(examiner: Examiner) -> None:
-    examiner.verify_layouts(examiner.trial({}))
+    if not examiner.recipe.needs("model"):
+        examiner.verify_layouts(examiner.trial({}))
     examiner.verify_layouts(examiner.trial(zeros((), (0, 3))))
     if examiner.op not in ("min", "max"):
         examiner.verify_layouts(examiner.trial(zeros((4, 3), dtype=torch.complex64)))

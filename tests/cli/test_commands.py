@@ -1,0 +1,39 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import aggbench
+from aggbench.aggregators.registry import BUILT_IN
+
+
+def test_help_version_and_topologies_do_not_import_torch():
+    program = (
+        "import sys, aggbench_cli\n"
+        "for line in '--help', 'run --help', 'check -h', '--version', 'list topologies':\n"
+        "    aggbench_cli.main(line.split(), standalone_mode=False)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert aggbench.__version__ in done.stdout
+
+
+def test_list_shows_options_and_the_models_sizes(cli):
+    output = cli("list").stdout
+    assert all(re.search(rf"^{name} ", output, re.MULTILINE) for name in BUILT_IN)
+    assert "ratio=0.01" in output
+    for size in (r"62 +11,689,512", r"161 +25,557,032", r"148 +124,439,808"):
+        assert re.search(size, output)
+
+
+def test_list_topologies(cli):
+    assert re.search(r"torus .* 4 +0\.4\n", cli("list topologies --world-size 16").stdout)
+
+
+@pytest.mark.parametrize(("name", "status"), [("Needy", 0), ("Liar", 1), ("Lost", 2)])
+def test_check_exit_status(cli, name, status):
+    result = cli(f"check --strategy mine.py:{name}", status)
+    assert ("FAILED          claim exact" in result.stdout) == (status == 1)
+    assert max(map(len, result.stdout.splitlines()), default=0) <= 100

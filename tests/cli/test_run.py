@@ -1,0 +1,183 @@
+import csv
+import io
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from aggbench.analysis.results import MEASURED_KEYS
+
+QUICK = "--iters 3 --warmup 1"
+TINY = f"--model mine.py:tiny {QUICK}"
+
+
+def test_a_run_measures_prints_and_saves(cli):
+    result = cli(f"run --model mlp {QUICK} --strategy 'Top-K:ratio=[0.01,0.1]' --strategy gossip")
+    exact, harsh, mild, weights, gossip = result.cases
+    assert {"schema_version": 1, "kind": "run"}.items() <= result.document.items()
+    assert {"datetime", "machine_info", "commit_info", "command"} <= set(result.document)
+    assert harsh["options"] == {"ratio": 0.01, "momentum": 0, "warmup": 0, "error_feedback": True}
+    assert (harsh["strategy"], harsh["backend"], harsh["link"]) == ("topk", "shm", "local")
+    assert (harsh["tensors"], harsh["elements"], len(harsh["samples_s"])) == (6, 1_863_690, 3)
+    assert exact["payload_bytes"] == exact["wire_bytes"] == 4 * 1_863_690 + 22
+    assert {"kind": "all_reduce", "bytes": 4 * 1_863_690, "peers": 1, "count": 1} in exact[
+        "operations"
+    ]
+    assert exact["relative_error"] < 1e-7 < mild["relative_error"] < harsh["relative_error"] < 1
+    assert harsh["accumulated_error"] < harsh["relative_error"]
+    assert harsh["disagreement"] == 0
+    assert 2 < harsh["peak_memory_bytes"] / exact["payload_bytes"] < 2.3
+    assert (weights["strategy"], gossip["target"], gossip["accumulated_error"]) == (
+        "allreduce",
+        "weights",
+        None,
+    )
+    assert "topk:ratio=0.1 " in result.stdout
+    assert "complete graph" in result.stdout
+    assert "fewer than allreduce" in " ".join(result.stdout.split())
+    assert max(map(len, result.stdout.splitlines())) <= 100
+    assert "[5/5] gossip" in result.stderr
+
+
+def test_a_users_subclass_gets_every_column_on_both_backends(cli):
+    result = cli(
+        f"run {TINY} --strategy mine.py:Slow --strategy mine.py:Needy --no-baseline --backend shm --backend gloo --world-size 3 --format json"
+    )
+    assert json.loads(result.stdout) == result.document
+    assert [case["backend"] for case in result.cases] == ["shm", "shm", "gloo", "gloo"]
+    for case in result.cases:
+        assert [key for key in MEASURED_KEYS if case[key] is None] == ["consensus"]
+        assert case["wire_bytes"] == pytest.approx((4 * 1020 + 20) * 4 / 3)
+        assert case["relative_error"] < 1e-6
+        assert case["median_s"] == pytest.approx(case["compute_s"] + case["comm_s"])
+    slow = result.cases[0]
+    assert slow["compute_s"] >= 0.1, "the slowest rank counts, and the wait for it is compute"
+    assert slow["peak_memory_bytes"] > 5 * 4 * 1020
+
+
+def test_cases_that_fail_or_hang_are_recorded_and_the_rest_go_on(cli):
+    names = ["Raises", "Dies", "Hangs", "Liar", "Spoilt", "Bypass"]
+    strategies = " ".join(f"--strategy mine.py:{name}" for name in names)
+    result = cli(f"run {TINY} {strategies} --timeout 1.5 --no-baseline", status=1)
+    *failed, bypass = result.cases
+    causes = [
+        "rank 1 failed: KeyError",
+        "rank 1 exited with status 9",
+        "waiting for rank 1",
+        "claims to be exact",
+        "not finite",
+    ]
+    for case, cause in zip(failed, causes, strict=True):
+        assert case["status"] == "failed"
+        assert cause in case["error"]
+    assert failed[0]["median_s"] is None
+    assert (bypass["status"], bypass["wire_bytes"], bypass["comm_s"]) == ("ok", None, None)
+    assert "not counted" in result.stdout
+    assert "[red]" in result.stdout
+    assert "Traceback" not in result.output
+
+
+def test_layouts_dtypes_ops_and_skips(cli):
+    result = cli(
+        f"run {TINY} --strategy topk --strategy gossip --op max --target grads --layout layer --layout bucketed --dtype bf16 --dtype float64 --format csv"
+    )
+    rows = list(csv.DictReader(io.StringIO(result.stdout)))
+    assert [row["status"] for row in rows] == (["ok"] * 2 + ["skipped"] * 2 + ["ok"] * 2) * 2
+    assert {row["relative_error"] for row in rows} == {"0.0", ""}
+    assert "cannot do the op 'max'" in rows[2]["error"]
+    assert [int(rows[i]["payload_bytes"]) for i in (0, 6)] == [2 * 1020 + 20, 8 * 1020 + 20]
+
+
+def test_a_size_sweep_shows_bus_bandwidth(cli):
+    result = cli(f"run --size 4k..64KiB --strategy qsgd --kernels torch --op custom_avg {QUICK}")
+    assert [case["model"] for case in result.cases[::2]] == ["4KiB", "16KiB", "64KiB"]
+    assert all(0 < case["relative_error"] < 0.03 for case in result.cases[1::2])
+    assert all(words in result.stdout for words in ("bus GB/s", "synthetic", "plain torch"))
+
+
+def test_periodic_and_gossip_strategies_are_measured_fairly(cli):
+    result = cli(
+        f"run {TINY} --world-size 5 --strategy localsgd:period=4 --strategy 'diloco:period=2,inner=qsgd' --strategy gossip"
+    )
+    exact, local, diloco, gossip = result.cases
+    assert local["payload_bytes"] == (exact["payload_bytes"] - 20) / 4
+    assert local["operations"][0]["count"] == 0.25
+    assert local["relative_error"] < 1e-6 < diloco["relative_error"]
+    # A ring of five has the gap 0.46, which takes 11.2 rounds to cut a thousandfold.
+    assert gossip["consensus"]["steps_to_cut"] in (11, 12)
+    assert gossip["consensus"]["disagreement"][1] == pytest.approx(gossip["disagreement"])
+    assert gossip["oversubscribed"] == (result.document["machine_info"]["cores"] < 5)
+    assert all(
+        words in " ".join(result.stdout.split()) for words in ("1,000-fold", "whole periods")
+    )
+    assert "complete graph" not in result.stdout
+
+
+def test_an_exact_result_of_zero_has_no_relative_error(cli):
+    result = cli(
+        f"run --model mine.py:still --model mine.py:bare --strategy allreduce --world-size 1 {QUICK}"
+    )
+    assert [(case["relative_error"], case["synthetic"]) for case in result.cases] == [
+        (None, False),
+        (0, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--strategy tpok", "Did you mean 'topk'?"),
+        ("--strategy topk:ratoi=0.1", "Did you mean 'ratio'?"),
+        ("--strategy topk:ratio=[0.1,2]", "topk:ratio=2: ratio must be a number above 0"),
+        ("--strategy topk --target weights", "aggregates only grads"),
+        ("--strategy gossip:topology=lost.csv", "cannot read lost.csv"),
+        ("--world-size 0", "1<=x<=1024"),
+        ("--layout layers", "Did you mean 'layer'?"),
+        ("--timeout nan", "not a number above 0"),
+        ("--model resnet5", "Did you mean 'resnet50'?"),
+        ("--model mine.py", "write file.py:factory"),
+        ("--model mine.py:wrong", "must return a torch.nn.Module"),
+        ("--model lost.pt", "there is no checkpoint lost.pt"),
+        ("--model mine.py:huge", "needs about 88.0 TB of memory"),
+        ("--size 4TB", "of memory"),
+        ("--size 2", "less than one element"),
+        ("--size lots", "cannot read the size"),
+        ("--backend nccl", "add --device cuda"),
+        ("--output mine.py", "add --force"),
+        ("--output .", "not a regular file"),
+        ("--output mine.py/out.json", "cannot write to"),
+    ],
+)
+def test_bad_input_is_refused_before_any_process_starts(cli, monkeypatch, options, message):
+    monkeypatch.setattr("aggbench.bench.runner.Pool", None)
+    result = cli(f"run {options}", status=2)
+    assert message in result.stderr
+    assert not result.stdout
+    assert not Path("results").exists()
+
+
+def test_an_interrupt_leaves_the_finished_cases_and_no_process(cli):
+    command = f"run {TINY} --strategy mine.py:Hangs --output out/file.json".split()
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-m", "aggbench", *command], preexec_fn=restore, **pipes
+    ) as run:
+        while "[2/2]" not in run.stderr.readline():
+            assert run.poll() is None
+        time.sleep(0.3)
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(signal.SIGINT)
+        table, errors = run.communicate(timeout=20)
+    assert run.returncode == 130
+    assert "allreduce" in table
+    assert "importing" not in table
+    assert "Traceback" not in errors
+    assert len(json.loads(Path("out/file.json").read_text())["cases"]) == 1
+    _, alive = psutil.wait_procs(family, timeout=5)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
