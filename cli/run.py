@@ -27,14 +27,16 @@ _OPS = Name(
     "strategies",
     metavar="SPEC",
     multiple=True,
-    help="* A name, file.py:Class or module:Class, with :key=value,… after it. A list is a sweep: 'topk:ratio=[0.001,0.01]'. By default, five compressors.",
+    help="* A name, file.py:Class or module:Class, with :key=value,… after it. A list is a "
+    "sweep: 'topk:ratio=[0.001,0.01]'. By default, four compressors.",
 )
 @click.option(
     "--model",
     "models",
     metavar="MODEL",
     multiple=True,
-    help="* A built-in name, file.py:factory, a .safetensors or .pt checkpoint, or hf:NAME. By default, resnet18.",
+    help="* A built-in name, file.py:factory, a .safetensors or .pt checkpoint, or hf:NAME. By "
+    "default, resnet18.",
 )
 @click.option(
     "--size",

@@ -93,6 +93,7 @@ def cautions(rows: list[Row], cores: int) -> list[str]:
         notes.append("The built-in strategies ran on their plain torch kernels (--kernels torch).")
     if found := [row for row in rows if (row.spread or 0) > 0.25]:
         notes.append(
-            f"The times of {_names(found, 'spec')} vary widely. Close other programs, or raise --iters."
+            f"The times of {_names(found, 'spec')} vary widely. Close other programs, or raise "
+            "--iters."
         )
     return notes

@@ -23,5 +23,6 @@ def describe(world_size: int) -> list[Table | str]:
         ),
         "The degree is the most ranks that one sends to in a round. The gap is the share of the "
         "disagreement that a round removes in the long run; where the neighbours change, it is "
-        "taken over a period, and is 1 if that ends in the exact mean. Also topology=FILE, an edge list.",
+        "taken over a period, and is 1 if that ends in the exact mean. Also topology=FILE, an "
+        "edge list.",
     ]

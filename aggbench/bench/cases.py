@@ -18,7 +18,7 @@ from aggbench.bench.workloads import Workload
 from aggbench.comm import joining, pool
 from aggbench.errors import InputError
 
-DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "sign", "powersgd")
+DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "powersgd")
 DEFAULT_MODEL = "resnet18"
 BASELINE = "allreduce"
 

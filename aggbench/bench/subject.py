@@ -64,7 +64,8 @@ class Subject:
         placed = [None if grad is None else self._placed(grad.to_dense()) for grad in grads]
         if not all(grad is None or grad.isfinite().all() for grad in placed):
             raise InputError(
-                f"{name} has gradients that are not finite in {self._dtype}: check its loss, or use a wider dtype"
+                f"{name} has gradients that are not finite in {self._dtype}: check its loss, or "
+                "use a wider dtype"
             )
         report(None)
         return placed

@@ -46,7 +46,8 @@ def test_a_run_measures_prints_and_saves(cli):
 
 def test_a_users_subclass_gets_every_column_on_both_backends(cli):
     result = cli(
-        f"run {TINY} --strategy mine.py:Slow --strategy mine.py:Needy --no-baseline --backend shm --backend gloo --world-size 3 --format json"
+        f"run {TINY} --strategy mine.py:Slow --strategy mine.py:Needy --no-baseline --backend shm "
+        "--backend gloo --world-size 3 --format json"
     )
     assert json.loads(result.stdout) == result.document
     assert [case["backend"] for case in result.cases] == ["shm", "shm", "gloo", "gloo"]
@@ -84,7 +85,8 @@ def test_cases_that_fail_or_hang_are_recorded_and_the_rest_go_on(cli):
 
 def test_layouts_dtypes_ops_and_skips(cli):
     result = cli(
-        f"run {TINY} --strategy topk --strategy gossip --op max --target grads --layout layer --layout bucketed --dtype bf16 --dtype float64 --format csv"
+        f"run {TINY} --strategy topk --strategy gossip --op max --target grads --layout layer "
+        "--layout bucketed --dtype bf16 --dtype float64 --format csv"
     )
     rows = list(csv.DictReader(io.StringIO(result.stdout)))
     assert [row["status"] for row in rows] == (["ok"] * 2 + ["skipped"] * 2 + ["ok"] * 2) * 2
@@ -102,7 +104,8 @@ def test_a_size_sweep_shows_bus_bandwidth(cli):
 
 def test_periodic_and_gossip_strategies_are_measured_fairly(cli):
     result = cli(
-        f"run {TINY} --world-size 5 --strategy localsgd:period=4 --strategy 'diloco:period=2,inner=qsgd' --strategy gossip"
+        f"run {TINY} --world-size 5 --strategy localsgd:period=4 --strategy "
+        "'diloco:period=2,inner=qsgd' --strategy gossip"
     )
     exact, local, diloco, gossip = result.cases
     assert local["payload_bytes"] == (exact["payload_bytes"] - 20) / 4
@@ -120,7 +123,8 @@ def test_periodic_and_gossip_strategies_are_measured_fairly(cli):
 
 def test_an_exact_result_of_zero_has_no_relative_error(cli):
     result = cli(
-        f"run --model mine.py:still --model mine.py:bare --strategy allreduce --world-size 1 {QUICK}"
+        "run --model mine.py:still --model mine.py:bare --strategy allreduce --world-size 1 "
+        f"{QUICK}"
     )
     assert [(case["relative_error"], case["synthetic"]) for case in result.cases] == [
         (None, False),

@@ -74,7 +74,8 @@ def agrees(examiner: Examiner) -> None:
                 for ours, theirs in zip(map(_joined, first), map(_joined, results), strict=True):
                     if (differs := (ours - theirs).abs() > 1e-6 * (1 + ours.abs())).any():
                         raise FailedError(
-                            f"rank 0 got {show(ours[differs])}, and rank {rank} {show(theirs[differs])}"
+                            f"rank 0 got {show(ours[differs])}, and rank {rank} "
+                            f"{show(theirs[differs])}"
                         )
 
 
@@ -104,7 +105,8 @@ def unbiased(examiner: Examiner) -> None:
                     and along.mean().abs() < 6 * along.std() / math.sqrt(len(errors)) + floor
                 ):
                     raise FailedError(
-                        f"on rank {rank}, the mean of {len(errors)} results for one input is off by "
+                        f"on rank {rank}, the mean of {len(errors)} results for one input is off "
+                        "by "
                         f"{bias / mean.norm():.2g} of the true mean, and not by chance"
                     )
 

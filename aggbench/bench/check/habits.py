@@ -35,7 +35,8 @@ def _disturbed(rank: int, recipe: Recipe, trial: Trial) -> list[str]:
 
 @holds(
     "global random state untouched",
-    "Draw from a torch.Generator of your own, seeded by self.bucket.step, or by state.seed in a Codec.",
+    "Draw from a torch.Generator of your own, seeded by self.bucket.step, or by state.seed in a "
+    "Codec.",
 )
 def random_state(examiner: Examiner) -> None:
     for layout in LAYOUTS[:2]:
@@ -72,7 +73,8 @@ def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], lis
 
 @holds(
     "resumes exactly from state_dict",
-    "Keep all that changes in self.bucket.state, as tensors and numbers, and count with self.bucket.step.",
+    "Keep all that changes in self.bucket.state, as tensors and numbers, and count with "
+    "self.bucket.step.",
 )
 def resuming(examiner: Examiner) -> None:
     for parameters in MODELS[1::2]:
@@ -84,7 +86,8 @@ def resuming(examiner: Examiner) -> None:
                     for name, value in unbroken.items():
                         if (differs := value != resumed[name]).any():
                             raise FailedError(
-                                f"on rank {rank}, {name!r} has {show(resumed[name][differs])} after "
+                                f"on rank {rank}, {name!r} has {show(resumed[name][differs])} "
+                                "after "
                                 f"resuming, and {show(value[differs])} without the stop"
                             )
 

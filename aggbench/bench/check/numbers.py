@@ -43,7 +43,8 @@ def _spoil(poison: float, values: Values, rank: int, exchange: int) -> None:
 
 @holds(
     "infinity and NaN",
-    "Tell the other ranks when data is not finite, and reset the residual; a Codec gets both for free.",
+    "Tell the other ranks when data is not finite, and reset the residual; a Codec gets both for "
+    "free.",
 )
 def not_finite(examiner: Examiner) -> None:
     averages = not _has_own_arithmetic(examiner) or examiner.claims - {"agrees"}
