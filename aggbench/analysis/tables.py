@@ -82,7 +82,7 @@ def _consensus(rows: list[Row], label: Callable[[Row], str]) -> list[Table]:
             rounds, steps = curve["rounds"][-1], curve["steps_to_cut"]
             if steps is None:
                 cut = findings.times(curve["disagreement"][0] / curve["disagreement"][-1])
-                body.append([label(row), f"not reached: {cut} in {rounds:,}"])
+                body.append([label(row), f"stopped at {cut} in {rounds:,}"])
             else:
                 sent = _known(row["wire_bytes"] and row["wire_bytes"] * steps, format_bytes)
                 body.append(

@@ -112,7 +112,7 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
             for total, value in zip(sums, subject.values(case.target), strict=True):
                 if value is not None:
                     total += value
-            report(None)
+            report()
         result["accumulated_error"] = judge.error(sums, BATCHES, ACCUMULATED_STEPS // BATCHES)
     return result
 
@@ -136,7 +136,7 @@ def consensus(subject: Subject, case: Case, judge: Judge) -> dict[str, Any] | No
         more = max(1, calls[-1] // 16)
         for _ in range(more):
             step()
-            report(None)
+            report()
         if (latest := judge.disagreement()) is None or math.isnan(latest):
             break
         calls.append(calls[-1] + more)

@@ -71,7 +71,7 @@ def measure(rank: int, case: Case) -> Measurement:
         timed = timing.time_steps(subject, case)
         if strategy.neighbors_only and case.settings.op == "avg":
             shared["consensus"] = accuracy.consensus(subject, case, judge)
-        report(None)
+        report()
         peak = _peak_memory(subject, case)
     subject.model.zero_grad()
     gc.collect()

@@ -67,7 +67,7 @@ class Subject:
                 f"{name} has gradients that are not finite in {self._dtype}: check its loss, or "
                 "use a wider dtype"
             )
-        report(None)
+        report()
         return placed
 
     def input(self, target: str, batch: int | None, index: int) -> Tensor | None:
@@ -118,7 +118,7 @@ class Subject:
             self.load(case.target, None)
             for _ in range(strategy.period):
                 step()
-            report(None)
+            report()
 
 
 def denominator(case: Case) -> float | None:

@@ -37,7 +37,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         # Held until the clock has stopped: a training loop frees them in `zero_grad`.
         fresh = subject.load(case.target, batch)
         subject.synchronize()
-        report(None)
+        report()
         # The second barrier lines up a rank that had gone to sleep in the first.
         dist.barrier()
         dist.barrier()

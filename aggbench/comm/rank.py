@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ from aggbench.comm import joining
 from aggbench.errors import summarize
 
 _START_TIMEOUT = timedelta(minutes=5)
+_REPORT_PERIOD_S = 0.5
 _parent: Connection | None = None
+_last_report = 0.0
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,15 @@ class Failure:
         return cls(summarize(error), "".join(traceback.format_exception(error)), kind)
 
 
-def report(progress: Any) -> None:
-    """Tell the parent how a task is going, which also shows that it has not hung."""
-    if _parent is not None:
+def report(progress: Any = None) -> None:
+    """Tell the parent how a task is going, which also shows that it has not hung.
+
+    Reports in quick succession are dropped, since the parent takes a core from a rank to read one.
+    """
+    global _last_report
+    if _parent is not None and time.monotonic() - _last_report > _REPORT_PERIOD_S:
         _parent.send_bytes(pickle.dumps(("progress", progress)))
+        _last_report = time.monotonic()
 
 
 def serve(rank: int, setup: Setup, parent: Connection) -> None:

@@ -15,7 +15,7 @@ from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import inline, kernel, pointer, scratch
 from aggbench.kernels.masks import LANES, MAGNITUDE
 
-_SAMPLE = 16384
+_LARGEST_SAMPLE = 16384
 _DIGITS = 2048
 
 
@@ -86,8 +86,10 @@ def _add_ties(bits: Any, size: int, magnitude: int, out: Any, count: int, k: int
     return count
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8, i8)")
-def _top_k(data_at: int, size: int, k: int, out_at: int, work_at: int, room: int, nth: int) -> None:
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, i8)")
+def _top_k(
+    data_at: int, size: int, k: int, out_at: int, work_at: int, room: int, sample: int, nth: int
+) -> None:
     """A sample's `nth` magnitude bounds the search, and the few above it are ranked exactly.
 
     If the sample misleads, all the data is ranked. `work` has room for twice `room` integers.
@@ -95,10 +97,10 @@ def _top_k(data_at: int, size: int, k: int, out_at: int, work_at: int, room: int
     bits, out = pointer(data_at, np.int32), pointer(out_at, np.int32)
     if room:
         found, values = pointer(work_at, np.int32), pointer(work_at + 4 * room, np.int32)
-        stride = size // _SAMPLE
-        for j in range(_SAMPLE):
-            values[j] = bits[j * size // _SAMPLE + (j * 2654435761 >> 11) % stride]
-        limit = _kth_largest(values, _SAMPLE, nth)
+        stride = size // sample
+        for j in range(sample):
+            values[j] = bits[j * size // sample + (j * 2654435761 >> 11) % stride]
+        limit = _kth_largest(values, sample, nth)
         count = _scan(data_at, size, limit, work_at, room)
         if count <= k:
             for j in range(count):
@@ -122,13 +124,14 @@ def _top_k(data_at: int, size: int, k: int, out_at: int, work_at: int, room: int
 @top_k.fused()
 def _top_k_fused(data: Tensor, k: int) -> Tensor:
     size, out = data.numel(), _indices(k)
+    sample = min(_LARGEST_SAMPLE, max(256, size // 128))
     # Four standard deviations of the sample's count on each side make a second search rare.
-    expected = k / size * _SAMPLE
+    expected = k / size * sample
     nth = math.ceil(expected + 4 * math.sqrt(expected) + 4)
-    room = max(_SAMPLE, math.ceil((nth + 4 * math.sqrt(nth) + 4) / _SAMPLE * size))
+    room = max(sample, math.ceil((nth + 4 * math.sqrt(nth) + 4) / sample * size))
     room = room if 4 * room <= size else 0
     work = _indices(2 * room)
-    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, nth)
+    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, sample, nth)
     return out
 
 

@@ -108,8 +108,8 @@ def test_top_k(shape, size, ratio, seed):
 
 @pytest.mark.parametrize("sampled", [1e-6, 1e6])
 def test_top_k_is_exact_when_its_sample_misleads(sampled):
-    data, j = noise(16384 * 20), torch.arange(16384)
-    data[j * 20 + (j * 2654435761 >> 11) % 20] *= sampled
+    data, j = noise(2048 * 128), torch.arange(2048)
+    data[j * 128 + (j * 2654435761 >> 11) % 128] *= sampled
     assert_top_k(data, 3000)
 
 

@@ -91,7 +91,6 @@ class Player:
         bind = self.strategy.agg_grad if trial.target == "grads" else self.strategy.agg_model
         aggregate = bind(trial.layout == "layer", **options)
         self.call = partial(aggregate, self.model, trial.op, trial.denom)
-        self._exchanges = 0
 
     def load(self, values: Values) -> None:
         self.model.zero_grad(set_to_none=not self.trial.backward)
@@ -121,9 +120,7 @@ class Player:
         results = self.values()
         for _ in range(self.strategy.period - 1):
             self.call()
-        self._exchanges += 1
-        if self._exchanges % 16 == 0:
-            report(None)
+        report()
         return results
 
     def warm_up(self) -> None:

@@ -1,0 +1,52 @@
+"""The examples in the manual work, and its tables list what exists."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import aggbench
+from aggbench.aggregators.registry import BUILT_IN
+from aggbench.bench.check.suite import FAILED, Suite
+from aggbench_cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{index}")
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_examples_run_and_their_strategies_pass_the_check(code, tmp_path, pools):
+    path = tmp_path / "example.py"
+    path.write_text(code)
+    if "__main__" in code:
+        exec(code, {"__name__": "__main__"})
+    for name, value in runpy.run_path(path, run_name="example").items():
+        if isinstance(value, type) and value.__module__ == "example":
+            suite = Suite(f"{path}:{name}", 30, pools)
+            suite.sizes = [3]
+            assert not [str(finding) for finding in suite if finding.status == FAILED]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((.*?)\)", page.read_text())
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_strategy_flag_and_public_name_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    flags = [flag for command in main.commands.values() for p in command.params for flag in p.opts]
+    names = [*BUILT_IN, *aggbench.__all__, *(flag for flag in flags if flag.startswith("--"))]
+    assert not [name for name in names if not re.search(rf"[`.]{name}\b", manual)]
