@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from aggbench import topology as topology
+    from aggbench import training as training
     from aggbench.aggregators.allreduce import AllReduceAggregation as AllReduceAggregation
     from aggbench.aggregators.base import Aggregation as Aggregation
     from aggbench.aggregators.compressed import CompressedAggregation as CompressedAggregation
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from aggbench.aggregators.registry import create as create
     from aggbench.aggregators.registry import register as register
     from aggbench.aggregators.topk import SparsifiedAggregation as SparsifiedAggregation
+    from aggbench.bench.train.task import Task as Task
     from aggbench.codecs.base import Codec as Codec
     from aggbench.comm.joining import init as init
     from aggbench.comm.launching import launch as launch
@@ -36,6 +38,7 @@ _HOMES = {
     "DecentralizedAggregation": "aggregators.gossip",
     "PowerAggregation": "aggregators.powersgd",
     "SparsifiedAggregation": "aggregators.topk",
+    "Task": "bench.train.task",
     "create": "aggregators.registry",
     "init": "comm.joining",
     "launch": "comm.launching",
@@ -43,7 +46,7 @@ _HOMES = {
     "register": "aggregators.registry",
     "unpack_tensors": "packing.flat",
 }
-_MODULES = ("comm", "testing", "topology")
+_MODULES = ("comm", "testing", "topology", "training")
 
 __all__ = list(_HOMES)
 

@@ -10,6 +10,7 @@ from aggbench.errors import InputError
 from aggbench_cli.check import check
 from aggbench_cli.listing import listing
 from aggbench_cli.run import run
+from aggbench_cli.train import train
 
 
 class _BadInput(click.ClickException):
@@ -39,5 +40,5 @@ def main() -> None:
     """
 
 
-for command in (run, listing, check):
+for command in (run, listing, check, train):
     main.add_command(command)

@@ -1,11 +1,13 @@
-"""Option types that several commands share."""
+"""Options and their types that several commands share."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 
+from aggbench.analysis.formats import FORMATS
 from aggbench.errors import InputError, choose
 
 
@@ -43,3 +45,54 @@ class Positive(click.ParamType):
 
 
 WORLD_SIZE = click.IntRange(1, 1024)
+SEED = click.IntRange(0, 2**32 - 1)
+
+
+def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options of the commands that start ranks and save a result."""
+    options = [
+        click.option(
+            "--world-size",
+            "world_sizes",
+            type=WORLD_SIZE,
+            metavar="N",
+            multiple=True,
+            default=[2],
+            help="* Ranks to start.",
+        ),
+        click.option(
+            "--backend",
+            "backends",
+            type=Name(["auto", "shm", "gloo", "nccl"]),
+            multiple=True,
+            default=["auto"],
+            help="* What carries the tensors.",
+        ),
+        click.option(
+            "--threads",
+            type=click.IntRange(1, 1024),
+            metavar="N",
+            help="Per rank. By default, the cores shared equally.",
+        ),
+        click.option(
+            "--timeout",
+            "timeout_s",
+            type=Positive(),
+            default=120,
+            help="Seconds after which a step counts as hung.",
+        ),
+        click.option("--no-baseline", is_flag=True, help="Do not add allreduce."),
+        click.option(
+            "--output",
+            type=click.Path(path_type=Path),
+            metavar="FILE",
+            help="By default, a new file under results/.",
+        ),
+        click.option("--force", is_flag=True, help="Replace the output file if it exists."),
+        click.option(
+            "--format", "style", type=Name(FORMATS), default="table", help="Of what is printed."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

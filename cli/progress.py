@@ -1,35 +1,59 @@
-"""Progress on stderr: a bar on a terminal, and otherwise a line for each step."""
+"""Progress on stderr: a bar on a terminal, and otherwise a line now and then."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from typing import Any, Self
 
 import click
 
 from aggbench.analysis.text import printable
 
+_LINE_PERIOD_S = 5
 
-@contextmanager
-def progress(total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function to call with the number of steps done, and the name of the next."""
-    if not sys.stderr.isatty():
-        yield lambda done, name: click.echo(f"[{done + 1}/{total}] {printable(name)}", err=True)
-        return
-    from rich import progress as bars
-    from rich.console import Console
 
-    columns = (
-        bars.SpinnerColumn(),
-        bars.BarColumn(20),
-        bars.MofNCompleteColumn(),
-        bars.TimeElapsedColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-    )
-    # Few redraws, since each takes a core from a rank that is being timed.
-    with bars.Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=1
-    ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda done, name: bar.update(
-            task, completed=done, description=printable(name), refresh=True
-        )
+class Progress:
+    """Counts `total` cases, each with a name and perhaps notes on how it is going."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._begun, self._name, self._last_line = total, 0, "", 0.0
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            from rich import progress as bars
+            from rich.console import Console
+
+            columns = (
+                bars.SpinnerColumn(),
+                bars.BarColumn(12),
+                bars.MofNCompleteColumn(),
+                bars.TimeElapsedColumn(),
+                bars.TextColumn("{task.description}", markup=False),
+            )
+            # Few redraws, since each takes a core from a rank that is being timed.
+            console = Console(stderr=True)
+            self._bar = bars.Progress(
+                *columns, console=console, transient=True, refresh_per_second=1
+            )
+            self._task = self._bar.add_task("", total=self._total)
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def begin(self, name: str) -> None:
+        self._begun, self._name = self._begun + 1, printable(name)
+        self._show(self._name)
+
+    def note(self, text: str) -> None:
+        if self._bar is not None or time.monotonic() - self._last_line > _LINE_PERIOD_S:
+            self._show(f"{self._name}: {text}")
+
+    def _show(self, text: str) -> None:
+        if self._bar is None:
+            click.echo(f"[{self._begun}/{self._total}] {text}", err=True)
+            self._last_line = time.monotonic()
+        else:
+            self._bar.update(self._task, completed=self._begun - 1, description=text)

@@ -1,16 +1,15 @@
 """`aggbench run`."""
 
-import shlex
 import sys
-from contextlib import closing, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
-from aggbench.analysis import results, tables
-from aggbench_cli.options import WORLD_SIZE, Name, Positive
-from aggbench_cli.progress import progress
+from aggbench.analysis import results
+from aggbench_cli.options import SEED, Name, Positive, measuring
+from aggbench_cli.saving import run_and_save
 
 _DTYPES = Name(
     ["float32", "float16", "bfloat16", "float64"],
@@ -54,15 +53,6 @@ _OPS = Name(
     help="* How the model is handed to a strategy.",
 )
 @click.option(
-    "--world-size",
-    "world_sizes",
-    type=WORLD_SIZE,
-    metavar="N",
-    multiple=True,
-    default=[2],
-    help="* Ranks to start.",
-)
-@click.option(
     "--dtype",
     "dtypes",
     type=_DTYPES,
@@ -79,14 +69,6 @@ _OPS = Name(
     help="* Where they are.",
 )
 @click.option(
-    "--backend",
-    "backends",
-    type=Name(["auto", "shm", "gloo", "nccl"]),
-    multiple=True,
-    default=["auto"],
-    help="* What carries them.",
-)
-@click.option(
     "--target", type=Name(["grads", "weights"]), help="By default, what each strategy is made for."
 )
 @click.option("--op", type=_OPS, default="avg", help="custom_avg divides by twice the ranks.")
@@ -98,12 +80,6 @@ _OPS = Name(
 )
 @click.option(
     "--bucket-mb", type=Positive(), default=25, help="MiB in a bucket of the layout bucketed."
-)
-@click.option(
-    "--threads",
-    type=click.IntRange(1, 1024),
-    metavar="N",
-    help="Per rank. By default, the cores shared equally.",
 )
 @click.option(
     "--iters",
@@ -120,52 +96,22 @@ _OPS = Name(
 )
 @click.option(
     "--seed",
-    type=click.IntRange(0, 2**32 - 1),
+    type=SEED,
     metavar="N",
     default=0,
     help="For the weights and the batches.",
 )
-@click.option(
-    "--timeout",
-    "timeout_s",
-    type=Positive(),
-    default=120,
-    help="Seconds after which a step counts as hung.",
-)
-@click.option("--no-baseline", is_flag=True, help="Do not add allreduce.")
-@click.option(
-    "--output",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="By default, a new file under results/.",
-)
-@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
-@click.option(
-    "--format", "style", type=Name(tables.FORMATS), default="table", help="Of what is printed."
-)
+@measuring
 def run(output: Path | None, force: bool, style: str, no_baseline: bool, **options: Any) -> None:
     """Measure strategies on real processes, print a table and save a result file.
 
     Options marked * can be repeated, and the cases are their product.
     """
     results.check_output(output, force)
-    from aggbench.bench import cases, machine, runner
+    from aggbench.bench import cases, runner
 
     lists = {key: list(value) for key, value in options.items() if isinstance(value, tuple)}
     settings = cases.Settings(**{key: value for key, value in options.items() if key not in lists})
     with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
         planned = cases.plan(**lists, settings=settings, baseline=not no_baseline)
-    about = {"machine_info": machine.machine_info(), "commit_info": machine.commit_info()}
-    document = results.new_document("run", shlex.join(["aggbench", *sys.argv[1:]]), **about)
-    file = results.ResultFile(output, document)
-    try:
-        with progress(len(planned)) as show, closing(runner.run(planned)) as entries:
-            for done, case in enumerate(planned):
-                show(done, str(case))
-                if warning := file.add(next(entries)):
-                    click.echo(f"Warning: {warning}", err=True)
-    finally:
-        click.echo(tables.render(document, style), nl=False)
-        click.echo(f"Saved {file.saved} of {len(planned)} cases to {file.path}", err=True)
-    if file.saved < len(planned) or any(case["status"] == "failed" for case in document["cases"]):
-        sys.exit(1)
+    run_and_save("run", planned, lambda _: runner.run(planned), output, style)

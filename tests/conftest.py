@@ -1,6 +1,9 @@
 """Real process groups, started once and shared by the tests."""
 
 import functools
+import os
+import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -54,4 +57,19 @@ def everywhere(request, ranks):
     backend, size = request.param.split("-")
     run = functools.partial(ranks, int(size), backend=backend)
     run.backend, run.size = backend, int(size)
+    return run
+
+
+@pytest.fixture
+def torchrun():
+    """Runs a script on two ranks, on loopback, and gives what it printed."""
+
+    def run(script):
+        options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, script]
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
     return run

@@ -52,7 +52,7 @@ class AllReduceAggregation(DirectAggregation):
     """
 
     claims = frozenset({"exact", "agrees"})
-    _scale_free = True
+    _elementwise = True
 
     def __init__(
         self,

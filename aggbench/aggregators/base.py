@@ -1,7 +1,7 @@
 """The base class of all strategies."""
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -197,8 +197,8 @@ class Aggregation:
     def _check_world_size(self, world_size: int) -> None:
         """Raise if the strategy cannot run on so many ranks, before any of them is started."""
 
-    def _ignores_scale(self) -> bool:
-        """Whether a gradient scaler's factor can stay on the gradients."""
+    def _is_elementwise(self) -> bool:
+        """Whether it has no state and treats each element alike, at any scale and in any bucket."""
         return False
 
     @contextmanager
@@ -240,7 +240,7 @@ class Aggregation:
             other = "agg_grad" if self.target == "grads" else "agg_model"
             raise InputError(f"{type(self).__name__} aggregates only {self.target}: use {other}()")
 
-    def __memory(self, target: str, model: nn.Module) -> Memory:
+    def _memory(self, target: str, model: nn.Module) -> Memory:
         owner = self.__owners.get(target)
         if owner is None or owner() is not model:
             if owner is not None and self.__memories[target].holds_state():
@@ -251,7 +251,7 @@ class Aggregation:
             self.__owners[target] = weakref.ref(model)
         return self.__memories[target]
 
-    def __route(self, device: torch.device) -> torch.device:
+    def _route(self, device: torch.device) -> torch.device:
         if self.use_cuda and device.type != "cuda":
             return cuda_device()
         return routes.device_for(device, self.group)
@@ -262,7 +262,7 @@ class Aggregation:
         self.__require_target(target)
         _ops.require(type(self).__name__, self.ops, op, denom)
         model = unwrap(model)
-        memory = self.__memory(target, model)
+        memory = self._memory(target, model)
         memory.clock.was_read |= self.period > 1
         if memory.calls % self.period == 0:
             alone = nullcontext() if dist.is_initialized() else joining.group_of_one()
@@ -292,17 +292,39 @@ class Aggregation:
             raise InputError(f"complex parameters have no {op}: use avg, sum or custom_avg")
         memory.begin(str(layout), plan.shapes)
 
-        scale = 1 if options.scaler is None or self._ignores_scale() else options.scaler.get_scale()
+        scale = self._loss_scale(options.scaler)
         tensors.prepare(presence)
-        for pack in plan.packs(presence, self.__route):
-            layers = tensors.layers(pack)
-            if scale != 1:
-                layers.scale(1 / scale)
-            token = _running.set((self, memory.bucket(pack)))
-            try:
-                tensors.put(layers, self._agg_layers(layers, op, denom))
-            finally:
-                _running.reset(token)
-            if scale != 1:
-                layers.scale(scale)
+        for pack in plan.packs(presence, self._route):
+            self._agg_bucket(memory, tensors.layers(pack), op, denom, scale, tensors.put)
         tensors.finish()
+
+    def _loss_scale(self, scaler: Any) -> float:
+        """The factor to take off the gradients while the strategy has them."""
+        return 1 if scaler is None or self._is_elementwise() else float(scaler.get_scale())
+
+    def _agg_bucket(
+        self,
+        memory: Memory,
+        layers: Layers,
+        op: str,
+        denom: Any,
+        scale: float,
+        put: Callable[[Layers, Tensor | None], None],
+    ) -> None:
+        if scale != 1:
+            layers.scale(1 / scale)
+        token = _running.set((self, memory.bucket(layers.pack)))
+        try:
+            put(layers, self._agg_layers(layers, op, denom))
+        finally:
+            _running.reset(token)
+        if scale != 1:
+            layers.scale(scale)
+
+
+def usual_target(strategy: Any) -> str:
+    """What a strategy, or its class, is made for."""
+    return str(
+        strategy.target
+        or ("weights" if strategy.neighbors_only or strategy.period > 1 else "grads")
+    )

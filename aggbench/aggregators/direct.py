@@ -18,7 +18,7 @@ class DirectAggregation(Aggregation):
     `_agg` does the same on one tensor. If a user's subclass overrides it, it is called instead.
     """
 
-    _scale_free = False
+    _elementwise = False
     _promised_world_size: int | None = None
     _promised_rank: int | None = None
 
@@ -44,8 +44,8 @@ class DirectAggregation(Aggregation):
         self._check_place()
         return self._reduce(layers, ops.canonical(op), denom)
 
-    def _ignores_scale(self) -> bool:
-        return self._scale_free and self._is_direct()
+    def _is_elementwise(self) -> bool:
+        return self._elementwise and self._is_direct()
 
     def _expect(self, *, world_size: int | None = None, rank: int | None = None) -> None:
         """Hold the group to what the constructor was told, as soon as there is a group."""

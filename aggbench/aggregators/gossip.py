@@ -28,7 +28,7 @@ class DecentralizedAggregation(NeighborAggregation):
     """
 
     ops = ("avg", "min", "max")
-    _scale_free = True
+    _elementwise = True
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class _HalfAggregation(CompressedAggregation):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__(Half(self.dtype), error_feedback, use_cuda, group=group)
-        self._scale_free = not self.error_feedback
+        self._elementwise = not self.error_feedback
 
     def _default_claims(self) -> set[str]:
         return {"agrees", "tracks_mean"}

@@ -56,6 +56,15 @@ def _names(rows: list[Row], key: str) -> str:
     return ", ".join(dict.fromkeys(str(row[key]) for row in rows))
 
 
+def about_ranks(rows: list[Row], cores: int) -> list[str]:
+    crowded = [row for row in rows if row["oversubscribed"]]
+    note = (
+        f"Oversubscribed: the threads of {_names(crowded, 'world_size')} ranks share {cores} "
+        "cores, which inflates their times. Use fewer ranks or threads for times to rely on."
+    )
+    return [note] if crowded else []
+
+
 def cautions(rows: list[Row], cores: int) -> list[str]:
     """Each with its remedy, where there is one."""
     rows, notes = [row for row in rows if row.ok], []
@@ -65,11 +74,7 @@ def cautions(rows: list[Row], cores: int) -> list[str]:
             f"The values of {what} are synthetic, so a compressor's error says little. For real "
             "gradients, pass a built-in model or a factory with a loss."
         )
-    if found := [row for row in rows if row["oversubscribed"]]:
-        notes.append(
-            f"Oversubscribed: the threads of {_names(found, 'world_size')} ranks share {cores} "
-            "cores, which inflates their times. Use fewer ranks or threads for times to rely on."
-        )
+    notes += about_ranks(rows, cores)
     if found := [
         row
         for row in rows

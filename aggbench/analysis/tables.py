@@ -1,34 +1,21 @@
 """Showing the result of `aggbench run`."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from aggbench import specs
-from aggbench.analysis import findings, text
-from aggbench.analysis.results import to_json
+from aggbench.analysis import conditions, findings
+from aggbench.analysis.conditions import PHRASES, describe, grouped
 from aggbench.analysis.rows import CONDITIONS, Row, rows_of
 from aggbench.analysis.text import Table
 from aggbench.units import format_bytes, format_seconds, three_digits
-
-FORMATS = ("table", "markdown", "csv", "json")
 
 _LEGEND = (
     "time: median step on the slowest rank, ± half the interquartile range. speed: against "
     "allreduce. sent: wire bytes of the busiest rank. error: relative, of one exchange; accum.: of "
     "the sum over 30 steps. disagr.: between the ranks. ?: unknown."
 )
-_PHRASES: dict[str, Callable[[Any], str]] = {
-    "model": str,
-    "target": lambda target: "gradients" if target == "grads" else target,
-    "op": lambda op: f"op {op}",
-    "world_size": lambda size: f"{size} rank{'s' * (size != 1)}",
-    "device": str,
-    "backend": lambda backend: "shared memory" if backend == "shm" else backend,
-    "dtype": str,
-    "layout": lambda layout: "by layer" if layout == "layer" else layout,
-}
 
 
 def _known(value: Any, show: Callable[[Any], str]) -> str:
@@ -51,17 +38,6 @@ def _cells(row: Row, sweep: bool) -> dict[str, str]:
         **(accumulated if row["target"] == "grads" else {}),
         "disagr.": findings.format_error(row["disagreement"]),
     }
-
-
-def _grouped(rows: Iterable[Row], keys: Iterable[str]) -> list[list[Row]]:
-    groups, keys = defaultdict(list), list(keys)
-    for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
-    return list(groups.values())
-
-
-def _describe(row: Row, keys: Iterable[str]) -> str:
-    return ", ".join(_PHRASES[key](row[key]) for key in keys)
 
 
 def _label(varying: list[str], row: Row) -> str:
@@ -92,43 +68,41 @@ def _consensus(rows: list[Row], label: Callable[[Row], str]) -> list[Table]:
     return [Table(title, ["strategy", "rounds", "time", "sent"], body)] if body else []
 
 
-def _blocks(document: dict[str, Any]) -> list[Table | str]:
+def blocks(document: dict[str, Any]) -> list[Table | str]:
     rows = rows_of(document)
-    varying = [key for key in _PHRASES if len({row[key] for row in rows}) > 1]
+    varying = conditions.varying(rows, PHRASES)
     label, around = partial(_label, varying), [key for key in varying if key != "layout"]
-    heading = _describe(rows[0], [key for key in _PHRASES if key not in varying])
+    heading = describe(rows[0], [key for key in PHRASES if key not in varying])
     if "model" not in varying and not rows[0]["size_bytes"]:
         heading += f"; {rows[0]['elements']:,} elements in {rows[0]['tensors']:,} tensors"
-    blocks: list[Table | str] = [heading]
+    found: list[Table | str] = [heading]
 
     # A sweep over sizes has a table for each strategy, and a model one for all of them.
     is_sweep = len({row["size_bytes"] for row in rows} - {None}) > 1
     swept = [row for row in rows if is_sweep and row["size_bytes"]]
-    for group in _grouped((row for row in rows if not (is_sweep and row["size_bytes"])), around):
-        blocks.append(_table(_describe(group[0], around), group, label, sweep=False))
-        blocks += _consensus(group, label)
+    for group in grouped((row for row in rows if not (is_sweep and row["size_bytes"])), around):
+        found.append(_table(describe(group[0], around), group, label, sweep=False))
+        found += _consensus(group, label)
     others = [key for key in around if key != "model"]
-    for group in _grouped(swept, ["spec", "layout", *others]):
-        title = ", ".join(filter(None, [label(group[0]), _describe(group[0], others)]))
-        blocks.append(_table(title, group, lambda row: str(row["model"]), sweep=True))
+    for group in grouped(swept, ["spec", "layout", *others]):
+        title = ", ".join(filter(None, [label(group[0]), describe(group[0], others)]))
+        found.append(_table(title, group, lambda row: str(row["model"]), sweep=True))
 
-    blocks += [_LEGEND] if any(row.ok for row in rows) else []
+    found += [_LEGEND] if any(row.ok for row in rows) else []
     for row in rows:
         if not row.ok:
-            where = f" on {_describe(row, around)}" if around else ""
-            blocks.append(
-                f"{row['status'].capitalize()}: {label(row)}{where}: {row['error'][:600]}"
-            )
-    blocks += findings.cautions(rows, document["machine_info"]["cores"])
+            where = f" on {describe(row, around)}" if around else ""
+            found.append(f"{row['status'].capitalize()}: {label(row)}{where}: {row['error'][:600]}")
+    found += findings.cautions(rows, document["machine_info"]["cores"])
     ends = {
         min((r["size_bytes"] for r in swept), default=0),
         max((r["size_bytes"] for r in swept), default=0),
     }
-    for group in _grouped(rows, around):
+    for group in grouped(rows, around):
         shown = not is_sweep or group[0]["size_bytes"] in (None, *ends)
         if shown and (sentence := findings.verdict(group, label)):
-            blocks.append(f"On {_describe(group[0], around)}: {sentence}" if around else sentence)
-    return blocks
+            found.append(f"On {describe(group[0], around)}: {sentence}" if around else sentence)
+    return found
 
 
 def _record(row: Row) -> dict[str, Any]:
@@ -151,11 +125,5 @@ def _record(row: Row) -> dict[str, Any]:
     }
 
 
-def render(document: dict[str, Any], style: str) -> str:
-    """The result in one of `FORMATS`, ending in a newline."""
-    if style == "json":
-        return to_json(document)
-    if style == "csv":
-        return text.comma_separated([_record(row) for row in rows_of(document)])
-    lay_out = text.markdown if style == "markdown" else text.plain
-    return "\n\n".join(map(lay_out, _blocks(document) if document["cases"] else [])) + "\n"
+def records(document: dict[str, Any]) -> list[dict[str, Any]]:
+    return [_record(row) for row in rows_of(document)]

@@ -1,6 +1,5 @@
 """From the options of `run` to the list of cases, with all that is wrong refused beforehand."""
 
-import inspect
 import json
 from dataclasses import dataclass
 from itertools import product
@@ -9,18 +8,15 @@ from typing import Any
 import psutil
 import torch
 
-from aggbench import specs, units
-from aggbench.aggregators import ops
-from aggbench.aggregators.base import Aggregation
+from aggbench import units
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import machine
+from aggbench.bench import choices, machine
 from aggbench.bench.workloads import Workload
-from aggbench.comm import joining, pool
+from aggbench.comm import pool
 from aggbench.errors import InputError
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "powersgd")
 DEFAULT_MODEL = "resnet18"
-BASELINE = "allreduce"
 
 # In copies of the model: its weights, live gradients and three batches of them, and a strategy's
 # state and buffers. On top come a float64 sum of results, and the interpreter with torch.
@@ -68,13 +64,9 @@ class Case:
 
     def identity(self) -> dict[str, Any]:
         """The keys of the result file that say what was run."""
-        defaults = self.recipe.defaults().items()
-        options = {
-            k: v for k, v in defaults if v is not inspect.Parameter.empty
-        } | self.recipe.given
         return {
             "strategy": self.recipe.name,
-            "options": {key: _plain(value) for key, value in options.items()},
+            "options": choices.options_of(self.recipe),
             "model": self.workload.name,
             "layout": self.layout,
             "target": self.target,
@@ -87,34 +79,6 @@ class Case:
             "kernels": self.settings.kernels,
             "bucket_mb": self.settings.bucket_mb if self.layout == "bucketed" else None,
         }
-
-
-def _plain(value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError):
-        return getattr(value, "__name__", None) or str(value)
-
-
-def _aim(strategy: Any, settings: Settings) -> tuple[str, str | None]:
-    """The target to measure a strategy on, and why it cannot be if it cannot."""
-    made_for = strategy.target or ("weights" if strategy.neighbors_only else "grads")
-    target = settings.target or made_for
-    if strategy.target not in (None, target):
-        return target, f"it aggregates only {strategy.target}; leave out --target"
-    try:
-        ops.require("it", strategy.ops, settings.op, 1)
-    except InputError as error:
-        return target, str(error)
-    return target, None
-
-
-def _backend(asked: str, device: str, world_size: int) -> str:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda needs a GPU, and torch finds none: use --device cpu")
-    if device == "cpu" and asked == "nccl":
-        raise InputError("--backend nccl carries CUDA tensors only: add --device cuda")
-    return joining.choose_backend(asked, world_size, joining.usable_gpus() * (device == "cuda"))
 
 
 def _require_memory(workload: Workload, dtype: str, world_size: int) -> None:
@@ -143,24 +107,21 @@ def plan(
 ) -> list[Case]:
     """The product of the lists, ordered so that processes and gradients are reused."""
     size_list = [size for text in sizes for size in units.parse_sizes(text)]
-    texts = [spec for text in strategies or DEFAULT_STRATEGIES for spec in specs.expand(text)]
-    aimed = []
-    for recipe in map(Recipe.of, texts):
-        strategy = recipe.preview()
-        for world_size in world_sizes if isinstance(strategy, Aggregation) else ():
-            strategy._check_world_size(world_size)
-        aimed.append((recipe, *_aim(strategy, settings)))
+    aimed = choices.aim(strategies or DEFAULT_STRATEGIES, world_sizes, settings.target, settings.op)
     targets = list(dict.fromkeys(target for _, target, skip in aimed if skip is None))
     if not targets:
         raise InputError(f"{aimed[0][0]} cannot run: {aimed[0][2]}")
     if baseline:
-        aimed = [(Recipe.of(BASELINE), target, None) for target in targets] + aimed
+        aimed = [(Recipe.of(choices.BASELINE), target, None) for target in targets] + aimed
     aimed.sort(key=lambda item: item[1])
     described = [Workload.of_model(text) for text in models or ([] if sizes else [DEFAULT_MODEL])]
 
     cases: dict[str, Case] = {}
     for world_size, device, asked, dtype in product(world_sizes, devices, backends, dtypes):
-        backend, itemsize = _backend(asked, device, world_size), getattr(torch, dtype).itemsize
+        backend, itemsize = (
+            choices.backend(asked, device, world_size),
+            getattr(torch, dtype).itemsize,
+        )
         for workload in [*described, *(Workload.of_size(size, itemsize) for size in size_list)]:
             _require_memory(workload, dtype, world_size)
             for (recipe, target, skip), layout in product(aimed, layouts):

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aggbench.bench import accuracy, memory, timing
+from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
-from aggbench.comm import joining, torch_private
-from aggbench.comm.group import Group
+from aggbench.comm import torch_private
 from aggbench.comm.rank import report
 from aggbench.kernels import dispatch
 
@@ -29,10 +28,6 @@ class Measurement:
     counted: bool
     claims_exact: bool
     shared: dict[str, Any]
-
-
-def backend(rank: int) -> str:
-    return joining.backend_of()
 
 
 def prepare(rank: int, case: Case) -> None:
@@ -75,6 +70,5 @@ def measure(rank: int, case: Case) -> Measurement:
         peak = _peak_memory(subject, case)
     subject.model.zero_grad()
     gc.collect()
-    used = torch_private.all_groups() - groups | {joining.resolve(strategy.group)}
-    counted = all(isinstance(group, Group) for group in used)
+    counted = choices.all_counted(strategy, groups)
     return Measurement(timed, peak, counted, "exact" in strategy.claims, shared)

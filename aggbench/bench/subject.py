@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.aggregators.base import Aggregation
+from aggbench.bench import choices
 from aggbench.bench.cases import Case
 from aggbench.bench.workloads import Loss
 from aggbench.comm.rank import report
@@ -30,14 +31,7 @@ class Subject:
             weights = parameter.data.contiguous()
             dist.broadcast(weights, 0, group=gloo)
             parameter.data.copy_(weights)
-        on_gpu = case.device == "cuda"
-        self.device = (
-            torch.device("cuda", rank % torch.cuda.device_count())
-            if on_gpu
-            else torch.device("cpu")
-        )
-        if on_gpu:
-            torch.cuda.set_device(self.device)
+        self.device = choices.device_of(rank, case.device)
         self._dtype = getattr(torch, case.dtype)
         seeds = [(seed * 1_000_003 + batch * 65_537 + rank) % 2**31 for batch in range(BATCHES)]
         self.batches = [self._gradients(loss, each, case.workload.name) for each in seeds]

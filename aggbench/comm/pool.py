@@ -192,7 +192,7 @@ class Pool:
                     raise self._death(index) from None
                 heard = heard if failure else time.monotonic()
                 if status == "progress":
-                    if on_progress is not None:
+                    if on_progress is not None and value is not None:
                         on_progress(value)
                     continue
                 del waiting[pipe]

@@ -20,3 +20,25 @@ def adopt_gloo(group: Any, gloo: Any) -> None:
     kind = dist.ProcessGroup.BackendType.GLOO
     group._register_backend(torch.device("cpu"), kind, gloo)
     group._set_default_backend(kind)
+
+
+def twin_of(group: Any) -> dist.ProcessGroup:
+    """A new group with the same ranks, backend and timeout. Only its members call this."""
+    device = torch.device("cpu")
+    has_gloo = device in group._device_types
+    timeout = group._get_backend(device).options._timeout if has_gloo else None
+    ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
+    partial = len(ranks) < dist.get_world_size()
+    twin: dist.ProcessGroup = dist.new_group(
+        ranks, timeout, backend, use_local_synchronization=partial
+    )
+    return twin
+
+
+def find_overflows(scaler: Any, optimizer: Any, scaled: bool) -> list[torch.Tensor]:
+    """Unscale the gradients if need be, and give the flags that `scaler.update` will read."""
+    if scaled:
+        scaler.unscale_(optimizer)
+    else:
+        scaler._check_inf_per_device(optimizer)
+    return list(scaler._found_inf_per_device(optimizer).values())

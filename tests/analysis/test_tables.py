@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from aggbench.analysis import results, tables
+from aggbench.analysis import formats, results
 
 SHARED = {
     "model": "mlp",
@@ -38,7 +38,7 @@ def document(*cases):
 
 
 def flowing(*cases):
-    return " ".join(tables.render(document(*cases), "table").split())
+    return " ".join(formats.render(document(*cases), "table").split())
 
 
 def test_figures_and_the_closing_sentence():
@@ -69,7 +69,7 @@ def test_bus_bandwidth():
 def test_names_stay_text(name):
     saved = document(case("allreduce", [1]), case(name, [2]))
     table, markdown, commas = (
-        tables.render(saved, style) for style in ("table", "markdown", "csv")
+        formats.render(saved, style) for style in ("table", "markdown", "csv")
     )
     assert "\x1b" not in table + markdown + commas
     assert name.replace("\x1b", r"\x1b") in table
@@ -78,7 +78,7 @@ def test_names_stay_text(name):
     assert len({line.replace(r"\|", "").count("|") for line in markdown.splitlines()} - {0}) == 1
     cell = list(csv.DictReader(io.StringIO(commas)))[1]["strategy"]
     assert cell == ("'" if name[0] == "=" else "") + name.replace("\x1b", r"\x1b")
-    assert json.loads(tables.render(saved, "json")) == saved
+    assert json.loads(formats.render(saved, "json")) == saved
 
 
 def test_new_files_never_replace_each_other(tmp_path, monkeypatch):

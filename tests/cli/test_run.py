@@ -158,7 +158,7 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
     ],
 )
 def test_bad_input_is_refused_before_any_process_starts(cli, monkeypatch, options, message):
-    monkeypatch.setattr("aggbench.bench.runner.Pool", None)
+    monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
     result = cli(f"run {options}", status=2)
     assert message in result.stderr
     assert not result.stdout

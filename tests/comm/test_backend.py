@@ -1,7 +1,6 @@
 """What the aggbench backend promises beyond stock gloo."""
 
 import math
-import os
 import shutil
 import subprocess
 import sys
@@ -218,10 +217,6 @@ for join in (aggbench.init, lambda: dist.init_process_group("aggbench")):
 """
 
 
-def test_init_and_the_registered_name_under_torchrun(tmp_path):
+def test_init_and_the_registered_name_under_torchrun(tmp_path, torchrun):
     (tmp_path / "program.py").write_text(UNDER_TORCHRUN)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*torchrun, "--standalone", "--local-addr=127.0.0.1", tmp_path / "program.py"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert done.stdout.splitlines() == ["True 3.0"] * 4, done.stderr
+    assert torchrun(tmp_path / "program.py").splitlines() == ["True 3.0"] * 4

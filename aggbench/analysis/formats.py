@@ -1,0 +1,19 @@
+"""A result of any kind in any format."""
+
+from typing import Any
+
+from aggbench.analysis import tables, text, training
+from aggbench.analysis.results import to_json
+
+FORMATS = ("table", "markdown", "csv", "json")
+
+
+def render(document: dict[str, Any], style: str) -> str:
+    """The text ends in a newline."""
+    kind = training if document["kind"] == "train" else tables
+    if style == "json":
+        return to_json(document)
+    if style == "csv":
+        return text.comma_separated(kind.records(document))
+    lay_out = text.markdown if style == "markdown" else text.plain
+    return "\n\n".join(map(lay_out, kind.blocks(document) if document["cases"] else [])) + "\n"

@@ -1,0 +1,78 @@
+"""What `run` and `train` both decide about strategies, backends and devices."""
+
+import inspect
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aggbench import specs
+from aggbench.aggregators import ops
+from aggbench.aggregators.base import Aggregation, usual_target
+from aggbench.aggregators.registry import Recipe
+from aggbench.comm import joining, torch_private
+from aggbench.comm.group import Group
+from aggbench.errors import InputError
+
+BASELINE = "allreduce"
+
+
+def _plain(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return getattr(value, "__name__", None) or str(value)
+
+
+def options_of(recipe: Recipe) -> dict[str, Any]:
+    """With the defaults filled in, as JSON can hold them."""
+    defaults = {k: v for k, v in recipe.defaults().items() if v is not inspect.Parameter.empty}
+    return {key: _plain(value) for key, value in (defaults | recipe.given).items()}
+
+
+def _obstacle(strategy: Any, target: str, op: str) -> str | None:
+    if strategy.target not in (None, target):
+        return f"it aggregates only {strategy.target}; leave out --target"
+    try:
+        ops.require("it", strategy.ops, op, 1)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def aim(
+    texts: Iterable[str], world_sizes: list[int], target: str | None, op: str
+) -> list[tuple[Recipe, str, str | None]]:
+    """Each strategy in some specs, its target, and why it cannot do what is asked if it cannot."""
+    aimed = []
+    for recipe in (Recipe.of(spec) for text in texts for spec in specs.expand(text)):
+        strategy = recipe.preview()
+        for world_size in world_sizes if isinstance(strategy, Aggregation) else ():
+            strategy._check_world_size(world_size)
+        chosen = target or usual_target(strategy)
+        aimed.append((recipe, chosen, _obstacle(strategy, chosen, op)))
+    return aimed
+
+
+def backend(asked: str, device: str, world_size: int) -> str:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device cuda needs a GPU, and torch finds none: use --device cpu")
+    if device == "cpu" and asked == "nccl":
+        raise InputError("--backend nccl carries CUDA tensors only: add --device cuda")
+    return joining.choose_backend(asked, world_size, joining.usable_gpus() * (device == "cuda"))
+
+
+def device_of(rank: int, kind: str) -> torch.device:
+    """A rank's device, made the current one. With too few GPUs, ranks share them."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def all_counted(strategy: Aggregation, earlier: set[dist.ProcessGroup]) -> bool:
+    """Whether the meter sees the strategy's group, and any made since the `earlier` ones."""
+    used = torch_private.all_groups() - earlier | {joining.resolve(strategy.group)}
+    return all(isinstance(group, Group) for group in used)

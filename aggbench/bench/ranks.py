@@ -1,0 +1,80 @@
+"""The processes that cases run on: reused from case to case, and restarted after a failure."""
+
+from collections.abc import Callable
+from typing import Any
+
+from aggbench.bench.compiling import compile_kernels
+from aggbench.comm import joining
+from aggbench.comm.pool import Pool, RankError, cores
+
+# A collective's own timeout says more than the parent's, so it should come first.
+_MARGIN_S = 3
+_BUILD_TIMEOUT_S = 1800
+
+
+def _backend(rank: int) -> str:
+    return joining.backend_of()
+
+
+class Ranks:
+    """Runs the cases of `run` and of `train` alike."""
+
+    def __init__(self) -> None:
+        self._pool: Pool | None = None
+        self._place: tuple[int, str] | None = None
+        self._backends: dict[tuple[int, str], str] = {}
+        self._unbuildable: dict[object, RankError] = {}
+
+    def _pool_for(self, case: Any) -> Pool:
+        place = case.world_size, case.backend
+        if self._pool is None or not self._pool.alive or place != self._place:
+            self.close()
+            self._place, timeout_s, gpus = place, case.settings.timeout_s, case.backend == "nccl"
+            self._pool = Pool(*place, timeout_s, case.threads, quiet_stdout=True, use_gpus=gpus)
+            self._backends[place] = self._pool.run(_backend)[0]
+        return self._pool
+
+    def attempt(
+        self,
+        case: Any,
+        built: object,
+        prepare: Callable[[int, Any], None],
+        work: Callable[[int, Any], Any],
+        judge: Callable[[list[Any]], dict[str, Any]],
+        on_progress: Callable[[Any], None] | None = None,
+    ) -> dict[str, Any]:
+        """What `judge` makes of the ranks' results, or else the failure.
+
+        `built` names what `prepare` builds, so that what has failed to build is not tried again.
+        """
+        key, identity = (built, case.world_size, case.backend), case.identity()
+        try:
+            if key in self._unbuildable:
+                raise self._unbuildable[key]
+            try:
+                pool = self._pool_for(case)
+                compile_kernels(pool, [identity["dtype"]], identity["op"])
+                pool.run(prepare, case, patience_s=_BUILD_TIMEOUT_S)
+            except RankError as error:
+                self._unbuildable[key] = error
+                raise
+            patience_s = case.settings.timeout_s + _MARGIN_S
+            return judge(pool.run(work, case, patience_s=patience_s, on_progress=on_progress))
+        except RankError as error:
+            return {"status": "failed", "error": error.summary, "traceback": error.args[1]}
+
+    def entry(self, case: Any) -> dict[str, Any]:
+        """The keys that every case of a result file has."""
+        identity: dict[str, Any] = case.identity()
+        return identity | {
+            "backend": self._backends.get((case.world_size, case.backend), case.backend),
+            "spec": str(case.recipe),
+            "status": None,
+            "error": None,
+            "threads": case.threads,
+            "oversubscribed": case.world_size * case.threads > cores(),
+        }
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.kill()

@@ -1,0 +1,1 @@
+"""Training a task with each strategy, for `aggbench train`."""

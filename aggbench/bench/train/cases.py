@@ -1,0 +1,163 @@
+"""From the options of `train` to the list of runs, with all that is wrong refused beforehand."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aggbench import files
+from aggbench.aggregators.registry import Recipe
+from aggbench.bench import choices
+from aggbench.bench.train import batches, images, text
+from aggbench.bench.train.task import Task
+from aggbench.comm import pool
+from aggbench.errors import InputError, choose, number_in, summarize, whole_number
+
+DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
+_BUILT_IN = {"text": text.make, "images": images.make}
+_HASHED_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the runs share. None leaves the choice to the task."""
+
+    task: str = "text"
+    data: Path | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    skew: bool = False
+    layout: str = "packed"
+    device: str = "cpu"
+    threads: int | None = None
+    timeout_s: float = 120
+
+
+@dataclass(frozen=True)
+class Case:
+    """One training run. `about` has the keys of the result file that describe the task."""
+
+    recipe: Recipe
+    target: str
+    world_size: int
+    backend: str
+    lr: float
+    seed: int
+    settings: Settings
+    about: dict[str, Any]
+
+    @property
+    def threads(self) -> int:
+        return self.settings.threads or pool.default_threads(self.world_size)
+
+    def __str__(self) -> str:
+        return f"{self.recipe}, lr {self.lr:g}, seed {self.seed}, {self.world_size} ranks"
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "strategy": self.recipe.name,
+            "options": choices.options_of(self.recipe),
+            "layout": self.settings.layout,
+            "target": self.target,
+            "op": "avg",
+            "world_size": self.world_size,
+            "device": self.settings.device,
+            "backend": self.backend,
+            "link": "local",
+            "skew": self.settings.skew,
+            "seed": self.seed,
+            **self.about,
+            "lr": self.lr,
+        }
+
+
+def build_task(settings: Settings) -> tuple[Task, str]:
+    """The task, and a hash of its data: for a user's task, of its sizes and first samples."""
+    if ":" not in settings.task:
+        if settings.task.endswith(".py"):
+            raise InputError(f"say which function makes the task: {settings.task}:factory")
+        return _BUILT_IN[choose("task", settings.task, _BUILT_IN)](settings.data)
+    if settings.data is not None:
+        raise InputError("--data is for the built-in tasks: let your factory read its own data")
+    factory, digest = files.load(settings.task), hashlib.sha256()
+    try:
+        task = factory()
+        if not isinstance(task, Task) or not isinstance(task.model, torch.nn.Module):
+            raise InputError(
+                f"{settings.task} gave a {type(task).__name__}: return an aggbench.Task of a "
+                "torch.nn.Module"
+            )
+        for data in (task.train_data, task.validation_data):
+            if not len(data):
+                raise InputError(f"a data set of {settings.task} is empty: give it samples")
+            first = batches.fetch(
+                data, torch.arange(min(_HASHED_SAMPLES, len(data))), torch.device("cpu")
+            )
+            values = [
+                part.double().numpy().tobytes() for part in first if isinstance(part, torch.Tensor)
+            ]
+            digest.update(b"".join([str(len(data)).encode(), *values]))
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot make the task {settings.task} and read (input, target) pairs from it: "
+            f"{summarize(error)}"
+        ) from error
+    return task, digest.hexdigest()
+
+
+def _describe(settings: Settings, most_ranks: int) -> dict[str, Any]:
+    torch.manual_seed(0)
+    task, digest = build_task(settings)
+    if len(task.train_data) < most_ranks:
+        raise InputError(
+            f"the task has {len(task.train_data)} training samples: use at most as many ranks"
+        )
+    parameters = list(task.model.parameters())
+    try:
+        lr = number_in("lr", float(task.optimizer(parameters).param_groups[0]["lr"]), "(0, inf)")
+    except Exception as error:
+        raise InputError(
+            f"the task's optimizer(parameters) must make a torch optimizer: {summarize(error)}"
+        ) from error
+    return {
+        "model": settings.task
+        if ":" in settings.task
+        else choose("task", settings.task, _BUILT_IN),
+        "dtype": str(parameters[0].dtype).removeprefix("torch."),
+        "data_sha256": digest,
+        "tensors": len(parameters),
+        "elements": sum(parameter.numel() for parameter in parameters),
+        "steps": settings.steps or whole_number("the task's steps", task.steps, 1),
+        "batch_size": settings.batch_size or whole_number("its batch_size", task.batch_size, 1),
+        "lr": lr,
+    }
+
+
+def plan(
+    strategies: list[str],
+    world_sizes: list[int],
+    backends: list[str],
+    rates: list[float],
+    seeds: range,
+    settings: Settings,
+    baseline: bool = True,
+) -> list[Case]:
+    """The product of the lists, with the baseline first."""
+    texts = [choices.BASELINE] * baseline + (strategies or list(DEFAULT_STRATEGIES))
+    aimed = choices.aim(texts, world_sizes, None, "avg")
+    for recipe, _, skip in aimed:
+        if skip is not None:
+            raise InputError(f"{recipe} cannot train: {skip}")
+    about, cases = _describe(settings, max(world_sizes)), {}
+    for world_size, asked, (recipe, target, _) in product(world_sizes, backends, aimed):
+        backend = choices.backend(asked, settings.device, world_size)
+        for lr, seed in product(rates or [about["lr"]], seeds):
+            case = Case(recipe, target, world_size, backend, lr, seed, settings, about)
+            cases[json.dumps(case.identity(), sort_keys=True)] = case
+    return list(cases.values())

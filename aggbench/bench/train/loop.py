@@ -1,0 +1,200 @@
+"""What a rank does for one run of `aggbench train`."""
+
+import copy
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from aggbench.aggregators.allreduce import AllReduceAggregation
+from aggbench.aggregators.topk import SparsifiedAggregation
+from aggbench.bench import choices
+from aggbench.bench.train import batches
+from aggbench.bench.train.cases import Case, build_task
+from aggbench.bench.train.task import Task
+from aggbench.comm import meter, routes, torch_private
+from aggbench.comm.rank import report
+from aggbench.training import AggregatingOptimizer
+
+_POINTS = 20
+_WARM_UP_SHARE = 0.05
+_EVALUATION_BATCH = 256
+# A loss this many times the first has diverged, even if it is still finite.
+_RUNAWAY = 100
+
+# The task last built and its seed, kept from run to run.
+_built: dict[int, Task] = {}
+
+
+@dataclass
+class _Spent:
+    """A rank's totals so far."""
+
+    seconds: float = 0.0
+    aggregating_s: float = 0.0
+
+
+def prepare(rank: int, case: Case) -> None:
+    """Build the task. Its data is the same for every seed, and its weights follow the seed."""
+    if case.seed not in _built:
+        _built.clear()
+        torch.manual_seed(case.seed)
+        _built[case.seed] = build_task(case.settings)[0]
+
+
+def _correct(output: Any, targets: Any) -> tuple[int, int]:
+    """Hits and tries, if the output scores classes in its last dimension."""
+    tensors = isinstance(output, Tensor) and isinstance(targets, Tensor)
+    if (
+        not tensors
+        or targets.is_floating_point()
+        or output.shape[:-1] != targets.shape
+        or output.shape[-1] < 2
+    ):
+        return 0, 0
+    return int((output.argmax(-1) == targets).sum()), targets.numel()
+
+
+def _evaluate(
+    task: Task, model: nn.Module, average: nn.Module, device: torch.device
+) -> dict[str, float]:
+    """Loss and accuracy of the ranks' averaged model, each rank taking a part of the data."""
+    average.load_state_dict(model.state_dict())
+    AllReduceAggregation().agg_model(buffers=True)(average)
+    totals = torch.zeros(4, dtype=torch.float64)
+    mine = torch.arange(len(task.validation_data)).tensor_split(dist.get_world_size())[
+        dist.get_rank()
+    ]
+    with torch.no_grad(), torch.random.fork_rng([]):
+        for indices in mine.split(_EVALUATION_BATCH) if len(mine) else ():
+            inputs, targets = batches.fetch(task.validation_data, indices, device)
+            output = average(inputs)
+            loss = float(task.loss(output, targets)) * len(indices)
+            totals += torch.tensor(
+                [loss, len(indices), *_correct(output, targets)], dtype=torch.float64
+            )
+            report()
+    dist.all_reduce(totals)
+    loss, samples, hits, tries = totals.tolist()
+    return {"loss": loss / samples} | ({"accuracy": hits / tries} if tries else {})
+
+
+def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer:
+    strategy = case.recipe.build(model=model, world_size=case.world_size)
+    inner = task.optimizer(list(model.parameters()))
+    scale = case.lr / case.about["lr"]
+    for group in inner.param_groups:
+        group["lr"] *= scale
+        if (
+            isinstance(strategy, SparsifiedAggregation)
+            and strategy.momentum
+            and "momentum" in group
+        ):
+            group["momentum"] = 0
+    return AggregatingOptimizer(
+        inner, model, strategy, case.settings.layout == "layer", target=case.target
+    )
+
+
+def _time_aggregation(optimizer: AggregatingOptimizer, spent: _Spent, device: torch.device) -> None:
+    aggregate = optimizer._aggregate
+
+    def timed(*arguments: Any) -> None:
+        start = _now(device)
+        aggregate(*arguments)
+        spent.aggregating_s += _now(device) - start
+
+    optimizer._aggregate = timed  # type: ignore[method-assign,assignment]
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _warm_up(task: Task, case: Case, device: torch.device) -> None:
+    """Steps on a spare model, so that the first run does not pay for imports and page faults."""
+    model = copy.deepcopy(task.model).to(device).train()
+    optimizer = _optimizer(task, model, case)
+    inputs, targets = batches.fetch(
+        task.train_data, torch.arange(case.about["batch_size"]) % len(task.train_data), device
+    )
+    for _ in range(3):
+        optimizer.zero_grad()
+        task.loss(model(inputs), targets).backward()
+        optimizer.step()
+        report()
+
+
+def train(rank: int, case: Case) -> dict[str, Any]:
+    """The measured keys of the run's entry. The clock and the meter stop for evaluations."""
+    task, steps, groups = _built[case.seed], case.about["steps"], torch_private.all_groups()
+    device = choices.device_of(rank, case.settings.device)
+    _warm_up(task, case, device)
+    torch.manual_seed(case.seed * 65_537 + rank)
+    model, average = (
+        copy.deepcopy(task.model).to(device).train(),
+        copy.deepcopy(task.model).to(device).eval(),
+    )
+    optimizer, spent, counted = _optimizer(task, model, case), _Spent(), meter.Meter()
+    _time_aggregation(optimizer, spent, device)
+    rising = math.ceil(_WARM_UP_SHARE * steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda s: min((s + 1) / rising, (steps - s) / (steps - rising + 1))
+    )
+    stream = batches.stream(
+        task.train_data,
+        case.about["batch_size"],
+        rank,
+        case.world_size,
+        case.seed,
+        case.settings.skew,
+    )
+    curve: list[dict[str, Any]] = []
+    done = 0
+    for stop in sorted({steps * point // _POINTS for point in range(_POINTS + 1)}):
+        dist.barrier()
+        start = _now(device)
+        with meter.recording(counted):
+            for step in range(done, stop):
+                inputs, targets = batches.fetch(task.train_data, next(stream), device)
+                optimizer.zero_grad()
+                task.loss(model(inputs), targets).backward()
+                optimizer.step()
+                schedule.step()
+                report(
+                    f"step {step + 1} of {steps}, validation loss {curve[-1]['loss']:.4g}"
+                    if rank == 0
+                    else None
+                )
+        spent.seconds += _now(device) - start if stop else 0
+        seconds, aggregating, sent = zip(
+            *routes.gather_objects((spent.seconds, spent.aggregating_s, counted.wire_bytes), None),
+            strict=True,
+        )
+        spent.seconds, done = max(seconds), stop
+        scores = _evaluate(task, model, average, device)
+        if not math.isfinite(scores["loss"]) or (
+            curve and scores["loss"] > _RUNAWAY * abs(curve[0]["loss"])
+        ):
+            return {
+                "status": "diverged",
+                "error": f"its validation loss was {scores['loss']:.3g} at step {stop}",
+                "curve": curve,
+            }
+        known = choices.all_counted(optimizer.agg, groups)
+        curve.append(
+            {
+                "step": stop,
+                "seconds": max(seconds),
+                "wire_bytes": max(sent) if known else None,
+                **scores,
+            }
+        )
+    # The rank that waited least for the others.
+    return {"status": "ok", "curve": curve, "aggregating_s": min(aggregating)}

@@ -1,0 +1,189 @@
+"""An optimizer that aggregates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from aggbench.aggregators import ops, registry
+from aggbench.aggregators.base import TARGETS, Aggregation, usual_target
+from aggbench.comm import routes, torch_private
+from aggbench.errors import InputError, choose
+from aggbench.packing.model import unwrap
+from aggbench.training.start import CommonStart
+
+
+class AggregatingOptimizer(torch.optim.Optimizer):
+    """Wraps any optimizer: aggregates gradients before its step, or weights after it.
+
+    Make it on all ranks at once, since it starts them from rank 0's weights and buffers.
+
+    Args:
+        optimizer: the optimizer of `model`'s parameters.
+        agg: a strategy, or its spec.
+        by_layer: aggregate tensor by tensor rather than the whole model packed.
+        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        scaler: the loop's `GradScaler`. Call `scaler.step` on this wrapper as usual.
+
+    Example:
+        optimizer = AggregatingOptimizer(torch.optim.SGD(model.parameters(), 0.1), model, "topk")
+        loss.backward()
+        optimizer.step()
+    """
+
+    # Makes a GradScaler call `step` even after an overflow, when a rank must still communicate.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module,
+        agg: Aggregation | str,
+        by_layer: bool = False,
+        *,
+        op: str = "avg",
+        target: str | None = None,
+        scaler: Any = None,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"expected an optimizer and then a model, but got {type(optimizer).__name__} first"
+            )
+        self.optimizer, self.agg = optimizer, registry.create(agg)
+        self._model, self._op = unwrap(model), op
+        self._target = (
+            usual_target(self.agg) if target is None else choose("target", target, TARGETS)
+        )
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        ops.require(type(self.agg).__name__, self.agg.ops, op, 1)
+        if self._target == "weights":
+            self._scaled = self._unscaled = self.agg.agg_model(by_layer)
+        elif isinstance(model, nn.parallel.DistributedDataParallel):
+            raise InputError(
+                "DDP aggregates gradients itself: pass the bare model, or use "
+                "aggbench.training.attach"
+            )
+        else:
+            self._scaled = self.agg.agg_grad(by_layer, scaler=self._scaler)
+            self._unscaled = self.agg.agg_grad(by_layer)
+        self._aggregated = False
+        self._start = CommonStart(self._model, self.agg.group)
+
+    def __getattr__(self, name: str) -> Any:
+        """The parameter groups, state, defaults and hooks are the wrapped optimizer's."""
+        if name in ("optimizer", "grad_scale", "found_inf"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return f"AggregatingOptimizer({type(self.agg).__name__}, {self.optimizer!r})"
+
+    def _aggregate(self, denom: float | None, scaled: bool = True) -> None:
+        (self._scaled if scaled else self._unscaled)(self._model, self._op, denom)
+
+    def aggregate(self, denom: float | None = None) -> None:
+        """Aggregate the gradients now, as before clipping or `unscale_`, and not again in `step`.
+
+        Under a strategy for weights it does nothing, so that one loop serves both kinds.
+        """
+        if self._target == "grads":
+            self._aggregate(denom)
+            self._aggregated = True
+
+    def step(self, closure: Callable[[], Any] | None = None, denom: float | None = None) -> Any:
+        """One step of the wrapped optimizer. `denom` is the divisor of `custom_avg`."""
+        under_scaler = hasattr(self, "found_inf")
+        if under_scaler and self._scaler is None:
+            raise InputError("a GradScaler is stepping this optimizer: pass it as scaler= as well")
+        if self._scaler is not None and closure is not None:
+            raise InputError(
+                "a GradScaler cannot be used with a closure: call backward before step"
+            )
+        if self._scaler is not None and not under_scaler:
+            return self._scaler.step(self, denom=denom)
+        self._start.forget()
+        waiting, self._aggregated = self._target == "grads" and not self._aggregated, False
+        if self._target == "weights":
+            ops.require(type(self.agg).__name__, self.agg.ops, self._op, denom)
+        loss = None
+        if closure is not None and self._target == "grads":
+            loss = self._step_with(closure, denom)
+        else:
+            scaled = getattr(self, "grad_scale", None) is not None
+            if waiting:
+                self._aggregate(denom, scaled)
+            if self._scaler is None or not self._overflowed(scaled):
+                loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        if self._target == "weights":
+            self._aggregate(denom)
+        # A scheduler on the wrapped optimizer would take a skipped first step for a wrong order.
+        vars(self.optimizer)["_opt_called"] = True
+        return loss
+
+    def _over_ranks(self, value: Tensor, op: Any) -> Tensor:
+        if not dist.is_initialized():
+            return value
+        sent = value.to(routes.device_for(value.device, self.agg.group), copy=True)
+        dist.all_reduce(sent, op, group=self.agg.group)
+        return sent.to(value.device)
+
+    def _overflowed(self, scaled: bool) -> bool:
+        """Unscale, and replace what the scaler found before the aggregation."""
+        assert self._scaler is not None
+        flags = torch_private.find_overflows(self._scaler, self, scaled)
+        found = torch.tensor(float(any(flags)))
+        if self._target == "grads":
+            found = self._over_ranks(found, dist.ReduceOp.MAX)
+        for flag in flags:
+            flag.copy_(found)
+        return bool(found)
+
+    def _step_with(self, closure: Callable[[], Any], denom: float | None) -> Any:
+        """The optimizer sees the ranks' joint loss, so that their line searches go alike."""
+        losses = []
+
+        def evaluate() -> Any:
+            losses.append(loss := closure())
+            self._aggregate(denom)
+            if loss is None:
+                return None
+            size = dist.get_world_size(self.agg.group) if dist.is_initialized() else 1
+            total = self._over_ranks(torch.as_tensor(loss).detach(), dist.ReduceOp.SUM)
+            return total / ops.divisor(ops.canonical(self._op), denom, size)
+
+        self.optimizer.step(evaluate)
+        return losses[0] if losses else None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._aggregated = False
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's, with this rank's strategy state. Each rank saves its own."""
+        extra = {"aggregation": self.agg.state_dict(), "weights_checksum": self._start.checksum()}
+        return self.optimizer.state_dict() | extra
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The state of a plain optimizer is accepted too.
+
+        If this rank's saved weights were loaded before the wrapper was made, and so gave way to
+        rank 0's, they are put back.
+        """
+        own = dict(state_dict)
+        strategy, checksum = own.pop("aggregation", None), own.pop("weights_checksum", None)
+        self.optimizer.load_state_dict(own)
+        if strategy is not None:
+            self.agg.load_state_dict(strategy)
+        if checksum is not None:
+            self._start.undo_if(checksum)

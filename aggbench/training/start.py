@@ -1,0 +1,62 @@
+"""Starting all ranks from rank 0's weights, without spoiling a run that is being resumed."""
+
+import zlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from aggbench.aggregators import agreement
+from aggbench.comm import routes
+from aggbench.packing.model import Weights
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+def checksum(tensors: list[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(_bytes(tensor).cpu().numpy().data, total)
+    return total
+
+
+class CommonStart:
+    """Gives every rank rank 0's parameters and buffers, and remembers those that it replaced."""
+
+    def __init__(self, model: nn.Module, group: dist.ProcessGroup | None) -> None:
+        self._model = model
+        self._replaced: dict[int, Tensor] = {}
+        if not dist.is_initialized() or dist.get_world_size(group) == 1:
+            return
+        weights = Weights(model, buffers=True)
+        lines = agreement.describe(weights.entries, "AggregatingOptimizer")
+        agreement.Agreement().reach(lines, agreement.digest(lines), [], group)
+        for index, member in enumerate(weights.members):
+            own = _bytes(member).to(routes.device_for(member.device, group))
+            first = own.clone()
+            dist.broadcast(first, group=group, group_src=0)
+            if not torch.equal(own, first):
+                self._replaced[index] = member.detach().cpu().clone()
+                member.data.copy_(first.view(member.dtype).view(member.shape))
+
+    def _members(self) -> list[Tensor]:
+        return Weights(self._model, buffers=True).members
+
+    def checksum(self) -> int:
+        """Of this rank's weights as they are now."""
+        return checksum(self._members())
+
+    def undo_if(self, saved: int) -> None:
+        """Put back what was replaced, if that was this rank's part of a checkpoint."""
+        members = self._members()
+        if self._replaced and saved == checksum(
+            [self._replaced.get(i, m) for i, m in enumerate(members)]
+        ):
+            for index, own in self._replaced.items():
+                members[index].data.copy_(own)
+        self.forget()
+
+    def forget(self) -> None:
+        self._replaced.clear()

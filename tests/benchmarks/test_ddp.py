@@ -1,0 +1,72 @@
+"""A whole DDP step on a model whose step is mostly communication: 25 M weights, one sample."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from aggbench.training import attach
+from tests.benchmarks.race import race, stock_gloo
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def wrapped(group=None):
+    torch.manual_seed(0)
+    return DistributedDataParallel(
+        nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), process_group=group
+    )
+
+
+def attached(spec):
+    attach(model := wrapped(), spec)
+    return model
+
+
+def hooked(state, hook):
+    (model := wrapped()).register_comm_hook(state, hook)
+    return model
+
+
+def torch_powersgd():
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+    return hooked(state, powerSGD_hook.powerSGD_hook)
+
+
+RACES = {
+    "DDP on aggbench; on stock gloo": (wrapped, lambda: wrapped(stock_gloo()), {"times_faster": 2}),
+    "DDP with allreduce attached; stock": (
+        lambda: attached("allreduce"),
+        wrapped,
+        {"times_slower": 1.05},
+    ),
+    "DDP with fp16; PyTorch's hook": (
+        lambda: attached("fp16"),
+        lambda: hooked(None, default_hooks.fp16_compress_hook),
+        {"times_slower": 1},
+    ),
+    "DDP with powersgd:rank=4; PyTorch's hook": (
+        lambda: attached("powersgd:rank=4"),
+        torch_powersgd,
+        {"times_slower": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("work", RACES)
+def test_ddp_step(ranks, versus, work):
+    def run(rank):
+        models = [make() for make in RACES[work][:2]]
+        sample = torch.randn(1, 1024, generator=torch.Generator().manual_seed(rank))
+        steps = [lambda model=model: model(sample).square().sum().backward() for model in models]
+        samples = race(steps, lambda _: [model.zero_grad() for model in models], 30)
+        for model, step in zip(models, steps, strict=True):
+            model.zero_grad()
+            step()
+        # A bias travels whole under every hook.
+        ours, theirs = (model.module[-1].bias.grad for model in models)
+        assert (ours - theirs).norm() < 1e-2 * theirs.norm()
+        return samples
+
+    versus(work, *ranks(2, run)[0], **RACES[work][2])

@@ -1,0 +1,147 @@
+import csv
+import gzip
+import io
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+from aggbench.bench.train import batches
+
+SPIRALS = f"--task {Path(__file__).parents[2]}/examples/own_task.py:spirals"
+
+
+def idx(tensor):
+    return (
+        struct.pack(f">{1 + tensor.dim()}I", 0x800 + tensor.dim(), *tensor.shape)
+        + tensor.numpy().tobytes()
+    )
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Three classes, each with one bright row. The training files are gzipped."""
+    folder, generator = tmp_path / "pictures", torch.Generator().manual_seed(0)
+    folder.mkdir()
+    for split, count in (("train", 300), ("t10k", 50)):
+        labels = torch.randint(3, (count,), generator=generator)
+        images = torch.randint(100, (count, 8, 8), generator=generator)
+        images[torch.arange(count), 3 * labels] = 255
+        for name, data in (
+            ("images-idx3", idx(images.byte())),
+            ("labels-idx1", idx(labels.byte())),
+        ):
+            zipped = split == "train"
+            (folder / f"{split}-{name}-ubyte{'.gz' * zipped}").write_bytes(
+                gzip.compress(data) if zipped else data
+            )
+    return folder
+
+
+def test_strategies_train_from_the_same_start_to_a_target(cli):
+    result = cli(
+        f"train {SPIRALS} --steps 100 --seeds 2 --strategy topk:ratio=0.001 --strategy "
+        "mine.py:Mean --strategy localsgd"
+    )
+    exact, other_seed, sparse, _, mean, _, local, _ = result.cases
+    assert result.document["kind"] == "train"
+    assert {
+        "strategy",
+        "options",
+        "model",
+        "world_size",
+        "backend",
+        "seed",
+        "lr",
+        "data_sha256",
+    } <= set(exact)
+    assert [point["step"] for point in exact["curve"]] == list(range(0, 101, 5))
+    assert exact["curve"][0] == sparse["curve"][0] == local["curve"][0] != other_seed["curve"][0]
+    assert [p["loss"] for p in mean["curve"]] == pytest.approx(
+        [p["loss"] for p in exact["curve"]], rel=1e-3
+    )
+    assert exact["curve"][-1]["accuracy"] > 0.9
+    assert exact["curve"][-1]["wire_bytes"] == pytest.approx(100 * 4 * exact["elements"], rel=0.01)
+    assert local["curve"][-1]["wire_bytes"] == pytest.approx(13 * 4 * exact["elements"], rel=0.02)
+    assert 0 < exact["aggregating_s"] < exact["curve"][-1]["seconds"]
+    assert all(
+        words in result.stdout
+        for words in ("not reached", "±", "within 2%", "reached the target first")
+    )
+    assert max(map(len, result.stdout.splitlines())) <= 100
+
+
+def test_divergence_and_failure_are_recorded_and_the_best_rate_is_shown(cli, pictures):
+    result = cli(
+        f"train --task images --data {pictures} --steps 20 --batch-size 8 --lr 1e5 --lr 0.03 "
+        "--strategy mine.py:Raises --world-size 3",
+        status=1,
+    )
+    assert [case["status"] for case in result.cases] == ["diverged", "ok", "failed", "failed"]
+    assert result.cases[1]["curve"][-1]["accuracy"] > 0.9
+    assert "Diverged: allreduce (lr 100000" in result.stdout
+    assert (
+        next(line for line in result.stdout.splitlines() if line.startswith("allreduce")).split()[1]
+        == "0.03"
+    )
+
+
+def test_the_text_task_with_a_target_of_ones_own(cli):
+    result = cli("train --data mine.py --steps 3", status=2)
+    assert "at least 4,096" in result.stderr
+    Path("story.txt").write_text("All work and no play. " * 300)
+    result = cli(
+        "train --data story.txt --steps 6 --batch-size 2 --skew --strategy gossip --no-baseline "
+        "--target-loss 5 --format csv"
+    )
+    (row,) = csv.DictReader(io.StringIO(result.stdout))
+    first = next(point for point in result.cases[0]["curve"] if point["loss"] <= 5)
+    assert 0 < first["step"] == float(row["step_to_target"])
+    assert float(row["seconds_to_target"]) == first["seconds"]
+
+
+@pytest.mark.parametrize("skew", [False, True])
+def test_shards_split_the_data_and_skew_splits_the_labels(skew):
+    data = [(torch.zeros(1), index % 3) for index in range(30)]
+    shards = [next(batches.stream(data, 10, rank, 3, 0, skew)) for rank in range(3)]
+    assert torch.cat(shards).sort().values.tolist() == list(range(30))
+    assert all(len((shard % 3).unique()) == 1 for shard in shards) == skew
+
+
+DAMAGE = {
+    "missing": (lambda path: path.unlink(), "has no file like train-images-idx3-ubyte"),
+    "cut": (lambda path: path.write_bytes(path.read_bytes()[:500]), "is damaged"),
+    "short": (
+        lambda path: path.write_bytes(gzip.decompress(path.read_bytes())[:-1]),
+        "bytes that its header gives",
+    ),
+    "a web page": (lambda path: path.write_text("<html>" * 9), "its header is wrong"),
+    "too few": (lambda path: path.write_bytes(idx(torch.ones(2, 8, 8).byte())), "2 images and"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkeypatch, damage):
+    monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
+    spoil, message = DAMAGE[damage]
+    spoil(pictures / "train-images-idx3-ubyte.gz")
+    assert message in cli(f"train --task images --data {pictures}", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--task images", "needs --data"),
+        ("--task imgaes", "Did you mean 'images'"),
+        ("--data lost.txt", "cannot read lost.txt"),
+        ("--task mine.py:bare", "return an aggbench.Task"),
+        ("--task mine.py", "say which function"),
+        ("--lr 0", "not a number above 0"),
+        ("--target-loss nan", "finite"),
+        ("--strategy topk:ratio=2", "ratio must be"),
+    ],
+)
+def test_bad_options(cli, monkeypatch, options, message):
+    monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
+    assert message in cli(f"train {options}", status=2).stderr

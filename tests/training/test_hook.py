@@ -1,0 +1,137 @@
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from aggbench import Aggregation
+from aggbench.comm import meter
+from aggbench.training import attach
+from tests.aggregators.test_base import Mean
+from tests.training.loops import Loop, loss_of, network
+
+both_paths = pytest.mark.parametrize(
+    "spec", ["allreduce", Mean], ids=["own buckets", "fixed buckets"]
+)
+
+
+@pytest.mark.parametrize("backend", ["shm", "stock"])
+@pytest.mark.parametrize("views", [False, True])
+def test_the_hook_equals_the_explicit_call_through_ddp_s_rebuilding(ranks, backend, views):
+    def work(rank):
+        for spec in ("topk:ratio=0.1", "powersgd", "sign", "qsgd"):
+            hooked = Loop("hook", spec, gradient_as_bucket_view=views).run(range(4))
+            assert torch.equal(hooked, Loop("explicit", spec).run(range(4))), spec
+
+    ranks(3, work, backend=backend)
+
+
+@both_paths
+def test_no_sync(ranks, spec):
+    def work(rank):
+        loop, reference = Loop("hook", spec), network()
+        with meter.recording() as counted, loop.forward.no_sync():
+            loss_of(loop.forward, 0).backward()
+        assert not counted.operations
+        loss_of(loop.forward, 1).backward()
+        sum(loss_of(reference, step, range(2)) for step in range(2)).backward()
+        assert_close(
+            [p.grad for p in loop.model.parameters()], [p.grad for p in reference.parameters()]
+        )
+
+    ranks(2, work)
+
+
+class Assorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch, self.unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+        self.frozen = nn.Parameter(torch.ones(2), requires_grad=False)
+        self.transposed = nn.Parameter(torch.ones(3, 2).T)
+        self.double_ = nn.Parameter(torch.ones(2, dtype=torch.float64))
+        self.complex_ = nn.Parameter(torch.ones(2, dtype=torch.complex64))
+        self.table = nn.Embedding(4, 1, sparse=True)
+
+    def forward(self, rank):
+        total = (
+            rank * (self.transposed * torch.arange(6).view(2, 3)).sum() + rank * self.double_.sum()
+        )
+        total = total + rank * self.complex_.imag.sum() + 3 * self.table(torch.tensor(rank)).sum()
+        return total + (0 if rank else 6 * self.branch.sum())
+
+
+@both_paths
+def test_unused_frozen_strided_complex_and_sparse_parameters(ranks, spec):
+    def work(rank):
+        model = Assorted()
+        ddp = DistributedDataParallel(model, find_unused_parameters=True)
+        attach(ddp, spec)
+        for _ in range(3):
+            model.zero_grad()
+            ddp(rank).backward()
+            assert (model.unused.grad, model.frozen.grad) == (None, None)
+            assert model.branch.grad.tolist() == [2, 2]
+            assert model.transposed.grad.tolist() == [[0, 1, 2], [3, 4, 5]]
+            assert (model.double_.grad.tolist(), model.complex_.grad.tolist()) == ([1, 1], [1j, 1j])
+            assert model.table.weight.grad.to_dense().flatten().tolist() == [1, 1, 1, 0]
+
+    ranks(3, work)
+
+
+def test_aggregation_overlaps_with_the_backward_pass(ranks):
+    def work(rank):
+        started, seen = threading.Event(), []
+
+        class Signalling(Mean):
+            def _agg(self, data, op, denom=None):
+                started.set()
+                return super()._agg(data, op)
+
+        loop = Loop("hook", Signalling)
+        loop.run(range(2))
+        started.clear()
+        loop.model[0].weight.register_hook(lambda grad: seen.append(started.wait(10)))
+        loop.step(2)
+        return seen
+
+    assert ranks(2, work) == [[True], [True]]
+
+
+def test_ddp_on_a_subgroup(ranks):
+    def work(rank):
+        ends = dist.new_group([0, 2])
+        if rank != 1:
+            loop, reference = Loop("hook", Mean, process_group=ends), network()
+            loss_of(loop.forward, 0).backward()
+            loss_of(reference, 0, [0, 2]).backward()
+            assert_close(loop.model[0].weight.grad, reference[0].weight.grad)
+            dist.destroy_process_group(loop.strategy.group)
+            dist.destroy_process_group(ends)
+
+    ranks(3, work)
+
+
+def test_a_strategy_s_error_reaches_the_backward_call(ranks):
+    class Broken(Aggregation):
+        def _agg(self, data, op, denom=None):
+            raise KeyError("my mistake")
+
+    def work(rank):
+        with pytest.raises(RuntimeError, match="my mistake"):
+            Loop("hook", Broken).step(0)
+
+    ranks(2, work)
+
+
+def test_what_makes_no_sense_is_refused_with_the_alternative(ranks):
+    def work(rank):
+        ddp = DistributedDataParallel(network())
+        refused = [(ddp, spec) for spec in ("gossip", "localsgd", "choco", Aggregation)]
+        for model, spec in [*refused, (network(), "topk")]:
+            with pytest.raises(ValueError, match="AggregatingOptimizer"):
+                attach(model, spec)
+
+    ranks(2, work)

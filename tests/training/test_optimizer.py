@@ -1,0 +1,170 @@
+import math
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import aggbench
+from aggbench.comm import meter
+from aggbench.training import AggregatingOptimizer
+from tests.training.loops import Loop, flat, loss_of, network, one_process, sgd
+
+
+def test_all_ranks_start_from_rank_0(everywhere):
+    def work(rank):
+        model = network(seed=rank).append(nn.BatchNorm1d(2))
+        model[-1].num_batches_tracked += rank + 5
+        AggregatingOptimizer(sgd(model), model, "gossip")
+        assert torch.equal(flat(model[:-1]), flat(network(seed=0)))
+        assert model[-1].num_batches_tracked == 5
+
+    everywhere(work)
+
+
+def test_different_models_raise_on_every_rank(ranks):
+    def work(rank):
+        model = nn.Linear(2, 2 + rank)
+        with pytest.raises(ValueError, match="rank 1 has 'weight'"):
+            AggregatingOptimizer(sgd(model), model, "allreduce")
+
+    ranks(2, work)
+
+
+@pytest.mark.parametrize("spec", ["localsgd:period=1", "gossip"])
+def test_weights_are_aggregated_after_the_step(ranks, spec):
+    def work(rank):
+        assert_close(Loop("optimizer", spec).run(range(3)), one_process(range(3), range(3)))
+
+    ranks(3, work)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_accumulation_a_scheduler_and_denom(ranks, scaled):
+    def train(model, optimizer, scaler, joined):
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        for step in range(3):
+            optimizer.zero_grad()
+            for part in range(2):
+                scaler.scale(
+                    loss_of(model, 2 * step + part, joined) / (2 if joined else 1)
+                ).backward()
+            if not joined:
+                optimizer.aggregate(denom=4)
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+        return flat(model)
+
+    def work(rank):
+        model, reference = network(), network()
+        scaler, none = (torch.amp.GradScaler("cpu", enabled=on) for on in (scaled, False))
+        optimizer = AggregatingOptimizer(
+            sgd(model), model, "allreduce", True, op="custom_avg", scaler=scaler
+        )
+        with warnings.catch_warnings(action="error"):
+            assert_close(
+                train(model, optimizer, scaler, None),
+                train(reference, sgd(reference), none, [0, 1]),
+            )
+        assert optimizer.optimizer.param_groups[0]["lr"] == 0.05 / 8
+
+    ranks(2, work)
+
+
+def test_a_rank_that_skips_under_a_weight_strategy_still_communicates(ranks):
+    def work(rank):
+        loop = Loop("optimizer", "gossip", scaler=torch.amp.GradScaler("cpu", 8))
+        loop.step(0, math.inf if rank else 1)
+        assert_close(flat(loop.model), (one_process([0], [0]) + flat(network())) / 2)
+        return loop.scaler.get_scale()
+
+    assert ranks(2, work) == [8, 4]
+
+
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_all_ranks_skip_even_if_the_strategy_hides_an_overflow(ranks, unscale_first):
+    class First(aggbench.Aggregation):
+        def _agg(self, data, op, denom=None):
+            return data
+
+    def work(rank):
+        model, scaler = network(), torch.amp.GradScaler("cpu", 8)
+        optimizer = AggregatingOptimizer(sgd(model), model, First, scaler=scaler)
+        scaler.scale(loss_of(model, 0) * (math.inf if rank else 1)).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        optimizer.step()
+        scaler.update()
+        return torch.equal(flat(model), flat(network())), scaler.get_scale()
+
+    assert ranks(2, work) == [(True, 4)] * 2
+
+
+def test_a_line_search_goes_alike_on_all_ranks(ranks):
+    def minimize(wrap, joined):
+        model = network().to(memory_format=torch.contiguous_format)
+        optimizer = wrap(
+            torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe"), model
+        )
+
+        def closure():
+            optimizer.zero_grad()
+            loss = loss_of(model, 0, joined)
+            loss.backward()
+            return loss
+
+        return optimizer.step(closure).item(), flat(model)
+
+    def work(rank):
+        loss, ours = minimize(lambda *both: AggregatingOptimizer(*both, "allreduce"), None)
+        assert loss == pytest.approx(loss_of(network(), 0).item())
+        assert_close(ours, minimize(lambda optimizer, _: optimizer, range(3))[1], atol=1e-3, rtol=0)
+
+    ranks(3, work)
+
+
+def test_step_does_not_aggregate_again(ranks):
+    def work(rank):
+        loop = Loop("optimizer", "allreduce")
+        loss_of(loop.model, 0).backward()
+        loop.optimizer.aggregate()
+        calls = []
+        for _ in range(2):
+            with meter.recording() as counted:
+                loop.optimizer.step()
+            calls.append(counted.operations.total())
+        return calls
+
+    assert ranks(2, work) == [[0, 2]] * 2
+
+
+def test_it_stands_in_for_the_optimizer_with_no_process_group():
+    model = network()
+    plain = sgd(model)
+    optimizer = AggregatingOptimizer(plain, model, "allreduce")
+    optimizer.load_state_dict(sgd(model).state_dict())
+    steps = []
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    loss_of(model, 0, [0]).backward()
+    optimizer.step()
+    assert_close(flat(model), one_process([0], [0]))
+    assert optimizer.param_groups is plain.param_groups
+    assert (steps, dist.is_initialized()) == ([1], False)
+
+
+def test_bad_uses():
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    with pytest.raises(ValueError, match="aggregates only grads"):
+        AggregatingOptimizer(sgd(model), model, "topk", target="weights")
+    with pytest.raises(ValueError, match="cannot do the op 'max'"):
+        AggregatingOptimizer(sgd(model), model, "topk", op="max")
+    with pytest.raises(TypeError, match="an optimizer and then a model"):
+        AggregatingOptimizer(model, sgd(model), "topk")
+    scaler.scale(loss_of(model, 0, [0])).backward()
+    with pytest.raises(ValueError, match="pass it as scaler="):
+        scaler.step(AggregatingOptimizer(sgd(model), model, "topk"))
