@@ -18,7 +18,7 @@ from aggbench.aggregators.plan import Plan
 from aggbench.aggregators.state import Bucket, Memory
 from aggbench.comm import joining, routes
 from aggbench.errors import InputError, number_in
-from aggbench.packing.flat import cuda_device
+from aggbench.packing.flat import cuda_device, densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout
 from aggbench.packing.model import Gradients, Weights, unwrap
@@ -58,6 +58,7 @@ class Aggregation:
         target: `"grads"` or `"weights"`, if it suits only one.
         neighbors_only: it never waits for all ranks, so the base class does not either.
         period: calls per exchange. The first call exchanges, and those between return at once.
+        warmup: calls before it works as it will from then on, which measurements let pass.
         claims: what `aggbench check` verifies, out of `exact`, `unbiased`, `tracks_mean`,
             `agrees` and `consensus`.
 
@@ -76,6 +77,7 @@ class Aggregation:
     target: str | None = None
     neighbors_only: bool = False
     period: int = 1
+    warmup: int = 0
     claims: Collection[str] = frozenset()
 
     use_cuda: bool = False
@@ -83,8 +85,6 @@ class Aggregation:
 
     # Whether buffers get packs of their own, for strategies that should only touch parameters.
     _buffers_apart = False
-    # The calls that pass before the strategy works as it will from then on.
-    _warm_up_calls = 0
 
     __options = _Options()
     __memories: dict[str, Memory]
@@ -167,13 +167,23 @@ class Aggregation:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state. Each rank saves and loads its own."""
-        return {"version": _STATE_VERSION} | {t: m.save() for t, m in self.__memories.items()}
+        memories = {target: memory.save() for target, memory in self.__memories.items()}
+        return {"version": _STATE_VERSION, "kind": self.__kind()} | memories
+
+    def __kind(self) -> str:
+        """The nearest built-in class, which users are free to subclass and rename."""
+        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("aggbench."))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on a saved state. The next call checks it against the model and the layout."""
         try:
             if (version := state_dict["version"]) > _STATE_VERSION:
                 raise InputError(f"this state has the newer format {version}: upgrade aggbench")
+            if (kind := state_dict["kind"]) != self.__kind():
+                raise InputError(
+                    f"this is the state of a {kind}, not of a {self.__kind()}: load it into the "
+                    "strategy that saved it"
+                )
             self.__memories = {target: Memory.load(state_dict[target]) for target in TARGETS}
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
@@ -192,7 +202,7 @@ class Aggregation:
                 f"{type(self).__name__}._agg returned {got} for data of shape {list(shape)}: "
                 "return the aggregate, shaped like data"
             )
-        return result.to_dense() if result.is_sparse else result
+        return densified(result)
 
     def _check_world_size(self, world_size: int) -> None:
         """Raise if the strategy cannot run on so many ranks, before any of them is started."""
@@ -328,3 +338,9 @@ def usual_target(strategy: Any) -> str:
         strategy.target
         or ("weights" if strategy.neighbors_only or strategy.period > 1 else "grads")
     )
+
+
+def warm_up_periods(strategy: Aggregation) -> int:
+    """A subclass may have a `warmup` of its own that is no count."""
+    calls = strategy.warmup if isinstance(strategy.warmup, int) else 0
+    return -(-calls // strategy.period)

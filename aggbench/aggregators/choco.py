@@ -65,7 +65,7 @@ class ChocoAggregation(NeighborAggregation):
     ops = ("avg",)
     target = "weights"
     _buffers_apart = True
-    _warm_up_calls = 1
+    warmup = 1
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from aggbench.aggregators import ops
 from aggbench.aggregators.direct import DirectAggregation
 from aggbench.aggregators.state import Bucket
 from aggbench.codecs import wire
-from aggbench.codecs.base import Codec, CodecState, Message
+from aggbench.codecs.base import Codec, CodecState, FusedCodec, Message
 from aggbench.comm import routes
 from aggbench.errors import InputError, flag
 from aggbench.kernels import dense
@@ -73,7 +73,10 @@ class CompressedAggregation(DirectAggregation):
             self.claims = codec.claims or self._default_claims()
 
     def _default_claims(self) -> set[str]:
-        return {"agrees", "tracks_mean"} if self.error_feedback else {"agrees"}
+        if self.error_feedback:
+            return {"agrees", "tracks_mean"}
+        # Whether an unknown codec still reaches the mean is for `aggbench check` to find out.
+        return {"agrees"} if isinstance(self.codec, FusedCodec) else set()
 
     def _reduce(self, layers: Layers, op: str, denom: Any) -> Tensor | None:
         alpha = 1 / ops.divisor(op, denom, dist.get_world_size(self.group))

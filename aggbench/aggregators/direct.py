@@ -68,6 +68,11 @@ class DirectAggregation(Aggregation):
     def _kept(self, key: str, layers: Layers) -> Tensor:
         """A flat tensor of the bucket's state, in float32 or wider, that starts as zeros."""
         pack, state = layers.pack, self.bucket.state
+        if pack.shape.numel() != self.bucket._pack.shape.numel():
+            raise InputError(
+                f"{type(self).__name__} keeps state for the whole bucket: give its _agg all of "
+                "data, not a part"
+            )
         dtype = torch.promote_types(pack.dtype, torch.float32)
         if key not in state:
             with torch.inference_mode(False):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aggbench.aggregators import registry
 from aggbench.aggregators.allreduce import all_reduce
+from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.compressed import wide_output
 from aggbench.aggregators.direct import DirectAggregation
 from aggbench.errors import InputError, whole_number
@@ -57,7 +58,7 @@ class LocalSGDAggregation(DirectAggregation):
         self.claims = {"exact", "agrees", "consensus"}
         if self._is_anchored():
             self.ops, self.claims, self._buffers_apart = ("avg",), {"agrees"}, True
-            self._warm_up_calls = 1 + self.period * getattr(self.inner, "_warm_up_calls", 0)
+            self.warmup = 1 + self.period * (warm_up_periods(self.inner) if self.inner else 0)
 
     def _is_anchored(self) -> bool:
         return self.inner is not None

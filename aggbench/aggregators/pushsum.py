@@ -61,4 +61,6 @@ class PushSumAggregation(NeighborAggregation):
             w = step.matrix @ w
         dense.weighted_sum(layers.tensors(), [x], [1 / w[dist.get_rank(self.group)]])
         torch._foreach_sub_(dense.parts(x, layers.tensors()), layers.tensors())
+        if not dense.is_finite(x):
+            x.nan_to_num_(0, 0, 0)  # Or weights that are put right would be spoilt again.
         self._begin(w.tolist())

@@ -34,6 +34,7 @@ BUILT_IN = {
     "diloco": "diloco:DiLoCoAggregation",
 }
 ALIASES = {"sparsified": "topk", "decentralized": "gossip"}
+CLAIMS = ("exact", "unbiased", "tracks_mean", "agrees", "consensus")
 
 # Arguments that describe where a strategy runs, rather than what it does.
 _CONTEXT = ("model", "world_size", "group", "use_cuda")
@@ -204,7 +205,18 @@ def _from_place(place: str, given: dict[str, Any]) -> Recipe:
     return Recipe(*_find(place), given)
 
 
+def claims_of(strategy: Any) -> set[str]:
+    declared = strategy.claims or ()
+    found = set(declared) if isinstance(declared, set | frozenset | list | tuple) else {declared}
+    if unknown := found.difference(CLAIMS):
+        raise InputError(
+            f"unknown claim {unknown.pop()!r}: claims is a set out of {', '.join(CLAIMS)}"
+        )
+    return found
+
+
 def _check_declarations(strategy: Aggregation) -> None:
+    claims_of(strategy)
     name = type(strategy).__name__
     whole_number(f"{name}.period", strategy.period, 1)
     if strategy.target not in (None, *TARGETS):

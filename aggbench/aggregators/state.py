@@ -14,9 +14,17 @@ from aggbench.packing.layout import Pack
 Leaves = dict[tuple[Any, ...], Any]
 
 
+# Buckets that have been repacked keep their own state in case they return, up to this many.
+_MOST_DORMANT = 64
+
+
+class _Section(dict[Any, Any]):
+    """A dict that is made on demand, so an empty one is no state."""
+
+
 def _leaves(tree: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
     for key, value in tree.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and (value or type(value) is not dict):
             yield from _leaves(value, (*path, key))
         else:
             yield (*path, key), value
@@ -87,14 +95,14 @@ class Bucket:
 
     def _notes(self, name: str) -> dict[str, Any]:
         """State of any shape that belongs to one parameter."""
-        notes: dict[str, Any] = self._all_notes.setdefault(name, {})
-        return notes.setdefault(self._scope, {}) if self._scope else notes
+        notes: dict[str, Any] = self._all_notes.setdefault(name, _Section())
+        return notes.setdefault(self._scope, _Section()) if self._scope else notes
 
     def _within(self, name: str) -> "Bucket":
         """The bucket as a strategy inside this one sees it."""
         scope = f"{self._scope}/{name}"
         return Bucket(
-            self._pack, self.state.setdefault(name, {}), self._clock, self._all_notes, scope
+            self._pack, self.state.setdefault(name, _Section()), self._clock, self._all_notes, scope
         )
 
 
@@ -109,24 +117,28 @@ class Memory:
         self.notes: dict[str, dict[str, Any]] = {}
         self._buckets: dict[str, Bucket] = {}
         self._parked: dict[str, Leaves] = {}
-        self._loaded: dict[tuple[str, ...], Leaves] = {}
+        self._dormant: dict[tuple[str, ...], Leaves] = {}
         self._layout = ""
         self._unchecked = False
 
     def holds_state(self) -> bool:
         trees = [self.notes, *(bucket.state for bucket in self._live())]
         any_leaf = any(True for tree in trees for _ in _leaves(tree))
-        return any_leaf or self.clock.was_read or bool(self._parked or self._loaded)
+        return any_leaf or self.clock.was_read or bool(self._parked or self._dormant)
 
     def begin(self, layout: str, shapes: Mapping[str, torch.Size]) -> None:
         """Before a call: check that what was loaded fits the model and the layout."""
         if self._unchecked:
-            if self._loaded and layout != self._layout:
+            if self._dormant and layout != self._layout:
                 raise InputError(
                     f"the loaded state belongs to the buckets of the layout {self._layout}, and "
                     f"this call is {layout}: use the layout that it was saved with"
                 )
-            for name in [*self._parked, *self.notes, *(n for names in self._loaded for n in names)]:
+            for name in [
+                *self._parked,
+                *self.notes,
+                *(n for names in self._dormant for n in names),
+            ]:
                 saved = {tensor.shape for tensor in self._parked.get(name, {}).values()}
                 if name not in shapes or saved - {shapes[name]}:
                     raise InputError(
@@ -140,18 +152,27 @@ class Memory:
         bucket = self._buckets.get(pack.names[0])
         if bucket is not None and bucket._pack is pack:
             return bucket
-        own = self._loaded.pop(pack.names, {})
         for old in {id(b): b for name in pack.names if (b := self._buckets.get(name))}.values():
-            by_parameter, rest = self._divide(old)
-            own = rest if (old.names, old.shapes) == (pack.names, pack.shapes) else own
-            for name in old.names:
-                del self._buckets[name]
-            self._parked.update(by_parameter)
-        for names in [names for names in self._loaded if not set(names).isdisjoint(pack.names)]:
-            del self._loaded[names]
+            self._dissolve(old, dict(zip(pack.names, pack.shapes, strict=True)))
+        own = self._dormant.pop(pack.names, {})
         bucket = Bucket(pack, _tree(own | self._join(pack)), self.clock, self.notes)
         self._buckets.update(dict.fromkeys(pack.names, bucket))
         return bucket
+
+    def _dissolve(self, bucket: Bucket, shapes: dict[str, torch.Size]) -> None:
+        """Park its state. A name that has a new shape is a new parameter, and starts afresh."""
+        by_parameter, rest = self._divide(bucket)
+        for name, shape in zip(bucket.names, bucket.shapes, strict=True):
+            del self._buckets[name]
+            if shapes.get(name, shape) != shape:
+                by_parameter.pop(name, None)
+                self.notes.pop(name, None)
+                rest = {}
+        self._parked.update(by_parameter)
+        if rest:
+            if len(self._dormant) >= _MOST_DORMANT:
+                del self._dormant[next(iter(self._dormant))]
+            self._dormant[bucket.names] = rest
 
     def _live(self) -> list[Bucket]:
         return [bucket for name, bucket in self._buckets.items() if name == bucket.names[0]]
@@ -174,7 +195,9 @@ class Memory:
         offset = 0
         for name, shape in zip(pack.names, pack.shapes, strict=True):
             for path, part in self._parked.pop(name, {}).items():
-                if part.shape == shape:
+                if part.shape != shape:
+                    self.notes.pop(name, None)
+                else:
                     if path not in joined:
                         joined[path] = torch.zeros(pack.shape, dtype=part.dtype, device=pack.device)
                     joined[path].view(-1)[offset : offset + part.numel()] = part.reshape(-1)
@@ -183,7 +206,7 @@ class Memory:
 
     def save(self) -> dict[str, Any]:
         parameters = {name: _saved(_tree(leaves), name) for name, leaves in self._parked.items()}
-        own = dict(self._loaded)
+        own = dict(self._dormant)
         for bucket in self._live():
             by_parameter, own[bucket.names] = self._divide(bucket)
             parameters.update({name: _tree(leaves) for name, leaves in by_parameter.items()})
@@ -206,6 +229,6 @@ class Memory:
         memory.calls, memory.clock.steps = int(saved["calls"]), int(saved["steps"])
         memory.notes, memory._layout = dict(saved["notes"]), saved["layout"]
         memory._parked = {name: dict(_leaves(t)) for name, t in saved["parameters"].items()}
-        memory._loaded = {tuple(b["names"]): dict(_leaves(b["state"])) for b in saved["buckets"]}
+        memory._dormant = {tuple(b["names"]): dict(_leaves(b["state"])) for b in saved["buckets"]}
         memory._unchecked = True
         return memory

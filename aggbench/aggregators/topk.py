@@ -44,7 +44,7 @@ class SparsifiedAggregation(CompressedAggregation):
         super().__init__(TopK(ratio, warmup), error_feedback, use_cuda, group=group)
         if self.momentum and not self.error_feedback:
             raise InputError("momentum builds on the residual: leave error_feedback on")
-        self._warm_up_calls = warmup
+        self.warmup = warmup
 
     def _default_claims(self) -> set[str]:
         return {"agrees"} if self.momentum else super()._default_claims()

@@ -31,11 +31,13 @@ def verdict(rows: list[Row], label: Callable[[Row], str]) -> str | None:
     if len(ranked) < 2:
         return None
     best = ranked[0]
-    baselines = [row for row in ranked[1:] if row.is_baseline and not best.is_baseline]
-    rival = baselines[0] if baselines else ranked[1]
+    rival = best.baseline if best.baseline and not best.is_baseline else ranked[1]
     if best.clearly_beats(rival):
         ratio = times(rival["median_s"] / best["median_s"])
-        sentence = f"{label(best)} won, {ratio} faster than {label(rival)}{_with_error(best)}."
+        pace = f" per step, exchanging on one in {best['period']}" * (best["period"] > 1)
+        sentence = (
+            f"{label(best)} won, {ratio} faster than {label(rival)}{pace}{_with_error(best)}."
+        )
     else:
         sentence = f"{label(best)} and {label(rival)} were about as fast."
     counted = [

@@ -73,7 +73,7 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
     varying = conditions.varying(rows, PHRASES)
     label, around = partial(_label, varying), [key for key in varying if key != "layout"]
     heading = describe(rows[0], [key for key in PHRASES if key not in varying])
-    if "model" not in varying and not rows[0]["size_bytes"]:
+    if len({row["elements"] for row in rows}) == 1 and not rows[0]["size_bytes"]:
         heading += f"; {rows[0]['elements']:,} elements in {rows[0]['tensors']:,} tensors"
     found: list[Table | str] = [heading]
 
@@ -87,6 +87,7 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
     for group in grouped(swept, ["spec", "layout", *others]):
         title = ", ".join(filter(None, [label(group[0]), describe(group[0], others)]))
         found.append(_table(title, group, lambda row: str(row["model"]), sweep=True))
+        found += _consensus(group, lambda row: f"{label(row)} on {row['model']}")
 
     found += [_LEGEND] if any(row.ok for row in rows) else []
     for row in rows:

@@ -95,8 +95,17 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
     strategy, step = subject.strategy(case)
     subject.warm_up(case, strategy, step)
     subject.load(case.target, 0)
+    before = judge.disagreement() if case.target == "weights" else None
     step()
+    sizes = [
+        value.numel()
+        for value in subject.values(case.target)
+        if value is not None and value.numel()
+    ]
     result = {
+        "tensors": len(sizes),
+        "elements": sum(sizes),
+        "starting_disagreement": before,
         "relative_error": judge.error(subject.values(case.target), 1, 1),
         "disagreement": judge.disagreement(),
     }
@@ -141,7 +150,7 @@ def consensus(subject: Subject, case: Case, judge: Judge) -> dict[str, Any] | No
             break
         calls.append(calls[-1] + more)
         curve.append(latest)
-    per_call = case.identity()["options"].get("rounds", 1)
+    per_call = case.identity()["options"].get("rounds", 1) if case.recipe.is_built_in else 1
     return {
         "rounds": [count * per_call for count in calls],
         "disagreement": curve,

@@ -83,7 +83,8 @@ class Case:
 
 def _require_memory(workload: Workload, dtype: str, world_size: int) -> None:
     itemsize = max(4, getattr(torch, dtype).itemsize)
-    needed = world_size * (workload.elements * (_COPIES * itemsize + 8) + _PROCESS_BYTES)
+    trained = workload.elements * (_COPIES * itemsize + 8)
+    needed = world_size * (trained + 2 * workload.frozen * itemsize + _PROCESS_BYTES)
     available = min(psutil.virtual_memory().available, machine.memory_limit_bytes())
     if needed > available:
         raise InputError(

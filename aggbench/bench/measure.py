@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from aggbench.aggregators.registry import claims_of
 from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
-from aggbench.comm import torch_private
 from aggbench.comm.rank import report
 from aggbench.kernels import dispatch
 
-# Kept from case to case: the workload last built, and the group for exact results.
+# The workload last built, kept from case to case.
 _subjects: dict[object, Subject] = {}
-_gloo: list[dist.ProcessGroup] = []
 
 
 @dataclass(frozen=True)
@@ -32,13 +30,11 @@ class Measurement:
 
 def prepare(rank: int, case: Case) -> None:
     """Build the workload, unless the last case had the same."""
-    if not _gloo:
-        _gloo.append(dist.new_group(backend="gloo"))
     key = case.workload, case.dtype, case.device, case.settings.seed
     if key not in _subjects:
         _subjects.clear()
         gc.collect()
-        _subjects[key] = Subject(case, _gloo[0])
+        _subjects[key] = Subject(case, choices.reference_group())
 
 
 def _peak_memory(subject: Subject, case: Case) -> int:
@@ -47,10 +43,11 @@ def _peak_memory(subject: Subject, case: Case) -> int:
 
     def work() -> None:
         strategy, step = subject.strategy(case)
-        for _ in range(2 * strategy.period):
+        for _ in range(strategy.period + 1):
             for parameter, grad in zip(subject.parameters, grads, strict=True):
                 parameter.grad = grad
             step()
+            report()
 
     return memory.peak_bytes(work)
 
@@ -58,7 +55,7 @@ def _peak_memory(subject: Subject, case: Case) -> int:
 def measure(rank: int, case: Case) -> Measurement:
     """Errors, time and memory, each with a new strategy."""
     (subject,) = _subjects.values()
-    judge, groups = accuracy.Judge(subject, case, _gloo[0]), torch_private.all_groups()
+    judge = accuracy.Judge(subject, case, choices.reference_group())
     torch.manual_seed(case.settings.seed * 65_537 + rank)
     with dispatch.using(case.settings.kernels):
         strategy, _ = subject.strategy(case)
@@ -70,5 +67,5 @@ def measure(rank: int, case: Case) -> Measurement:
         peak = _peak_memory(subject, case)
     subject.model.zero_grad()
     gc.collect()
-    counted = choices.all_counted(strategy, groups)
-    return Measurement(timed, peak, counted, "exact" in strategy.claims, shared)
+    exact = "exact" in claims_of(strategy)
+    return Measurement(timed, peak, choices.all_counted(), exact, shared)

@@ -1,8 +1,10 @@
 """The processes that cases run on: reused from case to case, and restarted after a failure."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from aggbench.bench.choices import all_counted
 from aggbench.bench.compiling import compile_kernels
 from aggbench.comm import joining
 from aggbench.comm.pool import Pool, RankError, cores
@@ -59,13 +61,19 @@ class Ranks:
                 self._unbuildable[key] = error
                 raise
             patience_s = case.settings.timeout_s + _MARGIN_S
-            return judge(pool.run(work, case, patience_s=patience_s, on_progress=on_progress))
+            results = pool.run(work, case, patience_s=patience_s, on_progress=on_progress)
+            if case.backend != "nccl" and not all(pool.run(all_counted)):
+                self.close()  # The strategy's own groups would make the next case's bytes unknown.
+            return judge(results)
         except RankError as error:
             return {"status": "failed", "error": error.summary, "traceback": error.args[1]}
 
     def entry(self, case: Any) -> dict[str, Any]:
         """The keys that every case of a result file has."""
         identity: dict[str, Any] = case.identity()
+        if (case.world_size, case.backend) not in self._backends:
+            with suppress(RankError):  # Only a group can tell what `auto` stands for.
+                self._pool_for(case)
         return identity | {
             "backend": self._backends.get((case.world_size, case.backend), case.backend),
             "spec": str(case.recipe),

@@ -23,7 +23,11 @@ def run(cases: list[Case]) -> Generator[dict[str, Any], None, None]:
             if case.skip is None:
                 built, judge = (case.workload, case.dtype, case.device), partial(_judged, case)
                 outcome = ranks.attempt(case, built, measure.prepare, measure.measure, judge)
-            about = {key: value for key, value in asdict(case.workload).items() if key != "name"}
+            about = {
+                key: value
+                for key, value in asdict(case.workload).items()
+                if key not in ("name", "frozen")
+            }
             about["seed"] = case.settings.seed
             yield ranks.entry(case) | about | dict.fromkeys(MEASURED_KEYS) | outcome
 
@@ -32,6 +36,8 @@ def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
     counted = all(rank.counted for rank in ranks)
     outcome = timing.summarize([rank.timing for rank in ranks], counted) | ranks[0].shared
     outcome["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
+    # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.
+    apart = (outcome["disagreement"] or 0) > (outcome.pop("starting_disagreement") or math.inf) / 2
     spoilt = [
         key for key, value in outcome.items() if isinstance(value, float) and math.isnan(value)
     ]
@@ -40,7 +46,7 @@ def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
     error = None
     if spoilt:
         error = "its result is not finite, though its input is"
-    elif ranks[0].claims_exact and worst > _rounding(case):
+    elif ranks[0].claims_exact and (worst > _rounding(case) or apart):
         error = f"it claims to be exact, but its relative error is {worst:.2g}: run aggbench check"
     return outcome | dict.fromkeys(spoilt) | {"status": "failed" if error else "ok", "error": error}
 

@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators.base import Aggregation
+from aggbench.aggregators.base import Aggregation, warm_up_periods
 from aggbench.bench import choices
 from aggbench.bench.cases import Case
 from aggbench.bench.workloads import Loss
 from aggbench.comm.rank import report
 from aggbench.errors import InputError
+from aggbench.packing.flat import densified
 
 BATCHES = 3
 LEARNING_RATE = 0.01
@@ -55,7 +56,7 @@ class Subject:
                 raise InputError(f"the loss of {name} must return one number that has a gradient")
             value.backward()
             grads = [p.grad for p in self.parameters]
-        placed = [None if grad is None else self._placed(grad.to_dense()) for grad in grads]
+        placed = [None if grad is None else self._placed(densified(grad)) for grad in grads]
         if not all(grad is None or grad.isfinite().all() for grad in placed):
             raise InputError(
                 f"{name} has gradients that are not finite in {self._dtype}: check its loss, or "
@@ -108,7 +109,7 @@ class Subject:
 
     def warm_up(self, case: Case, strategy: Aggregation, step: Callable[[], object]) -> None:
         """Bring a strategy to its first ordinary exchange, on inputs that leave no residual."""
-        for _ in range(-(-strategy._warm_up_calls // strategy.period)):
+        for _ in range(warm_up_periods(strategy)):
             self.load(case.target, None)
             for _ in range(strategy.period):
                 step()

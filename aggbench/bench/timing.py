@@ -53,7 +53,8 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         return elapsed / strategy.period, (counted.blocked_s - blocked) / strategy.period
 
     lap_s = _BUDGET_S
-    for batch in range(case.settings.warmup):
+    # The first call compares the models, which is no part of a step.
+    for batch in range(max(1, case.settings.warmup)):
         start = time.perf_counter()
         sample(batch, meter.Meter())
         lap_s = time.perf_counter() - start

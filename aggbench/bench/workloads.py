@@ -21,7 +21,8 @@ Loss = Callable[[nn.Module, int], Tensor]
 class Workload:
     """A model by its `--model` text, or one flat tensor of `size_bytes`.
 
-    `synthetic` says that the gradients are random numbers, for want of a loss.
+    `synthetic` says that the gradients are random numbers, for want of a loss. `frozen` counts
+    the elements that are not trained, which `elements` leaves out.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Workload:
     elements: int
     synthetic: bool
     size_bytes: int | None = None
+    frozen: int = 0
 
     @classmethod
     def of_size(cls, size_bytes: int, itemsize: int) -> "Workload":
@@ -55,7 +57,8 @@ class Workload:
         sizes = [p.numel() for p in model.parameters() if p.requires_grad and p.numel()]
         if not sizes:
             raise InputError(f"{name} has no parameters to train: give a model that has some")
-        return cls(name, len(sizes), sum(sizes), synthetic)
+        frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+        return cls(name, len(sizes), sum(sizes), synthetic, frozen=frozen)
 
     def build(self) -> tuple[nn.Module, Loss | None]:
         if self.size_bytes is not None:

@@ -48,7 +48,9 @@ def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Glo
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether a transport can take the tensor's memory as it lies."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+        return False
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -232,12 +234,18 @@ class Group(dist.ProcessGroup):
         )
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
-        return self._start("reduce", tensors, tensors, opts, opts)
+        counted = self._to_root("reduce", tensors, opts)
+        return self._start("reduce", tensors, tensors, opts, opts, counted=counted)
+
+    def _to_root(self, kind: str, inputs: list[Tensor], opts: Any) -> tuple[str, int, int]:
+        """The root's own part goes nowhere."""
+        return kind, 0 if opts.rootRank == self._rank else inputs[0].nbytes, self._size - 1
 
     def gather(  # type: ignore[override]
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
     ) -> Work:
-        return self._start("gather", outputs[0] if outputs else [], inputs, opts, opts)
+        parts, counted = outputs[0] if outputs else [], self._to_root("gather", inputs, opts)
+        return self._start("gather", parts, inputs, opts, opts, counted=counted)
 
     def scatter(  # type: ignore[override]
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any

@@ -11,6 +11,9 @@ from aggbench.comm.joining import resolve
 
 T = TypeVar("T")
 
+# Apart from the messages that the program itself may have in flight.
+_TAG = 0x61676762
+
 
 def device_for(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:
     """Where a device's tensors are communicated: where they are, unless only NCCL is at hand."""
@@ -63,8 +66,8 @@ class Swap:
         # Stock gloo sends and receives host tensors only.
         self._sends = {peer: tensor.cpu() for peer, tensor in sends.items()}
         self._landing = {peer: tensor.cpu() for peer, tensor in receives.items()}
-        self._works = [resolved.recv([t], peer, 0) for peer, t in self._landing.items()]
-        self._works += [resolved.send([t], peer, 0) for peer, t in self._sends.items()]
+        self._works = [resolved.recv([t], peer, _TAG) for peer, t in self._landing.items()]
+        self._works += [resolved.send([t], peer, _TAG) for peer, t in self._sends.items()]
 
     def wait(self) -> dict[int, Tensor]:
         """What was received from each rank."""

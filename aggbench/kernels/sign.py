@@ -24,7 +24,7 @@ def encode(data: Tensor, message: Tensor, subtract: bool) -> None:
     """Fill `message`; with `subtract`, leave in `data` what the message does not carry."""
     scales, codes = blocks.fields(message, len(data), BLOCK)
     lengths = (len(data) - BLOCK * torch.arange(len(scales), device=data.device)).clamp(max=BLOCK)
-    scales.copy_(blocks.rows(data, BLOCK).abs().sum(1) / lengths)
+    scales.copy_(blocks.rows(data, BLOCK).abs().div_(lengths[:, None]).sum(1))
     signs = blocks.rows(data, 8).signbit().view(torch.uint8)
     codes[: len(signs)] = (signs << _places(data)).sum(1, dtype=torch.uint8)
     if subtract:
@@ -59,8 +59,8 @@ def _encode(data_at: int, size: int, message_at: int, subtract: bool) -> None:
         data, codes = pointer(at, np.float32), pointer(codes_at + start // 8, np.uint8)
         scale, share = np.float32(0), np.float32(1 / length)
         for i in range(length):
-            scale += abs(data[i])
-        scales[start // BLOCK] = scale = scale * share
+            scale += abs(data[i]) * share
+        scales[start // BLOCK] = scale
         for word in range(length // LANES):
             masks.store_signs(codes_at + (start + LANES * word) // 8, at + 4 * LANES * word)
         for i in range(length // LANES * LANES, length):

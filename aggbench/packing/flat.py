@@ -16,6 +16,15 @@ def cuda_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def densified(tensor: Tensor) -> Tensor:
+    """`to_dense` loses the gradient of a sparse table of width 1, whose values have no stride."""
+    if not tensor.is_sparse or not tensor.sparse_dim():
+        return tensor.to_dense()
+    dense = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    tensor = tensor.coalesce()
+    return dense.index_put_(tuple(tensor.indices()), tensor.values())
+
+
 def pack_tensors(
     tensors: Iterable[Tensor], use_cuda: bool = False
 ) -> tuple[Tensor, list[int], list[torch.Size]]:
@@ -26,7 +35,7 @@ def pack_tensors(
     """
     tensors = list(tensors)
     device = cuda_device() if use_cuda else tensors[0].device if tensors else None
-    flat = [tensor.detach().to_dense().reshape(-1).to(device) for tensor in tensors]
+    flat = [densified(tensor.detach()).reshape(-1).to(device) for tensor in tensors]
     vector = torch.cat(flat) if flat else torch.empty(0, device=device)
     return vector, list(accumulate(map(len, flat), initial=0)), [t.shape for t in tensors]
 

@@ -7,8 +7,16 @@ from aggbench.packing.layout import Entry, Pack
 
 
 def _store(target: Tensor, value: Tensor) -> None:
-    if target.data_ptr() != value.data_ptr() or target.stride() != value.stride():
-        target.copy_(value if target.is_floating_point() else value.round())
+    if target.data_ptr() == value.data_ptr() and target.stride() == value.stride():
+        return
+    if 0 in target.stride():  # An expanded tensor has one element for many places.
+        once = tuple(slice(None if stride else 1) for stride in target.stride())
+        target, value = target[once], value[once]
+    if not target.is_floating_point():
+        # A large integer that all ranks share must not pick up float64's rounding.
+        unchanged = torch.isclose(value.to(target.device), target.to(value.dtype), 1e-15, 0)
+        value = torch.where(unchanged, target, value.round().to(target))
+    target.copy_(value)
 
 
 class Layers:

@@ -1,11 +1,13 @@
 """Reading a model's gradients or weights for one call, and putting the results back."""
 
+from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from aggbench.errors import InputError
+from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Entry, Pack
 
@@ -49,13 +51,19 @@ class Weights:
         for i, (name, member) in enumerate(chain(named, model.named_buffers() if buffers else ())):
             if nn.parameter.is_lazy(member):
                 raise InputError(f"{name!r} is not initialized yet: run a forward pass first")
+            if member.layout != torch.strided or (member.numel() and not member.data_ptr()):
+                raise InputError(
+                    f"{name!r} is sparse, sharded or on the meta device: aggregate a model whose "
+                    "tensors are plain ones"
+                )
             self.members.append(member)
-            dtype = self._dtype(member)
+            dtype = self._dtype(name, member)
             self.entries.append(Entry(name, member.shape, dtype, member.device, i >= first_buffer))
         self._sources: dict[int, Tensor] = {}
         self._copied: list[int] = []
+        self._model = model
 
-    def _dtype(self, member: Tensor) -> torch.dtype:
+    def _dtype(self, name: str, member: Tensor) -> torch.dtype:
         return member.dtype
 
     def presence(self, fill_in: bool) -> list[int]:
@@ -83,9 +91,22 @@ class Weights:
 class Gradients(Weights):
     """The gradients of a model's parameters."""
 
-    def _dtype(self, member: Tensor) -> torch.dtype:
+    def _dtype(self, name: str, member: Tensor) -> torch.dtype:
         grad = member.grad
-        return getattr(member, "grad_dtype", None) or (member if grad is None else grad).dtype
+        dtype = (
+            getattr(member, "grad_dtype", member.dtype) or (member if grad is None else grad).dtype
+        )
+        if grad is not None and (grad.dtype != dtype or grad.shape != member.shape):
+            raise InputError(
+                f"the gradient of {name!r} is {grad.dtype}{list(grad.shape)}, not "
+                f"{dtype}{list(member.shape)}: call zero_grad() after changing a parameter"
+            )
+        return dtype
+
+    @cached_property
+    def _sparse_tables(self) -> set[int]:
+        tables = (m for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        return {id(table.weight) for table in tables if table.sparse}
 
     def presence(self, fill_in: bool) -> list[int]:
         codes = []
@@ -94,7 +115,8 @@ class Gradients(Weights):
             if not member.numel() or (not member.requires_grad if fill_in else grad is None):
                 codes.append(MISSING)
             else:
-                codes.append(SPARSE if grad is not None and grad.is_sparse else DENSE)
+                sparse = id(member) in self._sparse_tables if grad is None else grad.is_sparse
+                codes.append(SPARSE if sparse else DENSE)
         return codes
 
     def prepare(self, presence: list[int]) -> None:
@@ -103,9 +125,11 @@ class Gradients(Weights):
                 member, grad = self.members[index], self.members[index].grad
                 if grad is None:
                     with torch.inference_mode(False):
-                        grad = member.grad = torch.zeros_like(member, dtype=self._dtype(member))
+                        grad = member.grad = torch.zeros_like(
+                            member, dtype=self.entries[index].dtype
+                        )
                 elif grad.is_sparse or grad.requires_grad or grad.is_conj():
-                    grad = member.grad = grad.detach().to_dense().resolve_conj()
+                    grad = member.grad = densified(grad.detach()).resolve_conj()
                 self._sources[index] = grad
         for index in _overlapping(self._sources):
             self.members[index].grad = self._sources[index] = self._sources[index].clone()

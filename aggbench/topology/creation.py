@@ -12,7 +12,13 @@ import numpy as np
 from aggbench.errors import InputError, choose, fold, whole_number
 from aggbench.topology import edge_list
 from aggbench.topology.families import FAMILIES
-from aggbench.topology.mixing import Topology, equal_shares, from_matrix, metropolis
+from aggbench.topology.mixing import (
+    Topology,
+    equal_shares,
+    from_matrix,
+    metropolis,
+    require_stochastic,
+)
 
 NAMES = tuple(FAMILIES)
 
@@ -43,8 +49,8 @@ def create(name: Any, world_size: int, *, seed: int = 0, directed: bool = False)
     size, seed = whole_number("world_size", world_size, 1), whole_number("seed", seed, 0)
     weigh = equal_shares if directed else metropolis
     if isinstance(name, Topology):
-        if name.period == 1 or name.world_size != size:
-            return from_matrix(name.matrix(), size, directed)
+        steps = [require_stochastic(name.matrix(i), size, directed) for i in range(name.period)]
+        from_matrix(np.mean(steps, axis=0), size, directed)
         return name
     if isinstance(name, str | os.PathLike):
         place = name_or_file(name)
@@ -55,7 +61,9 @@ def create(name: Any, world_size: int, *, seed: int = 0, directed: bool = False)
     try:
         rows = [name[rank] for rank in range(len(name))] if isinstance(name, Mapping) else name
         rows = [list(row) for row in (rows.tolist() if hasattr(rows, "tolist") else rows)]
-        square_array = hasattr(name, "shape") and tuple(name.shape) == (size, size)
+        square = [len(row) for row in rows] == [size] * size
+        zeros_and_ones = rows != [[0]] and all(item in (0, 1) for row in rows for item in row)
+        square_array = square and (hasattr(name, "shape") or zeros_and_ones)
         if square_array or not all(isinstance(item, Integral) for row in rows for item in row):
             return from_matrix(np.array(rows, dtype=np.float64), size, directed)
     except InputError:

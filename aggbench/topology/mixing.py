@@ -82,8 +82,8 @@ class Topology:
         return 1 - largest ** (1 / self.period) * math.exp(log_scale / self.period)
 
 
-def from_matrix(matrix: np.ndarray, size: int, directed: bool) -> Topology:
-    """A fixed topology, if mixing with `matrix` leads to the mean."""
+def require_stochastic(matrix: np.ndarray, size: int, directed: bool) -> np.ndarray:
+    """`matrix`, if mixing with it keeps the mean."""
     if matrix.shape != (size, size):
         raise InputError(
             f"the mixing matrix has the shape {list(matrix.shape)}, and {size} ranks need "
@@ -100,6 +100,12 @@ def from_matrix(matrix: np.ndarray, size: int, directed: bool) -> Topology:
                 f"the mixing matrix is not {kind}, so it would not keep the mean: {line} {worst} "
                 f"sums to {sums[worst]:.7g}, not 1; {remedy}"
             )
+    return matrix
+
+
+def from_matrix(matrix: np.ndarray, size: int, directed: bool) -> Topology:
+    """A fixed topology, if mixing with `matrix` leads to the mean."""
+    require_stochastic(matrix, size, directed)
     for linked, way in ((matrix > 0, "from rank 0 to"), (matrix.T > 0, "to rank 0 from")):
         if unreached := _unreached(linked):
             raise InputError(

@@ -17,6 +17,7 @@ from aggbench.aggregators import ops, registry
 from aggbench.aggregators.base import Aggregation, usual_target
 from aggbench.comm import torch_private
 from aggbench.errors import InputError, number_in
+from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
@@ -74,7 +75,7 @@ class _Hook:
         """The bucket's gradients one by one, and as a whole."""
         parameters, known = bucket.parameters(), self._known.get(bucket.index())
         if buffer.is_sparse:
-            dense = buffer.to_dense()
+            dense = densified(buffer)
             return {self._indices[id(parameters[0])]: dense}, Layers.of(dense)
         if known is None or not known[0].is_set_to(buffer):
             views = {
@@ -131,7 +132,11 @@ class _Hook:
             self._waiting = [other for other in self._waiting if other is not pack]
             layers = Layers(pack, [self._arrived[index].views[index] for index in pack.indices])
             self._agg._agg_bucket(memory, layers, "avg", None, scale, Layers.store)
-            self._finish(self._owners(pack))
+            finished += self._owners(pack)
+            # The backward call returns with the last future, so that waits for the counting.
+            if not last:
+                self._finish(finished)
+                finished = []
         if last:
             if self._waiting:
                 raise InputError(

@@ -370,3 +370,28 @@ def test_use_cuda_leaves_a_cpu_model_on_the_cpu(ranks):
         assert all(p.grad.is_cpu for p in model.parameters())
 
     ranks(2, work)
+
+
+@pytest.mark.parametrize("change", ["half", "pruned", "meta"])
+def test_tensors_that_are_not_what_they_seem_are_refused(change):
+    model = make()
+    put(model, noise(model, 0))
+    if change == "half":
+        model.bias.grad.data = model.bias.grad.half()
+    elif change == "pruned":
+        model.bias.data = model.bias.data[:3].clone()
+    else:
+        model.bias = nn.Parameter(torch.empty(3, device="meta"))
+    with pytest.raises(ValueError, match="'bias'"):
+        aggbench.create("topk").agg_grad()(model)
+
+
+def test_large_integer_and_expanded_buffers(each_way):
+    def work(rank, strategy, options):
+        model = nn.Linear(1, 1)
+        model.register_buffer("seed", torch.tensor(2**60 + 1))
+        model.register_buffer("wide", torch.tensor([float(rank), 5]).expand(3, 2))
+        strategy.agg_model(**options, buffers=True)(model)
+        assert (model.seed.item(), model.wide.tolist()) == (2**60 + 1, [[1, 5]] * 3)
+
+    each_way(work)

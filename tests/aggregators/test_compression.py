@@ -275,3 +275,10 @@ def test_a_faulty_codec_is_told_what_is_wrong(encode, decode, message):
     codec.encode, codec.decode = lambda data, _: encode(data), lambda _, like: decode(like)
     with pytest.raises(ValueError, match=message):
         step(CompressedAggregation(codec), make(), noise(make(), 0))
+
+
+@pytest.mark.parametrize("kernels", dispatch.KINDS)
+def test_a_block_s_scale_does_not_overflow(kernels):
+    values = torch.full((3000,), 1e36)
+    with dispatch.using(kernels):
+        near(step(aggbench.create("sign"), make({"a": (3000,)}), values), values, 1e-4)

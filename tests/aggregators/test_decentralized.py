@@ -215,3 +215,39 @@ def test_choco_follows_its_algorithm_and_compresses(everywhere):
 def test_choco_refuses_a_topology_that_changes():
     with pytest.raises(ValueError, match="choco needs neighbours that stay"):
         aggbench.create("choco:topology=one-peer")._check_world_size(4)
+
+
+def test_gossip_leaves_the_program_s_own_messages_alone(everywhere):
+    def work(rank):
+        model, note = make({"a": (4,)}), torch.full((4,), 100.0 * (rank == 0))
+        pending = dist.isend(note, 1) if rank == 0 else None
+        near(step(aggbench.create("gossip"), model, noise(model, rank)), stacked(model).mean(0))
+        if rank < 2:
+            pending.wait() if pending else dist.recv(note, 0)
+            assert note.unique().item() == 100
+
+    everywhere(work)
+
+
+@pytest.mark.parametrize("spec", ["pushsum", "choco"])
+def test_weights_that_are_put_right_stay_finite(ranks, spec):
+    def work(rank):
+        strategy, model = aggbench.create(spec), make()
+        for factor in (1, float("inf") if rank else 1, 1):
+            result = repeat(strategy, model, factor * noise(model, rank), 1)
+        assert result.isfinite().all()
+
+    ranks(3, work)
+
+
+def test_a_sparse_table_used_on_one_rank_stays_sparse(ranks):
+    def work(rank):
+        strategy, model = aggbench.create("gossip"), torch.nn.Embedding(3, 1, sparse=True)
+        for _ in range(2):
+            model.zero_grad()
+            if rank == 0:
+                model(torch.tensor([1])).sum().backward()
+            strategy.agg_grad()(model)
+            assert model.weight.grad.coalesce().values().tolist() == [[0.5]]
+
+    ranks(2, work)

@@ -118,7 +118,7 @@ def test_state_of_another_model_is_refused(shapes):
 
 @pytest.mark.parametrize(
     ("state", "message"),
-    [({"version": 2}, "newer format 2"), ({"weight": 1}, "not a strategy's"), (None, "not a")],
+    [({"version": 2}, "newer format 2"), ({"version": 1}, "not a strategy's"), (None, "not a")],
 )
 def test_foreign_state_is_refused(state, message):
     with pytest.raises(ValueError, match=message):
@@ -174,3 +174,40 @@ def test_resuming_in_new_processes_is_bit_identical(ranks, tmp_path):
     for ours, theirs in zip(resumed, unbroken, strict=True):
         assert len(ours) == 7 * len(SPECS) * len(LAYOUTS)
         assert [key for key in ours if ours[key] != theirs[key]] == []
+
+
+def test_a_bucket_that_returns_has_its_own_state_again():
+    strategy, model, counts = Counting(), make({"a": (2,), "branch": (2,)}), []
+    for used in (True, True, False, True):
+        model.a.grad, model.branch.grad = torch.ones(2), torch.ones(2) if used else None
+        strategy.agg_grad()(model)
+        counts.append(model.a.grad[0].item())
+    assert counts == [1, 2, 1, 3]
+
+
+def test_an_empty_dict_is_state_too():
+    strategy, model = Aggregation(), make()
+    strategy._agg = lambda data, op, denom: strategy.bucket.state.setdefault("cache", {}) or data
+    strategy.agg_model()(model)
+    assert strategy.state_dict()["weights"]["buckets"][0]["state"] == {"cache": {}}
+
+
+@pytest.mark.parametrize("spec", ["diloco:period=1", "choco", "pushsum"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_resized_layer_starts_afresh(spec, layout):
+    strategy, model = aggbench.create(spec), make({"body": (3,), "head": (2,)})
+    step(strategy, model, torch.ones(5), layout, "weights")
+    model.head = torch.nn.Parameter(torch.ones(4))
+    for _ in range(3):
+        near(step(strategy, model, torch.ones(7), layout, "weights"), torch.ones(7))
+
+
+def test_another_strategy_s_state_and_a_part_of_a_bucket_are_refused():
+    class Halves(aggbench.SparsifiedAggregation):
+        def _agg(self, data, op, denom=None):
+            return torch.cat([super(Halves, self)._agg(half, op) for half in data.chunk(2)])
+
+    with pytest.raises(ValueError, match="state of a ChocoAggregation"):
+        aggbench.create("diloco").load_state_dict(aggbench.create("choco").state_dict())
+    with pytest.raises(ValueError, match="all of data, not a part"):
+        step(Halves(), make(), noise(make(), 0))

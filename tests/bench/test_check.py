@@ -141,12 +141,38 @@ class Unguarded(Codec):
         return message[0].to(like.dtype) * message[1]
 
 
+class Tiring(Mean):
+    claims = frozenset({"exact"})
+    calls = 0
+
+    def _agg(self, data, op, denom=None):
+        self.calls += 1
+        return super()._agg(data, op) if self.calls < 60 else data
+
+
+class Short(Sparse):
+    claims = frozenset({"tracks_mean"})
+
+    def _agg(self, data, op, denom=None):
+        return 0.9 * super()._agg(data, op)
+
+
+class Negated(aggbench.CompressedAggregation):
+    def __init__(self):
+        super().__init__(Codec(), error_feedback=False)
+        self.codec.encode = lambda data, state: (data,)
+        self.codec.decode = lambda message, like: -message[0]
+
+
 NO_MEAN = "reaches the mean in some sense"
 BROKEN = {
     Silent: {NO_MEAN},
     Undivided: {NO_MEAN},
     Forgetful: {NO_MEAN},
     Secretive: {"resumes exactly from state_dict", "infinity and NaN"},
+    Tiring: {"claim exact", "resumes exactly from state_dict"},
+    Short: {"claim tracks_mean"},
+    Negated: {NO_MEAN},
     Reseeding: {"global random state untouched"},
     Leaking: {"no memory growth"},
     Boastful: {"claim exact", "claim unbiased"},

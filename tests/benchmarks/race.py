@@ -8,15 +8,11 @@ import torch.distributed as dist
 
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench.cases import Case, Settings
+from aggbench.bench.choices import reference_group as stock_gloo
 from aggbench.bench.subject import Subject
 from aggbench.bench.workloads import Workload
 
 WARM_UP_ROUNDS = 3
-
-
-@functools.cache
-def stock_gloo():
-    return dist.new_group(backend="gloo")
 
 
 @functools.cache

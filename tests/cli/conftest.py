@@ -37,10 +37,15 @@ class Spoilt(Mean):
     def _agg(self, data, op, denom=None):
         return data / 0
 
-class Bypass(Aggregation):
-    def __init__(self):
-        self.own = dist.new_group(backend="gloo")
+class Idle(Aggregation):
+    claims = {"exact"}
     def _agg(self, data, op, denom=None):
+        return data
+
+class Bypass(Aggregation):
+    own = None
+    def _agg(self, data, op, denom=None):
+        Bypass.own = self.own or dist.new_group(backend="gloo")
         dist.all_reduce(data, group=self.own)
         return data / 2
 

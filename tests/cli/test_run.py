@@ -185,3 +185,24 @@ def test_an_interrupt_leaves_the_finished_cases_and_no_process(cli):
     assert len(json.loads(Path("out/file.json").read_text())["cases"]) == 1
     _, alive = psutil.wait_procs(family, timeout=5)
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_cached_group_of_ones_own_never_passes_for_silence(cli):
+    result = cli(
+        f"run {TINY} --strategy mine.py:Bypass --strategy fp16 --no-baseline --layout layer "
+        "--layout packed"
+    )
+    assert [case["wire_bytes"] is None for case in result.cases] == [True, True, False, False]
+
+
+def test_idleness_does_not_pass_for_exactness_in_16_bits(cli):
+    result = cli(f"run {TINY} --strategy mine.py:Idle --target weights --dtype bfloat16", status=1)
+    assert [case["status"] for case in result.cases] == ["ok", "failed"]
+
+
+def test_only_what_is_aggregated_counts_and_never_the_first_call(cli):
+    result = cli(
+        "run --model mine.py:tiny --warmup 0 --iters 1 --strategy allreduce --strategy gossip"
+    )
+    assert [case["elements"] for case in result.cases] == [1020, 1026, 1026]
+    assert result.cases[0]["payload_bytes"] == 4 * 1020 + 20

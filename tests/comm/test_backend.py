@@ -220,3 +220,13 @@ for join in (aggbench.init, lambda: dist.init_process_group("aggbench")):
 def test_init_and_the_registered_name_under_torchrun(tmp_path, torchrun):
     (tmp_path / "program.py").write_text(UNDER_TORCHRUN)
     assert torchrun(tmp_path / "program.py").splitlines() == ["True 3.0"] * 4
+
+
+def test_the_root_of_a_reduce_or_a_gather_sends_nothing(ranks):
+    def work(rank):
+        with meter.recording() as counted:
+            dist.reduce(torch.ones(10), 0)
+            dist.gather(torch.ones(5), None if rank else list(torch.ones(2, 5)), 0)
+        return counted.wire_bytes
+
+    assert ranks(2, work) == [0, 60]

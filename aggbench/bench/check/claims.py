@@ -52,6 +52,14 @@ def _exact(examiner: Examiner) -> None:
     for parameters in MODELS:
         for layout in LAYOUTS:
             examiner.verify(examiner.trial(parameters, layout=layout, exchanges=3), values=True)
+    # Some strategies are exact only at first.
+    trial = examiner.trial(_LARGE)
+    mean = _mean(examiner, trial)
+    for rank, results in enumerate(examiner.run(_draws, trial, [1] * _LATE)):
+        errors = (results - mean).norm(dim=1) / mean.norm()
+        if (wrong := ~(errors < 1e-5)).any():
+            first = int(wrong.nonzero()[0])
+            raise FailedError(f"in exchange {first + 1}, rank {rank} is off by {errors[first]:.2g}")
 
 
 @holds("exact", "Sum over all the ranks of self.group, and divide by their number for avg.")
@@ -113,7 +121,8 @@ def unbiased(examiner: Examiner) -> None:
 
 def _running_means(rank: int, recipe: Recipe, trial: Trial) -> list[Tensor]:
     sums = _draws(rank, recipe, trial, [1] * _LATE).cumsum(0)
-    return [sums[steps - 1] / steps for steps in (_EARLY, _LATE)]
+    second_half = (sums[-1] - sums[_LATE // 2 - 1]) / (_LATE // 2)
+    return [sums[_EARLY - 1] / _EARLY, sums[-1] / _LATE, second_half]
 
 
 @holds(
@@ -126,7 +135,15 @@ def tracks_mean(examiner: Examiner) -> None:
         trial = examiner.trial(parameters)
         mean = _mean(examiner, trial)
         for rank, means in enumerate(examiner.run(_running_means, trial)):
-            early, late = (float((each - mean).norm() / mean.norm()) for each in means)
+            early, late, settled = (float((each - mean).norm() / mean.norm()) for each in means)
+            # Noise points anywhere, and a wrong factor along the mean.
+            along = float((means[2] - mean) @ mean / (mean @ mean))
+            if parameters is _SMALL and abs(along) > REACHED + math.sqrt(
+                max(0, settled**2 - along**2)
+            ):
+                raise FailedError(
+                    f"rank {rank}'s running mean settles at {1 + along:.2f} times the true one"
+                )
             if not (late < REACHED or late < fall * early):
                 raise FailedError(
                     f"with the same input in each step, rank {rank}'s running mean is off by "

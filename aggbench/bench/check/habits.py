@@ -13,9 +13,11 @@ from aggbench.bench import memory
 from aggbench.bench.check.examiner import Examiner, FailedError, holds, show
 from aggbench.bench.check.models import MODELS
 from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
+from aggbench.comm.rank import report
 from aggbench.units import format_bytes
 
 _EXCHANGES = 24
+_LONG_RUN = 150
 
 
 def _generator_states() -> dict[str, Any]:
@@ -54,12 +56,13 @@ def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], lis
             player.load(trial.inputs(rank, index))
             player.call()
             results.append(player.values())
+            report()
         return results
 
     first, checkpoint = Player(recipe, trial), io.BytesIO()
     period = first.strategy.period
     # Within a period, if there is one.
-    stop = 2 * period + 1
+    stop = trial.exchanges * period + 1
     calls(first, range(stop))
     torch.save(first.strategy.state_dict(), checkpoint)
     unbroken = calls(first, range(stop, stop + 3 * period))
@@ -77,19 +80,20 @@ def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], lis
     "self.bucket.step.",
 )
 def resuming(examiner: Examiner) -> None:
-    for parameters in MODELS[1::2]:
-        for layout in LAYOUTS:
-            for rank, runs in enumerate(
-                examiner.run(_resumed, examiner.trial(parameters, layout=layout))
-            ):
-                for unbroken, resumed in zip(*runs, strict=True):
-                    for name, value in unbroken.items():
-                        if (differs := value != resumed[name]).any():
-                            raise FailedError(
-                                f"on rank {rank}, {name!r} has {show(resumed[name][differs])} "
-                                "after "
-                                f"resuming, and {show(value[differs])} without the stop"
-                            )
+    trials = [examiner.trial(each, layout=layout) for each in MODELS[1::2] for layout in LAYOUTS]
+    # The last is for a count that matters only once a warm-up is over.
+    for trial in [
+        *trials,
+        examiner.trial(MODELS[-1], exchanges=-(-_LONG_RUN // examiner.strategy.period)),
+    ]:
+        for rank, runs in enumerate(examiner.run(_resumed, trial)):
+            for unbroken, resumed in zip(*runs, strict=True):
+                for name, value in unbroken.items():
+                    if (differs := value != resumed[name]).any():
+                        raise FailedError(
+                            f"on rank {rank}, {name!r} has {show(resumed[name][differs])} after "
+                            f"resuming, and {show(value[differs])} without the stop"
+                        )
 
 
 def _growth(rank: int, recipe: Recipe, trial: Trial) -> int:

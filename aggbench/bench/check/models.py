@@ -39,7 +39,9 @@ BASICS = [_in_layout(layout) for layout in LAYOUTS]
 @holds("each of its ops", "Handle op in _agg, or take it out of ops.")
 def each_op(examiner: Examiner) -> None:
     if examiner.strategy.ops is Aggregation.ops and not examiner.recipe.is_built_in:
-        raise NotApplicableError("it declares no ops; list them in ops, and the rest are refused")
+        raise NotApplicableError(
+            "it declares no ops, so only avg is tested; list them in ops, and the rest are refused"
+        )
     for op in ops.listed(examiner.strategy.ops):
         examiner.verify(
             examiner.trial(MODELS[-1], op=op, denom=4.0 if op == "custom_avg" else None)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from aggbench.aggregators.base import Aggregation
-from aggbench.aggregators.registry import Recipe
+from aggbench.aggregators.registry import Recipe, claims_of
 from aggbench.analysis.text import paragraph
 from aggbench.bench.check import claims, habits, models, numbers
 from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, Property
@@ -72,7 +72,7 @@ class Suite:
         self._pools = ExitStack()
         self._hang: Finding | None = None
         self._stopped = ""
-        self._claims = _claimed(self._strategy.claims)
+        self._claims = claims_of(self._strategy)
         self.sizes = self._choose_sizes()
 
     def _choose_sizes(self) -> list[int]:
@@ -162,14 +162,8 @@ class Suite:
             yield from self._examine_claims()
             for subject in (*models.PROPERTIES, *numbers.PROPERTIES, *habits.PROPERTIES):
                 yield self._examine(subject)
-            yield self._hang or Finding("no hang", PASSED)
-
-
-def _claimed(declared: object) -> set[str]:
-    known = [claim.name for claim in claims.PROPERTIES]
-    found = {declared} if isinstance(declared, str) else set(declared)  # type: ignore[call-overload]
-    if unknown := found - set(known):
-        raise InputError(
-            f"unknown claim {unknown.pop()!r}: claims is a set out of {', '.join(known)}"
-        )
-    return found
+            yield self._hang or (
+                Finding("no hang", NOT_APPLICABLE, f"not run, since {self._stopped}")
+                if self._stopped
+                else Finding("no hang", PASSED)
+            )

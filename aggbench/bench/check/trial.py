@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.registry import Recipe
 from aggbench.comm.rank import report
 
@@ -125,7 +126,7 @@ class Player:
 
     def warm_up(self) -> None:
         """Pass the strategy's warm-up on zeros, which leave no residual."""
-        for _ in range(-(-self.strategy._warm_up_calls // self.strategy.period)):
+        for _ in range(warm_up_periods(self.strategy)):
             self.exchange({name: torch.zeros_like(t) for name, t in self.trial.tensors().items()})
 
 

@@ -16,7 +16,7 @@ from aggbench.bench import choices
 from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.task import Task
-from aggbench.comm import meter, routes, torch_private
+from aggbench.comm import meter, routes
 from aggbench.comm.rank import report
 from aggbench.training import AggregatingOptimizer
 
@@ -133,7 +133,7 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> None:
 
 def train(rank: int, case: Case) -> dict[str, Any]:
     """The measured keys of the run's entry. The clock and the meter stop for evaluations."""
-    task, steps, groups = _built[case.seed], case.about["steps"], torch_private.all_groups()
+    task, steps = _built[case.seed], case.about["steps"]
     device = choices.device_of(rank, case.settings.device)
     _warm_up(task, case, device)
     torch.manual_seed(case.seed * 65_537 + rank)
@@ -187,7 +187,7 @@ def train(rank: int, case: Case) -> dict[str, Any]:
                 "error": f"its validation loss was {scores['loss']:.3g} at step {stop}",
                 "curve": curve,
             }
-        known = choices.all_counted(optimizer.agg, groups)
+        known = choices.all_counted()
         curve.append(
             {
                 "step": stop,

@@ -59,7 +59,7 @@ class Collectives:
         self._headers = segment.words(headers, slots - headers).reshape(size, 2, -1)
         base = segment.address
         fields = [rank, size, base + offset, base + headers, header_bytes, base + slots]
-        self._context = array("q", [*fields, self._slot_bytes(size), 0])
+        self._context = array("q", [*fields, self._slot_bytes(size), 0, 0])
         self._context_at = self._context.buffer_info()[0]
         self._rank, self._size, self._watch = rank, size, watch
 

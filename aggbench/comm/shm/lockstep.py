@@ -21,7 +21,8 @@ from aggbench.kernels.jit import copy_bytes, inline, kernel, pointer
 DONE, WAITING, MISMATCH = range(3)
 
 # The fields of a rank's private context. FIRST is its counter when the present collective began.
-ME, SIZE, COUNTERS, HEADERS, HEADER_BYTES, SLOTS, SLOT_BYTES, FIRST = range(8)
+# LONGEST is read from the headers in step 1: by the last step, a peer may have posted its next one.
+ME, SIZE, COUNTERS, HEADERS, HEADER_BYTES, SLOTS, SLOT_BYTES, FIRST, LONGEST = range(9)
 
 #: Counters lie this far apart, so that no two share a cache line or its prefetched twin.
 LINE = 128
@@ -163,7 +164,7 @@ def exchange(
     context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
     me, n = context[ME], context[SIZE]
     piece = context[SLOT_BYTES] // n // LINE * LINE if personal else context[SLOT_BYTES]
-    step, longest = _next_step(context), -1
+    step = _next_step(context)
     while True:
         if step == 0:
             header = _header(context, me)
@@ -172,11 +173,11 @@ def exchange(
                 header[PEER_BYTES + i] = table[2 * n + i]
         elif not _all_reached(context, step, first):
             return WAITING
-        elif step == 1 and (not _calls_match(context) or _longest_message(context) < 0):
-            return MISMATCH
+        elif step == 1:
+            context[LONGEST] = _longest_message(context)
+            if not _calls_match(context) or context[LONGEST] < 0:
+                return MISMATCH
         first = yields
-        if step > 0 and longest < 0:
-            longest = _longest_message(context)
         for peer in range(n):
             at = (step - 1) * piece
             size = min(piece, table[3 * n + peer] - at)
@@ -188,7 +189,7 @@ def exchange(
             if size > 0 and (personal or peer == (me + 1) % n):
                 staged = _slot(context, me, step) + (peer * piece if personal else 0)
                 copy_bytes(staged, table[peer] + at, size)
-        if step > 0 and step * piece >= longest:
+        if step > 0 and step * piece >= context[LONGEST]:
             context[FIRST] += step
             return DONE
         _finish_step(context, step)
