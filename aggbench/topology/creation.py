@@ -62,7 +62,9 @@ def create(name: Any, world_size: int, *, seed: int = 0, directed: bool = False)
         rows = [name[rank] for rank in range(len(name))] if isinstance(name, Mapping) else name
         rows = [list(row) for row in (rows.tolist() if hasattr(rows, "tolist") else rows)]
         square = [len(row) for row in rows] == [size] * size
-        zeros_and_ones = rows != [[0]] and all(item in (0, 1) for row in rows for item in row)
+        # On two ranks, [[1, 1], [0, 0]] is a ring's lists.
+        binary = size > 2 and all(item in (0, 1) for row in rows for item in row)
+        zeros_and_ones = binary or rows == np.eye(size).tolist()
         square_array = square and (hasattr(name, "shape") or zeros_and_ones)
         if square_array or not all(isinstance(item, Integral) for row in rows for item in row):
             return from_matrix(np.array(rows, dtype=np.float64), size, directed)

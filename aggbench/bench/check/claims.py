@@ -156,15 +156,17 @@ def _distances(rank: int, recipe: Recipe, trial: Trial, mean: Tensor) -> list[fl
     player, distances = Player(recipe, trial), []
     player.warm_up()
     player.load(trial.inputs(rank, 0))
+    latest = [player.values()]
     for _ in range(_MOST_ROUNDS // 20):
-        distance = (_joined(player.values()) - mean).norm().nan_to_num(math.inf, math.inf)
+        # Over two rounds, since one that flips the sign is right in every other.
+        distance = torch.stack([(_joined(values) - mean).norm() for values in latest[-2:]]).max()
+        distance.nan_to_num_(math.inf, math.inf)
         dist.all_reduce(distance, dist.ReduceOp.MAX)
         distances.append(float(distance))
         settled = len(distances) > 5 and distances[-1] == distances[-5]
         if settled or not 1e-4 < distances[-1] / distances[0] < 1e3:
             break
-        for _ in range(20):
-            player.exchange(None)
+        latest = [player.exchange(None) for _ in range(20)]
     return distances
 
 
