@@ -119,13 +119,8 @@ def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
     target, share = comparison.target, f"{runs.aggregating_share:.0%}"
     if (steps := runs.to_target(target, "step")) is None:
         reached = len(runs.arrivals(target))
-        outcome = (
-            "?"
-            if not target
-            else f"{reached} of {len(runs.rows)} seeds"
-            if reached
-            else "not reached"
-        )
+        partly = f"{reached} of {len(runs.rows)} seeds" if reached else "not reached"
+        outcome = partly if target else "?"
         return [*cells, outcome, "", "", "", share]
     sent, speedup = runs.to_target(target, "wire_bytes"), comparison.speedup(runs)
     seconds = [point["seconds"] for point in runs.arrivals(target)]

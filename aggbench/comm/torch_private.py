@@ -35,9 +35,13 @@ def twin_of(group: Any) -> dist.ProcessGroup:
     return twin
 
 
-def find_overflows(scaler: Any, optimizer: Any, scaled: bool) -> list[torch.Tensor]:
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    return bool(scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED")
+
+
+def find_overflows(scaler: Any, optimizer: Any) -> list[torch.Tensor]:
     """Unscale the gradients if need be, and give the flags that `scaler.update` will read."""
-    if scaled:
+    if not has_unscaled(scaler, optimizer):
         scaler.unscale_(optimizer)
     else:
         scaler._check_inf_per_device(optimizer)

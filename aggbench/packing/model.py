@@ -1,7 +1,6 @@
 """Reading a model's gradients or weights for one call, and putting the results back."""
 
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +47,13 @@ class Weights:
         first_buffer = len(named)
         self.members: list[Tensor] = []
         self.entries: list[Entry] = []
-        for i, (name, member) in enumerate(chain(named, model.named_buffers() if buffers else ())):
+        # A sparse buffer, such as a graph's adjacency, is data rather than a statistic.
+        named += [
+            (n, b)
+            for n, b in (model.named_buffers() if buffers else ())
+            if b.layout == torch.strided
+        ]
+        for i, (name, member) in enumerate(named):
             if nn.parameter.is_lazy(member):
                 raise InputError(f"{name!r} is not initialized yet: run a forward pass first")
             if member.layout != torch.strided or (member.numel() and not member.data_ptr()):

@@ -6,6 +6,7 @@ DDP reads the hook's annotations, so this file must not postpone them.
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,12 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aggbench.aggregators import ops, registry
 from aggbench.aggregators.base import Aggregation, usual_target
-from aggbench.comm import torch_private
+from aggbench.comm import routes, torch_private
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
+
+# One thread for each strategy, however many models it serves, keeps its calls in one order.
+_workers: WeakKeyDictionary[Aggregation, ThreadPoolExecutor] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -66,7 +70,10 @@ class _Hook:
         self._waiting = self._packs = self._layout.packs(entries, agg._route)
         self._arrived: dict[int, _Arrival] = {}
         self._known: dict[int, tuple[Tensor, dict[int, Tensor], Layers]] = {}
-        self._worker = ThreadPoolExecutor(1, "aggbench-hook")
+        self._worker = _workers[agg]
+        # Only there is a sum the same wherever an element lies, and so after DDP's rebuilding.
+        any_order = routes.shared_memory(agg.group) or dist.get_world_size(agg.group) <= 2
+        self._keeps_ddp_buckets = agg._is_elementwise() and bool(any_order)
         self._error: Exception | None = None
 
     def _look_into(
@@ -121,14 +128,13 @@ class _Hook:
         memory = self._agg._memory("grads", self._model)
         memory.begin(str(self._layout), self._shapes)
         finished = [] if arrival.views else [arrival]
-        if self._agg._is_elementwise():
+        if self._keeps_ddp_buckets:
             # It needs no fixed buckets, and DDP's own spare it a copy.
             if arrival.views:
                 whole.store(self._agg._agg_layers(whole, "avg", None))
             finished, self._waiting = [arrival], []
-        for pack in [pack for pack in self._waiting if self._arrived.keys() >= set(pack.indices)][
-            ::-1
-        ]:
+        ready = [pack for pack in self._waiting if self._arrived.keys() >= set(pack.indices)]
+        for pack in reversed(ready):
             self._waiting = [other for other in self._waiting if other is not pack]
             layers = Layers(pack, [self._arrived[index].views[index] for index in pack.indices])
             self._agg._agg_bucket(memory, layers, "avg", None, scale, Layers.store)
@@ -210,6 +216,8 @@ def attach(
     members = dist.get_process_group_ranks(ddp_model.process_group)
     if agg.group is not None and dist.get_process_group_ranks(agg.group) != members:
         raise InputError(f"{name} is on other ranks than DDP is: leave out its group")
+    if agg not in _workers:
+        _move_to(agg, torch_private.twin_of(ddp_model.process_group))
+        _workers[agg] = ThreadPoolExecutor(1, "aggbench-hook")
     ddp_model.register_comm_hook(_Hook(ddp_model, agg, bucket_mb, scaler), _hook)
-    _move_to(agg, torch_private.twin_of(ddp_model.process_group))
     return agg

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from aggbench.aggregators import ops, registry
 from aggbench.aggregators.base import TARGETS, Aggregation, usual_target
@@ -58,17 +59,20 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         )
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         ops.require(type(self.agg).__name__, self.agg.ops, op, 1)
-        if self._target == "weights":
-            self._scaled = self._unscaled = self.agg.agg_model(by_layer)
-        elif isinstance(model, nn.parallel.DistributedDataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel):
             raise InputError(
                 "DDP aggregates gradients itself: pass the bare model, or use "
                 "aggbench.training.attach"
             )
+        for group in optimizer.param_groups:
+            self._require_in_model(group["params"])
+        if self._target == "weights":
+            self._scaled = self._unscaled = self.agg.agg_model(by_layer)
         else:
             self._scaled = self.agg.agg_grad(by_layer, scaler=self._scaler)
             self._unscaled = self.agg.agg_grad(by_layer)
         self._aggregated = False
+        self._watches: list[RemovableHandle] = []
         self._start = CommonStart(self._model, self.agg.group)
 
     def __getattr__(self, name: str) -> Any:
@@ -86,8 +90,31 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return f"AggregatingOptimizer({type(self.agg).__name__}, {self.optimizer!r})"
 
-    def _aggregate(self, denom: float | None, scaled: bool = True) -> None:
-        (self._scaled if scaled else self._unscaled)(self._model, self._op, denom)
+    def _require_in_model(self, parameters: list[Tensor]) -> None:
+        known = {*map(id, self._model.parameters())}
+        if strays := [parameter for parameter in parameters if id(parameter) not in known]:
+            raise InputError(
+                f"the optimizer has a parameter of shape {list(strays[0].shape)} that is not in "
+                "the model, so it would drift apart: put all that is trained in one module"
+            )
+
+    def _is_scaled(self) -> bool:
+        return self._scaler is not None and not torch_private.has_unscaled(self._scaler, self)
+
+    def _aggregate(self, denom: float | None) -> None:
+        (self._scaled if self._is_scaled() else self._unscaled)(self._model, self._op, denom)
+
+    def _mark(self, aggregated: bool) -> None:
+        """The mark lasts until the next backward pass, however the gradients are cleared."""
+        self._aggregated = aggregated
+        while self._watches:
+            self._watches.pop().remove()
+        for parameter in self._model.parameters() if aggregated else ():
+            if parameter.requires_grad:
+                self._watches.append(parameter.register_post_accumulate_grad_hook(self._unmark))
+
+    def _unmark(self, _: Tensor) -> None:
+        self._aggregated = False
 
     def aggregate(self, denom: float | None = None) -> None:
         """Aggregate the gradients now, as before clipping or `unscale_`, and not again in `step`.
@@ -96,7 +123,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         """
         if self._target == "grads":
             self._aggregate(denom)
-            self._aggregated = True
+            self._mark(True)
 
     def step(self, closure: Callable[[], Any] | None = None, denom: float | None = None) -> Any:
         """One step of the wrapped optimizer. `denom` is the divisor of `custom_avg`."""
@@ -110,17 +137,17 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         if self._scaler is not None and not under_scaler:
             return self._scaler.step(self, denom=denom)
         self._start.forget()
-        waiting, self._aggregated = self._target == "grads" and not self._aggregated, False
+        waiting = self._target == "grads" and not self._aggregated
+        self._mark(False)
         if self._target == "weights":
             ops.require(type(self.agg).__name__, self.agg.ops, self._op, denom)
         loss = None
         if closure is not None and self._target == "grads":
             loss = self._step_with(closure, denom)
         else:
-            scaled = getattr(self, "grad_scale", None) is not None
             if waiting:
-                self._aggregate(denom, scaled)
-            if self._scaler is None or not self._overflowed(scaled):
+                self._aggregate(denom)
+            if self._scaler is None or not self._overflowed():
                 loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         if self._target == "weights":
             self._aggregate(denom)
@@ -135,10 +162,10 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         dist.all_reduce(sent, op, group=self.agg.group)
         return sent.to(value.device)
 
-    def _overflowed(self, scaled: bool) -> bool:
+    def _overflowed(self) -> bool:
         """Unscale, and replace what the scaler found before the aggregation."""
         assert self._scaler is not None
-        flags = torch_private.find_overflows(self._scaler, self, scaled)
+        flags = torch_private.find_overflows(self._scaler, self)
         found = torch.tensor(float(any(flags)))
         if self._target == "grads":
             found = self._over_ranks(found, dist.ReduceOp.MAX)
@@ -163,11 +190,16 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         return losses[0] if losses else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._aggregated = False
+        self._mark(False)
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
+        try:
+            self._require_in_model(self.param_groups[-1]["params"])
+        except InputError:
+            self.param_groups.pop()
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with this rank's strategy state. Each rank saves its own."""

@@ -9,7 +9,7 @@ from aggbench_cli import main
 USER_CODE = """
 import os, time
 import torch, torch.distributed as dist
-from aggbench import Aggregation
+from aggbench import Aggregation, Task
 
 print("importing")
 
@@ -76,6 +76,19 @@ def bare():
 
 def huge():
     return torch.nn.Linear(2**20, 2**20)
+
+def task(draw=lambda: torch.tensor(__import__("numpy").random.randn(64, 2)).float()):
+    inputs = draw()
+    labels = torch.where(torch.arange(64) % 2 == 0, (inputs[:, 0] > 0).long(), -100)
+    data = torch.utils.data.TensorDataset(inputs, labels)
+    loss, sgd = torch.nn.CrossEntropyLoss(), lambda weights: torch.optim.SGD(weights, 1)
+    return Task(torch.nn.LazyLinear(2), data, data, loss, sgd, steps=20)
+
+def unseeded_task():
+    return task(lambda: torch.full((64, 2), float(os.getpid() % 997)))
+
+def spoilt_task():
+    return task(lambda: torch.full((64, 2), torch.nan))
 
 def wrong():
     return 7

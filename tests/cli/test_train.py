@@ -136,6 +136,7 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--task imgaes", "Did you mean 'images'"),
         ("--data lost.txt", "cannot read lost.txt"),
         ("--task mine.py:bare", "return an aggbench.Task"),
+        ("--task mine.py:spoilt_task", "loss of mine.py:spoilt_task is not finite"),
         ("--task mine.py", "say which function"),
         ("--lr 0", "not a number above 0"),
         ("--target-loss nan", "finite"),
@@ -145,3 +146,11 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
 def test_bad_options(cli, monkeypatch, options, message):
     monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
     assert message in cli(f"train {options}", status=2).stderr
+
+
+def test_a_task_with_lazy_layers_padding_and_numpy_s_generator(cli):
+    first, second = cli("train --task mine.py:task --strategy allreduce --seeds 2").cases
+    assert first["curve"][-1]["accuracy"] > 0.9
+    assert first["data_sha256"] != second["data_sha256"]
+    (case,) = cli("train --task mine.py:unseeded_task --strategy allreduce", status=1).cases
+    assert "differs by rank" in case["error"]

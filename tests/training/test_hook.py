@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import aggbench
 from aggbench import Aggregation
 from aggbench.comm import meter
 from aggbench.training import attach
@@ -133,5 +134,19 @@ def test_what_makes_no_sense_is_refused_with_the_alternative(ranks):
         for model, spec in [*refused, (network(), "topk")]:
             with pytest.raises(ValueError, match="AggregatingOptimizer"):
                 attach(model, spec)
+
+    ranks(2, work)
+
+
+def test_one_strategy_serves_two_models(ranks):
+    def work(rank):
+        strategy, reference = aggbench.create("allreduce"), network()
+        loops = [Loop("hook", strategy) for _ in range(2)]
+        sum(loss_of(loop.forward, 0) for loop in loops).backward()
+        loss_of(reference, 0, range(2)).backward()
+        for loop in loops:
+            assert_close(
+                [p.grad for p in loop.model.parameters()], [p.grad for p in reference.parameters()]
+            )
 
     ranks(2, work)

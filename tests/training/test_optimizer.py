@@ -168,3 +168,39 @@ def test_bad_uses():
     scaler.scale(loss_of(model, 0, [0])).backward()
     with pytest.raises(ValueError, match="pass it as scaler="):
         scaler.step(AggregatingOptimizer(sgd(model), model, "topk"))
+    with pytest.raises(ValueError, match="not in the model"):
+        AggregatingOptimizer(sgd(model), model[:1], "topk")
+    with pytest.raises(ValueError, match="not in the model"):
+        AggregatingOptimizer(sgd(model), model, "topk").add_param_group(
+            {"params": nn.Parameter(torch.ones(1))}
+        )
+
+
+def test_a_step_that_the_user_skips_does_not_cost_the_next_its_aggregation(ranks):
+    def work(rank):
+        loop = Loop("optimizer", "allreduce")
+        loss_of(loop.model, 5).backward()
+        loop.optimizer.aggregate()
+        loop.model.zero_grad()
+        loss_of(loop.model, 0).backward()
+        loop.optimizer.step()
+        assert_close(flat(loop.model), one_process([0], range(2)))
+
+    ranks(2, work)
+
+
+def test_unscaling_before_aggregating_does_not_distort_residuals():
+    results = []
+    for order in (["aggregate", "unscale"], ["unscale", "aggregate"]):
+        model, scaler = network(), torch.amp.GradScaler("cpu", 64, growth_interval=1)
+        model.register_buffer("graph", torch.eye(2).to_sparse())
+        optimizer = AggregatingOptimizer(sgd(model), model, "topk", scaler=scaler)
+        for step in range(4):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step, [0])).backward()
+            for call in order:
+                optimizer.aggregate() if call == "aggregate" else scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        results.append(flat(model))
+    assert_close(*results)

@@ -45,7 +45,11 @@ def test_all_ranks_skip_the_same_steps_and_the_scale_leaves_no_trace(ranks, way,
     ranks(3, work)
 
 
-CASES = [(way, spec) for way in WAYS for spec in ("topk:ratio=0.1", "powersgd", "qsgd:bits=2")]
+CASES = [
+    (way, spec)
+    for way in WAYS
+    for spec in ("topk:ratio=0.1", "powersgd", "qsgd:bits=2", "allreduce", "fp16")
+]
 CASES += [
     ("optimizer", spec) for spec in ("gossip:topology=star", "diloco:period=3,inner=sign", "choco")
 ]
@@ -74,9 +78,12 @@ def train_all(rank, folder, resume):
     return results
 
 
-def test_resuming_in_new_processes_is_bit_identical(ranks, tmp_path):
-    unbroken = ranks(3, train_all, tmp_path, False)
-    for ours, theirs in zip(aggbench.launch(train_all, 3, tmp_path, True), unbroken, strict=True):
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_resuming_in_new_processes_is_bit_identical(ranks, tmp_path, backend):
+    unbroken = ranks(3, train_all, tmp_path, False, backend=backend)
+    for ours, theirs in zip(
+        aggbench.launch(train_all, 3, tmp_path, True, backend=backend), unbroken, strict=True
+    ):
         assert [case for case, a, b in zip(CASES, ours, theirs, strict=True) if a != b] == []
 
 

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from aggbench import files
@@ -19,7 +22,7 @@ from aggbench.errors import InputError, choose, number_in, summarize, whole_numb
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
 _BUILT_IN = {"text": text.make, "images": images.make}
-_HASHED_SAMPLES = 256
+_HASHED_SAMPLES, _TRIAL_BATCH = 256, 8
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,46 @@ class Case:
         }
 
 
-def build_task(settings: Settings) -> tuple[Task, str]:
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _try_out(task: Task, name: str) -> str:
+    """The loss on the first samples of each set must be finite. Returns a hash of those samples."""
+    digest, was_training = hashlib.sha256(), task.model.training
+    for kind, data in (("training", task.train_data), ("validation", task.validation_data)):
+        if not len(data):
+            raise InputError(f"the {kind} data of {name} is empty: give it samples")
+        digest.update(str(len(data)).encode())
+        for indices in torch.arange(min(_HASHED_SAMPLES, len(data))).split(_TRIAL_BATCH):
+            inputs, targets = batches.fetch(data, indices, torch.device("cpu"))
+            for tensor in _tensors([inputs, targets]):
+                digest.update(tensor.detach().double().numpy().tobytes())
+        with torch.no_grad():
+            if not task.loss(task.model.eval()(inputs), targets).isfinite():
+                raise InputError(
+                    f"the untrained loss of {name} is not finite: check its {kind} data"
+                )
+    task.model.train(was_training)
+    return digest.hexdigest()
+
+
+def build_task(settings: Settings, seed: int) -> tuple[Task, str]:
     """The task, and a hash of its data: for a user's task, of its sizes and first samples."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
     if ":" not in settings.task:
         if settings.task.endswith(".py"):
             raise InputError(f"say which function makes the task: {settings.task}:factory")
         return _BUILT_IN[choose("task", settings.task, _BUILT_IN)](settings.data)
     if settings.data is not None:
         raise InputError("--data is for the built-in tasks: let your factory read its own data")
-    factory, digest = files.load(settings.task), hashlib.sha256()
+    factory = files.load(settings.task)
     try:
         task = factory()
         if not isinstance(task, Task) or not isinstance(task.model, torch.nn.Module):
@@ -91,29 +125,18 @@ def build_task(settings: Settings) -> tuple[Task, str]:
                 f"{settings.task} gave a {type(task).__name__}: return an aggbench.Task of a "
                 "torch.nn.Module"
             )
-        for data in (task.train_data, task.validation_data):
-            if not len(data):
-                raise InputError(f"a data set of {settings.task} is empty: give it samples")
-            first = batches.fetch(
-                data, torch.arange(min(_HASHED_SAMPLES, len(data))), torch.device("cpu")
-            )
-            values = [
-                part.double().numpy().tobytes() for part in first if isinstance(part, torch.Tensor)
-            ]
-            digest.update(b"".join([str(len(data)).encode(), *values]))
+        return task, _try_out(task, settings.task)
     except InputError:
         raise
     except Exception as error:
         raise InputError(
-            f"cannot make the task {settings.task} and read (input, target) pairs from it: "
+            f"cannot make the task {settings.task} and score its (input, target) pairs: "
             f"{summarize(error)}"
         ) from error
-    return task, digest.hexdigest()
 
 
-def _describe(settings: Settings, most_ranks: int) -> dict[str, Any]:
-    torch.manual_seed(0)
-    task, digest = build_task(settings)
+def _describe(settings: Settings, most_ranks: int, seed: int) -> dict[str, Any]:
+    task, digest = build_task(settings, seed)
     if len(task.train_data) < most_ranks:
         raise InputError(
             f"the task has {len(task.train_data)} training samples: use at most as many ranks"
@@ -154,7 +177,7 @@ def plan(
     for recipe, _, skip in aimed:
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
-    about, cases = _describe(settings, max(world_sizes)), {}
+    about, cases = _describe(settings, max(world_sizes), seeds[0]), {}
     for world_size, asked, (recipe, target, _) in product(world_sizes, backends, aimed):
         backend = choices.backend(asked, settings.device, world_size)
         for lr, seed in product(rates or [about["lr"]], seeds):

@@ -18,6 +18,7 @@ from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.task import Task
 from aggbench.comm import meter, routes
 from aggbench.comm.rank import report
+from aggbench.errors import InputError
 from aggbench.training import AggregatingOptimizer
 
 _POINTS = 20
@@ -26,8 +27,8 @@ _EVALUATION_BATCH = 256
 # A loss this many times the first has diverged, even if it is still finite.
 _RUNAWAY = 100
 
-# The task last built and its seed, kept from run to run.
-_built: dict[int, Task] = {}
+# The task last built and the hash of its data, by seed, kept from run to run.
+_built: dict[int, tuple[Task, str]] = {}
 
 
 @dataclass
@@ -39,15 +40,16 @@ class _Spent:
 
 
 def prepare(rank: int, case: Case) -> None:
-    """Build the task. Its data is the same for every seed, and its weights follow the seed."""
+    """Build the task, with the global generators seeded alike on all ranks."""
     if case.seed not in _built:
         _built.clear()
-        torch.manual_seed(case.seed)
-        _built[case.seed] = build_task(case.settings)[0]
+        _built[case.seed] = build_task(case.settings, case.seed)
+    if len(set(routes.gather_objects(_built[case.seed][1], None))) > 1:
+        raise InputError("the task's data differs by rank: seed whatever draws or shuffles it")
 
 
 def _correct(output: Any, targets: Any) -> tuple[int, int]:
-    """Hits and tries, if the output scores classes in its last dimension."""
+    """Hits and tries, if the output scores classes in its last dimension. Padding is < 0."""
     tensors = isinstance(output, Tensor) and isinstance(targets, Tensor)
     if (
         not tensors
@@ -56,7 +58,7 @@ def _correct(output: Any, targets: Any) -> tuple[int, int]:
         or output.shape[-1] < 2
     ):
         return 0, 0
-    return int((output.argmax(-1) == targets).sum()), targets.numel()
+    return int((output.argmax(-1) == targets).sum()), int((targets >= 0).sum())
 
 
 def _evaluate(
@@ -133,7 +135,7 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> None:
 
 def train(rank: int, case: Case) -> dict[str, Any]:
     """The measured keys of the run's entry. The clock and the meter stop for evaluations."""
-    task, steps = _built[case.seed], case.about["steps"]
+    (task, digest), steps = _built[case.seed], case.about["steps"]
     device = choices.device_of(rank, case.settings.device)
     _warm_up(task, case, device)
     torch.manual_seed(case.seed * 65_537 + rank)
@@ -179,14 +181,11 @@ def train(rank: int, case: Case) -> dict[str, Any]:
         )
         spent.seconds, done = max(seconds), stop
         scores = _evaluate(task, model, average, device)
-        if not math.isfinite(scores["loss"]) or (
-            curve and scores["loss"] > _RUNAWAY * abs(curve[0]["loss"])
-        ):
-            return {
-                "status": "diverged",
-                "error": f"its validation loss was {scores['loss']:.3g} at step {stop}",
-                "curve": curve,
-            }
+        if not curve and not math.isfinite(scores["loss"]):
+            raise InputError("the untrained model's loss is not finite: check the validation data")
+        if curve and not scores["loss"] < _RUNAWAY * max(1, abs(curve[0]["loss"])):
+            error = f"its validation loss was {scores['loss']:.3g} at step {stop}"
+            return {"status": "diverged", "error": error, "curve": curve, "data_sha256": digest}
         known = choices.all_counted()
         curve.append(
             {
@@ -197,4 +196,9 @@ def train(rank: int, case: Case) -> dict[str, Any]:
             }
         )
     # The rank that waited least for the others.
-    return {"status": "ok", "curve": curve, "aggregating_s": min(aggregating)}
+    return {
+        "status": "ok",
+        "curve": curve,
+        "aggregating_s": min(aggregating),
+        "data_sha256": digest,
+    }
