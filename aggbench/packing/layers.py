@@ -7,8 +7,11 @@ from aggbench.packing.layout import Entry, Pack
 
 
 def _store(target: Tensor, value: Tensor) -> None:
-    if target.data_ptr() == value.data_ptr() and target.stride() == value.stride():
-        return
+    if target.data_ptr() == value.data_ptr():
+        # Strides may differ along a dimension of 1, as in a channels-last 1 × 1 convolution.
+        if target.stride() == value.stride() or (target.is_contiguous() and value.is_contiguous()):
+            return
+        value = value.clone()
     if 0 in target.stride():  # An expanded tensor has one element for many places.
         once = tuple(slice(None if stride else 1) for stride in target.stride())
         target, value = target[once], value[once]

@@ -84,8 +84,11 @@ def shared(examiner: Examiner) -> None:
     "Use data as it is given, not the model's own tensors.",
 )
 def strided(examiner: Examiner) -> None:
-    convolution = torch.zeros(4, 3, 2, 2).contiguous(memory_format=torch.channels_last)
-    examiner.verify_layouts(examiner.trial({"a": convolution, "b": torch.zeros(7, 5).T}))
+    shapes = zeros((4, 3, 2, 2), (4, 3, 1, 1), (4, 1, 2, 2))
+    filters = {name: t.to(memory_format=torch.channels_last) for name, t in shapes.items()}
+    examiner.verify_layouts(
+        examiner.trial(filters | {"d": torch.zeros(7, 5).T, "e": torch.zeros(7, 1).T})
+    )
 
 
 @holds(
