@@ -6,6 +6,12 @@ from torch import Tensor
 from aggbench.packing.layout import Entry, Pack
 
 
+def _in_order(tensor: Tensor) -> Tensor:
+    """Contiguous, with the usual strides even along dimensions of 1, where torch allows any."""
+    tensor = tensor.contiguous()
+    return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
+
+
 def _store(target: Tensor, value: Tensor) -> None:
     if target.data_ptr() == value.data_ptr():
         # Strides may differ along a dimension of 1, as in a channels-last 1 × 1 convolution.
@@ -42,7 +48,7 @@ class Layers:
             if self.pack.converts:
                 self._tensors = self.pack.split(self._fill())
             else:
-                self._tensors = [source.contiguous() for source in self.sources]
+                self._tensors = [*map(_in_order, self.sources)]
         return self._tensors
 
     def packed(self) -> Tensor:
