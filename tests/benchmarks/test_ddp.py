@@ -1,4 +1,4 @@
-"""A whole DDP step on a model whose step is mostly communication: 25 M weights, one sample."""
+"""A whole DDP step on one sample, through 24 square layers: 100 MB of weights unless stated."""
 
 import pytest
 import torch
@@ -12,10 +12,10 @@ from tests.benchmarks.race import race, stock_gloo
 pytestmark = pytest.mark.timeout(900)
 
 
-def wrapped(group=None):
+def wrapped(group=None, width=1024, depth=24):
     torch.manual_seed(0)
     return DistributedDataParallel(
-        nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))), process_group=group
+        nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))), process_group=group
     )
 
 
@@ -35,6 +35,11 @@ def torch_powersgd():
 
 
 RACES = {
+    "DDP on aggbench, 2 MB; on stock gloo": (
+        lambda: wrapped(None, 512, 2),
+        lambda: wrapped(stock_gloo(), 512, 2),
+        {"times_faster": 2},
+    ),
     "DDP on aggbench; on stock gloo": (wrapped, lambda: wrapped(stock_gloo()), {"times_faster": 2}),
     "DDP with allreduce attached; stock": (
         lambda: attached("allreduce"),
@@ -58,7 +63,9 @@ RACES = {
 def test_ddp_step(ranks, versus, work):
     def run(rank):
         models = [make() for make in RACES[work][:2]]
-        sample = torch.randn(1, 1024, generator=torch.Generator().manual_seed(rank))
+        sample = torch.randn(
+            1, models[0].module[0].in_features, generator=torch.Generator().manual_seed(rank)
+        )
         steps = [lambda model=model: model(sample).square().sum().backward() for model in models]
         samples = race(steps, lambda _: [model.zero_grad() for model in models], 30)
         for model, step in zip(models, steps, strict=True):
