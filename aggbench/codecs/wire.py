@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from aggbench.codecs.base import Message
+from aggbench.kernels.dtypes import DTYPE_CODES, DTYPES
 
-_DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
-_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _ALIGNMENT = 16
 
 
@@ -21,7 +20,7 @@ def _aligned(size: int) -> int:
 
 
 def _header(message: Message) -> list[int]:
-    fields = [n for t in message for n in (_CODES[t.dtype], t.dim(), *t.shape)]
+    fields = [n for t in message for n in (DTYPE_CODES[t.dtype], t.dim(), *t.shape)]
     return [len(fields), *fields]
 
 
@@ -47,7 +46,7 @@ def read(packed: Tensor) -> Message | None:
     fields = words[1 : 1 + length].tolist()
     offset, tensors = _aligned(8 * (1 + len(fields))), []
     while fields:
-        dtype, shape = _DTYPES[fields[0]], fields[2 : 2 + fields[1]]
+        dtype, shape = DTYPES[fields[0]], fields[2 : 2 + fields[1]]
         size = math.prod(shape) * dtype.itemsize
         tensors.append(packed[offset : offset + size].view(dtype).view(shape))
         offset, fields = offset + _aligned(size), fields[2 + fields[1] :]

@@ -14,14 +14,13 @@ from aggbench.comm.shm.atomics import YIELDS
 from aggbench.comm.shm.lockstep import LINE
 from aggbench.comm.shm.segment import Segment
 from aggbench.comm.shm.watch import Watch
+from aggbench.kernels.dtypes import DTYPE_CODES, DTYPES
 from aggbench.kernels.jit import Kernel
 
 #: Two slots and the data in hand stay within a core's second-level cache.
 SLOT_BYTES = 256 * 1024
 
 _KINDS = ("all_reduce", "all_gather", "broadcast", "all_to_all", "barrier")
-_DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 #: The address and size of a message.
 Span = tuple[int, int]
@@ -30,12 +29,12 @@ NOTHING: Span = (0, 0)
 
 def encode_call(kind: str, dtype: torch.dtype, detail: int = 0) -> int:
     """One number for what all ranks must agree on. `detail` is the op or the root."""
-    return _KINDS.index(kind) | _DTYPE_CODES[dtype] << 8 | detail << 16
+    return _KINDS.index(kind) | DTYPE_CODES[dtype] << 8 | detail << 16
 
 
 def _describe(header: np.ndarray, world_size: int) -> str:
     call = int(header[lockstep.CALL])
-    kind, dtype, detail = _KINDS[call & 255], _DTYPES[call >> 8 & 255], call >> 16
+    kind, dtype, detail = _KINDS[call & 255], DTYPES[call >> 8 & 255], call >> 16
     if kind == "barrier":
         return kind
     if kind == "all_reduce":
