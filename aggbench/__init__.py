@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from aggbench import comm as comm
+    from aggbench import stats as stats
     from aggbench import topology as topology
     from aggbench import training as training
     from aggbench.aggregators.allreduce import AllReduceAggregation as AllReduceAggregation
@@ -46,7 +48,7 @@ _HOMES = {
     "register": "aggregators.registry",
     "unpack_tensors": "packing.flat",
 }
-_MODULES = ("comm", "testing", "topology", "training")
+_MODULES = ("comm", "stats", "testing", "topology", "training")
 
 __all__ = list(_HOMES)
 

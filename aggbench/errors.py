@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 
 
@@ -59,3 +59,16 @@ def flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise InputError(f"{name} must be true or false, not {value!r}")
     return bool(value)
+
+
+def require_state(state: object, version: int, kind: Mapping[str, object]) -> None:
+    """Refuse a `state_dict` that is newer than `version`, or was saved by another `kind`."""
+    if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
+        raise InputError("this is not a saved state: pass what state_dict() returned")
+    if state["version"] > version:
+        raise InputError(f"this state has the newer format {state['version']}: upgrade aggbench")
+    if state.get("kind") != kind:
+        raise InputError(
+            f"this state was saved with {state.get('kind')}, not with {kind}: load it into an "
+            "object like the one that saved it"
+        )

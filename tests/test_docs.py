@@ -27,7 +27,10 @@ def test_examples_run_and_their_strategies_pass_the_check(code, tmp_path, pools)
     if "__main__" in code:
         exec(code, {"__name__": "__main__"})
     for name, value in runpy.run_path(path, run_name="example").items():
-        if isinstance(value, type) and value.__module__ == "example":
+        strategy = isinstance(value, type) and issubclass(
+            value, aggbench.Aggregation | aggbench.Codec
+        )
+        if strategy and value.__module__ == "example":
             suite = Suite(f"{path}:{name}", 30, pools)
             suite.sizes = [3]
             assert not [str(finding) for finding in suite if finding.status == FAILED]
@@ -48,5 +51,7 @@ def test_links_lead_somewhere(page):
 def test_every_strategy_flag_and_public_name_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
     flags = [flag for command in main.commands.values() for p in command.params for flag in p.opts]
-    names = [*BUILT_IN, *aggbench.__all__, *(flag for flag in flags if flag.startswith("--"))]
-    assert not [name for name in names if not re.search(rf"[`.]{name}\b", manual)]
+    modules = [aggbench, aggbench.comm, aggbench.stats, aggbench.training, aggbench.testing]
+    exported = [name for module in modules for name in module.__all__]
+    names = [*BUILT_IN, *exported, *(flag for flag in flags if flag.startswith("--"))]
+    assert not [name for name in names if not re.search(rf"[`.@]{name}\b", manual)]

@@ -15,7 +15,7 @@ from torch import Tensor
 from aggbench.aggregators import ops
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import BATCHES, Subject, denominator
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 
 ACCUMULATED_STEPS = 30
 CUT = 1000

@@ -10,7 +10,7 @@ from aggbench.aggregators.registry import claims_of
 from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 from aggbench.kernels import dispatch
 
 # The workload last built, kept from case to case.

@@ -12,7 +12,7 @@ from aggbench.aggregators.base import Aggregation, warm_up_periods
 from aggbench.bench import choices
 from aggbench.bench.cases import Case
 from aggbench.bench.workloads import Loss
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 from aggbench.errors import InputError
 from aggbench.packing.flat import densified
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
 from aggbench.comm import meter
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 
 _BUDGET_S = 1.5
 _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200

@@ -16,7 +16,7 @@ from typing import Any, Self
 import cloudpickle
 import torch.distributed as dist
 
-from aggbench.comm import joining, rank
+from aggbench.comm import joining, worker
 from aggbench.errors import InputError, number_in, whole_number
 
 # How long to look for a rank that died, before blaming one that only noticed it.
@@ -38,7 +38,7 @@ class RankError(RuntimeError):
         return RankError, self.args
 
     @staticmethod
-    def of(index: int, failure: rank.Failure) -> "RankError":
+    def of(index: int, failure: worker.Failure) -> "RankError":
         summary = f"rank {index} failed: {failure.summary}"
         with suppress(Exception):
             kind = pickle.loads(failure.pickled_type)
@@ -111,13 +111,13 @@ class Pool:
         )
         outputs = [Connection(os.dup(number)) for number in (2 if quiet_stdout else 1, 2)]
         threads = threads or default_threads(world_size)
-        setup = rank.Setup(world_size, threads, dict(os.environ), outputs)
+        setup = worker.Setup(world_size, threads, dict(os.environ), outputs)
         try:
             with _main_without_a_file():
                 for index in range(world_size):
                     self._spawn(index, setup)
             self._joined = False
-            self.run(rank.join, world_size, backend, timeout_s, port)
+            self.run(worker.join, world_size, backend, timeout_s, port)
             self._joined = True
         except BaseException:
             self.kill()
@@ -126,10 +126,10 @@ class Pool:
             for output in outputs:
                 output.close()
 
-    def _spawn(self, index: int, setup: rank.Setup) -> None:
+    def _spawn(self, index: int, setup: worker.Setup) -> None:
         context = _context()
         ours, theirs = context.Pipe()
-        process = context.Process(target=rank.serve, args=(index, setup, theirs))
+        process = context.Process(target=worker.serve, args=(index, setup, theirs))
         process.start()
         theirs.close()
         self._processes.append(process)

@@ -3,7 +3,7 @@
 import gc
 from contextlib import suppress
 
-import aggbench.comm.rank  # noqa: F401
+import aggbench.comm.worker  # noqa: F401
 from aggbench.comm.shm import lockstep, rings
 
 # numba's first compiled function costs a third of a second, even from its cache.

@@ -1,7 +1,9 @@
 """Calls that take the best way through whichever backend a group has."""
 
-from typing import Any, TypeVar
+import pickle
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -24,15 +26,30 @@ def device_for(device: torch.device, group: dist.ProcessGroup | None) -> torch.d
     return device
 
 
-def gather_objects(mine: T, group: dist.ProcessGroup | None) -> list[T]:
-    everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, mine, group=group)
-    return everyone
+def gather_objects(mine: T, group: dist.ProcessGroup | None, roomy: bool = False) -> list[T]:
+    """Each rank's object. It takes one collective if all are short, and two otherwise.
+
+    Short is a kilobyte; with `roomy`, as much more as 64 KiB for the whole group allows.
+    """
+    if not dist.is_initialized() or (size := resolve(group).size()) == 1:
+        return [mine]
+    device = device_for(torch.device("cpu"), group)
+
+    def gather(data: bytes, length: int) -> np.ndarray:
+        padded = torch.frombuffer(bytearray(data).ljust(length, b"\0"), dtype=torch.uint8)
+        return gather_rows(padded.to(device), group).cpu().numpy()
+
+    message, room = pickle.dumps(mine), max(1024, 65536 // size * roomy)
+    message = len(message).to_bytes(8) + message
+    rows = gather(message[:room], room)
+    if (longest := 8 + max(int.from_bytes(row[:8].tobytes()) for row in rows)) > room:
+        rows = np.hstack([rows, gather(message[room:], longest - room)])
+    return [pickle.loads(row[8:].data) for row in rows]
 
 
 def gather_rows(mine: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """Each rank's flat tensor as a row."""
-    rows = mine.new_empty(dist.get_world_size(group), len(mine))
+    rows = mine.new_empty(resolve(group).size(), len(mine))
     dist.all_gather(list(rows), mine, group=group)
     return rows
 

@@ -1,6 +1,22 @@
-"""Putting a strategy into a training loop."""
+"""Putting a strategy into a training loop, and the rest that such a loop shares between ranks."""
 
+from aggbench.training.batch_norm import precise_bn
 from aggbench.training.hook import attach
+from aggbench.training.mixed_precision import autocast_forward
 from aggbench.training.optimizer import AggregatingOptimizer
+from aggbench.training.range_test import find_lr
+from aggbench.training.sampler import DistributedSamplerWrapper
+from aggbench.training.schedules import NoamLR, StepwiseGradualLR
+from aggbench.training.stopping import EarlyStopping
 
-__all__ = ["AggregatingOptimizer", "attach"]
+__all__ = [
+    "AggregatingOptimizer",
+    "DistributedSamplerWrapper",
+    "EarlyStopping",
+    "NoamLR",
+    "StepwiseGradualLR",
+    "attach",
+    "autocast_forward",
+    "find_lr",
+    "precise_bn",
+]

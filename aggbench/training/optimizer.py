@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from aggbench import comm
 from aggbench.aggregators import ops, registry
 from aggbench.aggregators.base import TARGETS, Aggregation, usual_target
-from aggbench.comm import routes, torch_private
+from aggbench.comm import torch_private
 from aggbench.errors import InputError, choose
 from aggbench.packing.model import unwrap
 from aggbench.training.start import CommonStart
@@ -155,20 +155,13 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         vars(self.optimizer)["_opt_called"] = True
         return loss
 
-    def _over_ranks(self, value: Tensor, op: Any) -> Tensor:
-        if not dist.is_initialized():
-            return value
-        sent = value.to(routes.device_for(value.device, self.agg.group), copy=True)
-        dist.all_reduce(sent, op, group=self.agg.group)
-        return sent.to(value.device)
-
     def _overflowed(self) -> bool:
         """Unscale, and replace what the scaler found before the aggregation."""
         assert self._scaler is not None
         flags = torch_private.find_overflows(self._scaler, self)
         found = torch.tensor(float(any(flags)))
         if self._target == "grads":
-            found = self._over_ranks(found, dist.ReduceOp.MAX)
+            found = comm.all_reduce(found, "max", group=self.agg.group)
         for flag in flags:
             flag.copy_(found)
         return bool(found)
@@ -182,8 +175,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             self._aggregate(denom)
             if loss is None:
                 return None
-            size = dist.get_world_size(self.agg.group) if dist.is_initialized() else 1
-            total = self._over_ranks(torch.as_tensor(loss).detach(), dist.ReduceOp.SUM)
+            size = comm.world_size(group=self.agg.group)
+            total = comm.all_reduce(torch.as_tensor(loss), group=self.agg.group)
             return total / ops.divisor(ops.canonical(self._op), denom, size)
 
         self.optimizer.step(evaluate)

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from aggbench import comm
 from aggbench.aggregators import agreement
-from aggbench.comm import routes
 from aggbench.packing.model import Weights
 
 
@@ -28,18 +28,16 @@ class CommonStart:
     def __init__(self, model: nn.Module, group: dist.ProcessGroup | None) -> None:
         self._model = model
         self._replaced: dict[int, Tensor] = {}
-        if not dist.is_initialized() or dist.get_world_size(group) == 1:
+        if comm.world_size(group=group) == 1:
             return
         weights = Weights(model, buffers=True)
         lines = agreement.describe(weights.entries, "AggregatingOptimizer")
         agreement.Agreement().reach(lines, agreement.digest(lines), [], group)
         for index, member in enumerate(weights.members):
-            own = _bytes(member).to(routes.device_for(member.device, group))
-            first = own.clone()
-            dist.broadcast(first, group=group, group_src=0)
-            if not torch.equal(own, first):
+            first = comm.broadcast(member, group=group)
+            if not torch.equal(_bytes(member), _bytes(first)):
                 self._replaced[index] = member.detach().cpu().clone()
-                member.data.copy_(first.view(member.dtype).view(member.shape))
+                member.data.copy_(first)
 
     def _members(self) -> list[Tensor]:
         return Weights(self._model, buffers=True).members

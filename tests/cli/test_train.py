@@ -102,9 +102,9 @@ def test_the_text_task_with_a_target_of_ones_own(cli):
 
 
 @pytest.mark.parametrize("skew", [False, True])
-def test_shards_split_the_data_and_skew_splits_the_labels(skew):
+def test_shards_split_the_data_and_skew_splits_the_labels(ranks, skew):
     data = [(torch.zeros(1), index % 3) for index in range(30)]
-    shards = [next(batches.stream(data, 10, rank, 3, 0, skew)) for rank in range(3)]
+    shards = ranks(3, lambda rank: torch.tensor(next(batches.stream(data, 10, 0, skew))))
     assert torch.cat(shards).sort().values.tolist() == list(range(30))
     assert all(len((shard % 3).unique()) == 1 for shard in shards) == skew
 

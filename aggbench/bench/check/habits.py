@@ -13,7 +13,7 @@ from aggbench.bench import memory
 from aggbench.bench.check.examiner import Examiner, FailedError, holds, show
 from aggbench.bench.check.models import MODELS
 from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 from aggbench.units import format_bytes
 
 _EXCHANGES = 24

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.registry import Recipe
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 
 LAYOUTS = ("packed", "layer", "bucketed")
 

@@ -1,53 +1,53 @@
 """Which samples each rank trains on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import BatchSampler, TensorDataset, default_collate
+
+from aggbench import comm
+from aggbench.training import DistributedSamplerWrapper
+from aggbench.training.feeding import moved
 
 
-def fetch(data: Any, indices: Tensor, device: torch.device) -> tuple[Any, Any]:
+def fetch(data: Any, indices: Sequence[int], device: torch.device) -> tuple[Any, Any]:
     """The inputs and the targets of a batch."""
     if type(data) is TensorDataset:
-        inputs, targets = data[indices]
+        batch = data[torch.tensor(indices)]
     else:
-        inputs, targets = default_collate([data[index] for index in indices.tolist()])
-    return _moved(inputs, device), _moved(targets, device)
+        batch = default_collate([data[index] for index in indices])
+    inputs, targets = moved(batch, device)
+    return inputs, targets
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_moved(item, device) for item in value]
-    return value.to(device) if isinstance(value, Tensor) else value
+def in_batches(indices: Iterable[int], size: int) -> Iterable[list[int]]:
+    return BatchSampler(indices, size, drop_last=False)
 
 
 def _by_label(data: Any) -> Tensor:
     """The indices sorted by target if that is one number, or else as they are."""
-    everything, cpu = torch.arange(len(data)), torch.device("cpu")
-    first = fetch(data, everything[:1], cpu)[1]
+    everything, cpu = range(len(data)), torch.device("cpu")
+    first = fetch(data, [0], cpu)[1]
     if not isinstance(first, Tensor) or first.numel() > 1:
-        return everything
-    labels = torch.cat([fetch(data, part, cpu)[1].flatten() for part in everything.split(1024)])
-    return labels.argsort(stable=True)
+        return torch.tensor(everything)
+    labels = [fetch(data, part, cpu)[1].flatten() for part in in_batches(everything, 1024)]
+    return torch.cat(labels).argsort(stable=True)
 
 
-def stream(
-    data: Any, batch_size: int, rank: int, world_size: int, seed: int, skew: bool
-) -> Iterator[Tensor]:
-    """Batches of indices without end, from this rank's shard, which is shuffled for each pass."""
-    generator = torch.Generator().manual_seed(seed)
-    order = _by_label(data) if skew else torch.randperm(len(data), generator=generator)
-    return _passes(order.tensor_split(world_size)[rank], batch_size, generator)
+def stream(data: Any, batch_size: int, seed: int, skew: bool) -> Iterator[list[int]]:
+    """This rank's batches, without end. With `skew` it keeps to one stretch of the data."""
+    if skew:
+        stretch = _by_label(data).tensor_split(comm.world_size())[comm.rank()].tolist()
+        sampler = DistributedSamplerWrapper(stretch, 1, 0, seed=seed)
+    else:
+        sampler = DistributedSamplerWrapper(range(len(data)), seed=seed)
 
+    def passes() -> Iterator[int]:
+        for epoch in count():
+            sampler.set_epoch(epoch)
+            yield from sampler
 
-def _passes(shard: Tensor, batch_size: int, generator: torch.Generator) -> Iterator[Tensor]:
-    waiting = shard[:0]
-    while True:
-        while len(waiting) < batch_size:
-            waiting = torch.cat([waiting, shard[torch.randperm(len(shard), generator=generator)]])
-        yield waiting[:batch_size]
-        waiting = waiting[batch_size:]
+    return iter(in_batches(passes(), batch_size))

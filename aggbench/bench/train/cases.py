@@ -3,7 +3,6 @@
 import hashlib
 import json
 import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -17,7 +16,7 @@ from aggbench.aggregators.registry import Recipe
 from aggbench.bench import choices
 from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
-from aggbench.comm import pool
+from aggbench.comm import pool, trees
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
@@ -78,14 +77,6 @@ class Case:
         }
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-
 def _try_out(task: Task, name: str) -> str:
     """The loss on the first samples of each set must be finite. Returns a hash of those samples."""
     digest, was_training = hashlib.sha256(), task.model.training
@@ -93,10 +84,11 @@ def _try_out(task: Task, name: str) -> str:
         if not len(data):
             raise InputError(f"the {kind} data of {name} is empty: give it samples")
         digest.update(str(len(data)).encode())
-        for indices in torch.arange(min(_HASHED_SAMPLES, len(data))).split(_TRIAL_BATCH):
+        for indices in batches.in_batches(range(min(_HASHED_SAMPLES, len(data))), _TRIAL_BATCH):
             inputs, targets = batches.fetch(data, indices, torch.device("cpu"))
-            for tensor in _tensors([inputs, targets]):
-                digest.update(tensor.detach().double().numpy().tobytes())
+            for _, leaf in trees.leaves([inputs, targets]):
+                if isinstance(leaf, torch.Tensor):
+                    digest.update(leaf.detach().double().numpy().tobytes())
         with torch.no_grad():
             if not task.loss(task.model.eval()(inputs), targets).isfinite():
                 raise InputError(

@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,14 @@ from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.task import Task
 from aggbench.comm import meter, routes
-from aggbench.comm.rank import report
+from aggbench.comm.worker import report
 from aggbench.errors import InputError
-from aggbench.training import AggregatingOptimizer
+from aggbench.stats import Average, NotComputableError, TopKAccuracy
+from aggbench.training import AggregatingOptimizer, DistributedSamplerWrapper, StepwiseGradualLR
 
 _POINTS = 20
 _WARM_UP_SHARE = 0.05
-_EVALUATION_BATCH = 256
+_EVALUATION_BATCH = 64
 # A loss this many times the first has diverged, even if it is still finite.
 _RUNAWAY = 100
 
@@ -48,17 +50,12 @@ def prepare(rank: int, case: Case) -> None:
         raise InputError("the task's data differs by rank: seed whatever draws or shuffles it")
 
 
-def _correct(output: Any, targets: Any) -> tuple[int, int]:
-    """Hits and tries, if the output scores classes in its last dimension. Padding is < 0."""
-    tensors = isinstance(output, Tensor) and isinstance(targets, Tensor)
-    if (
-        not tensors
-        or targets.is_floating_point()
-        or output.shape[:-1] != targets.shape
-        or output.shape[-1] < 2
-    ):
-        return 0, 0
-    return int((output.argmax(-1) == targets).sum()), int((targets >= 0).sum())
+def _scores_classes(output: Any, targets: Any) -> bool:
+    """Whether the output scores classes in its last dimension."""
+    if not isinstance(output, Tensor) or not isinstance(targets, Tensor):
+        return False
+    fits = output.shape[:-1] == targets.shape and output.shape[-1] > 1
+    return fits and not targets.is_floating_point()
 
 
 def _evaluate(
@@ -67,22 +64,29 @@ def _evaluate(
     """Loss and accuracy of the ranks' averaged model, each rank taking a part of the data."""
     average.load_state_dict(model.state_dict())
     AllReduceAggregation().agg_model(buffers=True)(average)
-    totals = torch.zeros(4, dtype=torch.float64)
-    mine = torch.arange(len(task.validation_data)).tensor_split(dist.get_world_size())[
-        dist.get_rank()
-    ]
+    loss, accuracy = Average(), TopKAccuracy(1)
+    # Whole batches are shared out, so that a loss with padding does not depend on the ranks.
+    everything = batches.in_batches(range(len(task.validation_data)), _EVALUATION_BATCH)
     with torch.no_grad(), torch.random.fork_rng([]):
-        for indices in mine.split(_EVALUATION_BATCH) if len(mine) else ():
+        for indices in DistributedSamplerWrapper(everything, shuffle=False, pad=False):
             inputs, targets = batches.fetch(task.validation_data, indices, device)
             output = average(inputs)
-            loss = float(task.loss(output, targets)) * len(indices)
-            totals += torch.tensor(
-                [loss, len(indices), *_correct(output, targets)], dtype=torch.float64
-            )
+            loss.update(float(task.loss(output, targets)), len(indices))
+            if _scores_classes(output, targets):
+                accuracy.update(output.flatten(0, -2), targets.flatten())
             report()
-    dist.all_reduce(totals)
-    loss, samples, hits, tries = totals.tolist()
-    return {"loss": loss / samples} | ({"accuracy": hits / tries} if tries else {})
+    scores = {"loss": loss.compute()}
+    with suppress(NotComputableError):
+        scores["accuracy"] = accuracy.compute()
+    return scores
+
+
+def _schedule(optimizer: AggregatingOptimizer, steps: int) -> StepwiseGradualLR:
+    """A linear rise, and then a linear fall to zero."""
+    rising, peaks = math.ceil(_WARM_UP_SHARE * steps), [g["lr"] for g in optimizer.param_groups]
+    shares = (min((s + 1) / rising, (steps - s) / (steps - rising + 1)) for s in range(steps))
+    rates = ([float(peak) * share for peak in peaks] for share in shares)
+    return StepwiseGradualLR(optimizer, enumerate(rates))
 
 
 def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer:
@@ -123,9 +127,8 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> None:
     """Steps on a spare model, so that the first run does not pay for imports and page faults."""
     model = copy.deepcopy(task.model).to(device).train()
     optimizer = _optimizer(task, model, case)
-    inputs, targets = batches.fetch(
-        task.train_data, torch.arange(case.about["batch_size"]) % len(task.train_data), device
-    )
+    indices = [index % len(task.train_data) for index in range(case.about["batch_size"])]
+    inputs, targets = batches.fetch(task.train_data, indices, device)
     for _ in range(3):
         optimizer.zero_grad()
         task.loss(model(inputs), targets).backward()
@@ -145,17 +148,9 @@ def train(rank: int, case: Case) -> dict[str, Any]:
     )
     optimizer, spent, counted = _optimizer(task, model, case), _Spent(), meter.Meter()
     _time_aggregation(optimizer, spent, device)
-    rising = math.ceil(_WARM_UP_SHARE * steps)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda s: min((s + 1) / rising, (steps - s) / (steps - rising + 1))
-    )
+    schedule = _schedule(optimizer, steps)
     stream = batches.stream(
-        task.train_data,
-        case.about["batch_size"],
-        rank,
-        case.world_size,
-        case.seed,
-        case.settings.skew,
+        task.train_data, case.about["batch_size"], case.seed, case.settings.skew
     )
     curve: list[dict[str, Any]] = []
     done = 0

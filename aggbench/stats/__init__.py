@@ -1,0 +1,26 @@
+"""Metrics and assignments whose result on n ranks is that of one process on all the data."""
+
+from aggbench.stats.accumulation import Average, GeometricAverage, VariableAccumulation
+from aggbench.stats.assignment import sinkhorn
+from aggbench.stats.average_precision import AveragePrecision
+from aggbench.stats.clustering import kmeans
+from aggbench.stats.meter import NotComputableError
+from aggbench.stats.precision import Precision, Recall
+from aggbench.stats.ranking import PrecisionAtK, RecallAtK, TopKAccuracy
+from aggbench.stats.syncing import sync_all_reduce
+
+__all__ = [
+    "Average",
+    "AveragePrecision",
+    "GeometricAverage",
+    "NotComputableError",
+    "Precision",
+    "PrecisionAtK",
+    "Recall",
+    "RecallAtK",
+    "TopKAccuracy",
+    "VariableAccumulation",
+    "kmeans",
+    "sinkhorn",
+    "sync_all_reduce",
+]

@@ -1,0 +1,113 @@
+"""Meters of numbers and vectors.
+
+A number or a 1-d tensor is one sample. A tensor with more dimensions is a batch of them, along
+its first.
+"""
+
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.comm import routes
+from aggbench.errors import InputError, choose, number_in
+from aggbench.stats import syncing
+from aggbench.stats.meter import Meter
+
+
+class Average(Meter):
+    """The mean of all samples: a float, or a float64 tensor for vectors."""
+
+    _reductions = MappingProxyType({"total": "sum", "weight": "sum"})
+
+    def update(self, value: Any, weight: float = 1) -> None:
+        """Each sample counts `weight` times: for a batch's mean loss, pass the batch's size."""
+        weight = number_in("weight", float(weight), "[0, inf)")
+        samples = self._tensor(value).double()
+        samples = samples if samples.dim() > 1 else samples[None]
+        if weight and samples.numel():
+            total, weights = self._terms(samples).sum(0) * weight, len(samples) * weight
+            self._add(len(samples), total=total, weight=samples.new_tensor(weights))
+
+    def _terms(self, samples: Tensor) -> Tensor:
+        return samples
+
+    def _result(self, count: int, total: Tensor, weight: Tensor) -> Tensor:
+        return total / weight
+
+
+class GeometricAverage(Average):
+    """The n-th root of the product of n samples, through logarithms so that it cannot overflow."""
+
+    def _terms(self, samples: Tensor) -> Tensor:
+        if (samples < 0).any():
+            raise InputError("a geometric mean needs values of at least 0: use Average")
+        return samples.log()
+
+    def _result(self, count: int, total: Tensor, weight: Tensor) -> Tensor:
+        return (total / weight).exp()
+
+
+class VariableAccumulation(Meter):
+    """Folds values with `accumulator = op(accumulator, value)`, in float64.
+
+    `compute` gives the accumulator and the number of samples. A batch goes to `op` whole if `op`
+    sums it up, and otherwise sample by sample.
+
+    Args:
+        initial: the first accumulator.
+        reduce: how two ranks' accumulators combine: `sum`, `min`, `max` or `product`, to which
+            `initial` must be neutral. That cannot be told from `op`, so without it the meter keeps
+            every value, and `compute` folds all ranks' in rank order.
+    """
+
+    def __init__(
+        self,
+        op: Callable[[Tensor, Tensor], Any],
+        *,
+        initial: float = 0.0,
+        reduce: str | None = None,
+        device: torch.device | str | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if not callable(op):
+            raise TypeError(f"op must be a function (accumulator, value), not {op!r}")
+        self._op, self._initial = op, initial
+        self._reduce = None if reduce is None else choose("reduction", reduce, syncing.OPS)
+        self._reductions = {"accumulator": self._reduce} if self._reduce else {"values": "local"}
+        super().__init__(device=device, group=group)
+
+    def _options(self) -> dict[str, Any]:
+        return {"reduce": self._reduce}
+
+    def update(self, value: Any) -> None:
+        """Add a number, a vector or a batch of vectors."""
+        value, state = self._tensor(value).to(torch.float64, copy=True), self._state
+        if not value.numel():
+            return
+        if self._reduce:
+            state["accumulator"] = self._fold(state["accumulator"], value)
+        else:
+            state["values"].append(value)
+        state["count"] += len(value) if value.dim() > 1 else 1
+
+    def _fold(self, accumulator: Tensor | None, value: Tensor) -> Tensor:
+        if accumulator is None:
+            accumulator = value.new_tensor(self._initial)
+        result = self._tensor(self._op(accumulator.to(value.device, copy=True), value)).double()
+        if value.dim() > 1 and result.dim() == value.dim():
+            result = accumulator
+            for sample in value:
+                result = self._tensor(self._op(result, sample)).double()
+        return result
+
+    def _result(self, count: int, accumulator: Tensor | None = None) -> tuple[Any, int]:
+        if not self._reduce:
+            mine = [value.cpu().numpy() for value in self._state["values"]]
+            for values in routes.gather_objects(mine, self.group):
+                for value in values:
+                    accumulator = self._fold(accumulator, self._tensor(value))
+        return accumulator, count

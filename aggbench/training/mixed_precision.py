@@ -1,0 +1,55 @@
+"""Mixed precision that belongs to the model rather than to the calling thread."""
+
+from functools import cache, wraps
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from aggbench.comm import trees
+from aggbench.errors import InputError
+from aggbench.packing.model import unwrap
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@cache
+def _mixed(base: Any) -> Any:
+    """A subclass, since `DataParallel`'s replicas would share a method bound to the instance."""
+
+    @wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A replica has no parameters, and its inputs tell the device.
+        found = chain(self.parameters(), (leaf for _, leaf in trees.leaves((args, kwargs))))
+        kind = next((each.device.type for each in found if isinstance(each, Tensor)), "cpu")
+        with torch.autocast(kind, self._autocast_dtype):
+            return base.forward(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (base,), self.__getstate__()
+
+    return type(base.__name__, (base,), {"forward": forward, "__reduce_ex__": reduce})
+
+
+def _blank(base: Any) -> Any:
+    return base.__new__(_mixed(base))
+
+
+def autocast_forward(model: M, dtype: torch.dtype | None = None) -> M:
+    """Make the model's forward pass enter `torch.autocast` itself, and return the same model.
+
+    Autocast is a setting of one thread. `DataParallel` passes on to its threads whether it is
+    enabled, but not its dtype, so `with torch.autocast("cuda", torch.bfloat16)` around it runs in
+    float16. Without threads, that `with` is all you need.
+
+    Args:
+        dtype: by default torch's own choice for the device.
+    """
+    if dtype not in (None, torch.float16, torch.bfloat16):
+        raise InputError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}")
+    inner: Any = unwrap(model)
+    if "_autocast_dtype" not in vars(inner):
+        inner.__class__ = _mixed(inner.__class__)
+    inner._autocast_dtype = dtype
+    return model

@@ -1,0 +1,128 @@
+"""Finding a learning rate by raising it until the loss runs away."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from aggbench import comm
+from aggbench.aggregators.allreduce import AllReduceAggregation
+from aggbench.errors import InputError, number_in, whole_number
+from aggbench.packing.model import unwrap
+from aggbench.training import feeding
+from aggbench.training.optimizer import AggregatingOptimizer
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The smoothed loss at each rate, and the rate at which it fell fastest, if it fell."""
+
+    rates: list[float]
+    losses: list[float]
+    suggestion: float | None
+
+
+def _endless(batches: Iterable[Any]) -> Iterator[Any]:
+    """Pass after pass, and None for ever once a pass is empty."""
+    while True:
+        batch = None
+        for batch in batches:
+            yield batch
+        if batch is None:
+            yield from repeat(None)
+
+
+@contextmanager
+def _restoring(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:
+    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    grads = {parameter: parameter.grad for parameter in model.parameters()}
+    try:
+        with feeding.in_mode(model, True):
+            yield
+    finally:
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        for parameter, grad in grads.items():
+            parameter.grad = grad
+
+
+def _suggest(rates: list[float], losses: list[float]) -> float | None:
+    """The middle of the steepest stretch. The first points are little smoothed, so are left out."""
+    span = max(1, len(losses) // 20)
+    falls = {i: losses[i - span] - losses[i + span] for i in range(3 * span, len(losses) - span)}
+    best = max(falls, key=falls.__getitem__, default=None)
+    return rates[best] if best is not None and falls[best] > 0 else None
+
+
+def find_lr(
+    model: nn.Module,
+    optimizer: Optimizer,
+    batches: Iterable[Any],
+    loss: Callable[[Any, Any], Tensor],
+    *,
+    start: float = 1e-7,
+    end: float = 10.0,
+    steps: int = 100,
+    smoothing: float = 0.8,
+    divergence: float = 4.0,
+    group: dist.ProcessGroup | None = None,
+) -> Curve:
+    """Train at rates that rise geometrically, and restore the model and the optimizer afterwards.
+
+    Losses and gradients are means over all ranks' samples, so every rank gets the same curve. An
+    `AggregatingOptimizer` uses its strategy, and any other gets exact gradients.
+
+    Args:
+        batches: this rank's `(inputs, targets)`, which are gone through again if need be.
+        loss: `loss(output, targets)` is the mean over a batch.
+        start, end: the first group's rates. Other parameter groups keep their ratio to it.
+        smoothing: the weight of the past in the moving average of the loss.
+        divergence: stop when that average is this many times its best, or is not finite.
+
+    Returns:
+        An object with the lists `rates` and `losses`, and a `suggestion`: the rate at which the
+        loss fell fastest, or None if it never fell.
+
+    Smith, "Cyclical Learning Rates for Training Neural Networks", 2017.
+    """
+    start = number_in("start", start, "(0, inf)")
+    end, steps = number_in("end", end, f"({start}, inf)"), whole_number("steps", steps, 2)
+    smoothing = number_in("smoothing", smoothing, "[0, 1)")
+    divergence = number_in("divergence", divergence, "(1, inf)")
+    model = unwrap(model)  # DDP would wait for a rank that has no batch.
+    device, size = next(model.parameters()).device, comm.world_size(group=group)
+    own_rates = [float(each["lr"]) for each in optimizer.param_groups]
+    aggregate = AllReduceAggregation(group=group).agg_grad()
+    rates, losses, average = np.geomspace(start, end, steps).tolist(), list[float](), 0.0
+    with _restoring(model, optimizer):
+        for rate, batch in zip(rates, _endless(batches), strict=False):
+            count = 0 if batch is None else feeding.samples_in(batch)
+            model.zero_grad()
+            if count:
+                inputs, targets = feeding.moved(batch, device)
+                value = loss(model(inputs), targets)
+            total, summed = comm.all_reduce((count, count and count * value.item()), group=group)
+            if not total or not math.isfinite(summed):
+                break
+            average = smoothing * average + (1 - smoothing) * summed / total
+            losses.append(average / (1 - smoothing ** (len(losses) + 1)))
+            if losses[-1] - min(losses) > (divergence - 1) * abs(min(losses)):
+                break
+            if count:
+                (value * (count * size / total)).backward()
+            if not isinstance(optimizer, AggregatingOptimizer):
+                aggregate(model)
+            for each, own in zip(optimizer.param_groups, own_rates, strict=True):
+                each["lr"] = rate * (own / own_rates[0] if own_rates[0] else 1)
+            optimizer.step()
+    if not losses:
+        raise InputError("find_lr needs a batch with a finite loss on some rank: check the data")
+    return Curve(rates[: len(losses)], losses, _suggest(rates, losses))
