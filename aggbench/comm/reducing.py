@@ -4,7 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -37,13 +37,16 @@ def all_reduce(
         The same structure. Tensors keep their device and dtype, except that the mean of integers
         is float64 and a sum of booleans int64. Gradients do not flow through it.
     """
-    op, size = choose("op", str(op), OPS), world_size(group=group)
+    op, size = op if op in OPS else choose("op", str(op), OPS), world_size(group=group)
     found = dict(trees.leaves(x))
     numbers: dict[trees.Path, float] = {}
     tensors: defaultdict[torch.dtype, dict[trees.Path, Tensor]] = defaultdict(dict)
     for path, leaf in found.items():
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            _check(path, leaf, op, inplace)
+        if type(leaf) in (int, float):
+            numbers[path] = leaf
+        elif isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            if inplace or leaf.is_complex():
+                _check(path, leaf, op, inplace)
             tensors[_carrier(leaf.dtype)][path] = leaf
         elif isinstance(leaf, Real | np.bool_):
             numbers[path] = int(leaf) if isinstance(leaf, Integral | np.bool_) else float(leaf)
@@ -73,9 +76,8 @@ def combine(values: Sequence[float], op: str) -> float:
     if op in ("min", "max"):
         return math.nan if any(v != v for v in values) else (min if op == "min" else max)(values)
     total = sum(values)
-    if isinstance(total, float):
-        with suppress(OverflowError, ValueError):  # fsum refuses what `sum` made infinite or NaN.
-            total = math.fsum(values)
+    if isinstance(total, float) and math.isfinite(total):
+        total = math.fsum(values)
     return total / len(values) if op == "avg" else total
 
 
@@ -98,6 +100,7 @@ def _reduce_numbers(
     return {path: combine(column, op) for path, column in zip(numbers, columns, strict=True)}
 
 
+@cache
 def _carrier(dtype: torch.dtype) -> torch.dtype:
     """A dtype that every backend reduces, and in which a narrow one cannot overflow on the way."""
     if dtype.is_floating_point or dtype.is_complex:
@@ -105,6 +108,7 @@ def _carrier(dtype: torch.dtype) -> torch.dtype:
     return torch.int64
 
 
+@cache
 def _result_dtype(dtype: torch.dtype, op: str) -> torch.dtype:
     if op == "avg" and _carrier(dtype) == torch.int64:
         return torch.float64
@@ -120,13 +124,15 @@ def _check(path: trees.Path, tensor: Tensor, op: str, inplace: bool) -> None:
         )
 
 
+@torch.no_grad()
 def _reduce_tensors(
     tensors: list[Tensor], carrier: torch.dtype, op: str, size: int, group: dist.ProcessGroup | None
 ) -> Sequence[Tensor]:
     device = tensors[0].device if size == 1 else routes.device_for(tensors[0].device, group)
-    reals = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
-    flats = [tensor.detach().to(device, carrier).reshape(-1) for tensor in reals]
-    joined = values = torch.cat(flats)
+    # Each op costs a microsecond or two, so the usual dict of scalar losses has a short way.
+    scalars = all(t.dtype == carrier and not t.dim() and t.device == device for t in tensors)
+    flats = tensors if scalars else [_flat(tensor, device, carrier) for tensor in tensors]
+    joined = values = torch.stack(flats) if scalars else torch.cat(flats)
     # gloo's min and max can drop a NaN, so a flag for each element goes along.
     flagged = op in ("min", "max") and carrier.is_floating_point
     if flagged:
@@ -138,13 +144,20 @@ def _reduce_tensors(
         joined = joined[: len(values)].masked_fill_(joined[len(values) :] != 0, math.nan)
     if op == "avg":
         joined = (joined if carrier.is_floating_point else joined.double()).div_(size)
-    parts = joined.split([len(flat) for flat in flats])
-    return parts if len(parts) == 1 else [part.clone() for part in parts]
+    parts = joined.unbind() if scalars else joined.split([len(flat) for flat in flats])
+    return [part.data for part in parts]  # Autograd restricts what may be done to views.
+
+
+def _flat(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.to(device, dtype).reshape(-1)
 
 
 def _restored(path: trees.Path, part: Tensor, like: Tensor, op: str) -> Tensor:
+    if part.dtype == like.dtype and part.shape == like.shape and part.device == like.device:
+        return part
     if like.is_complex():
-        part = torch.view_as_complex(part.view(like.numel(), 2))
+        part = torch.view_as_complex(part.view(like.numel(), 2).clone())
     result = part.view(like.shape).to(like.device, _result_dtype(like.dtype, op))
     narrowed = part.dtype == torch.int64 != result.dtype
     if narrowed and not torch.equal(result.reshape(-1).to(part), part):

@@ -4,26 +4,33 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+from torch import Tensor
+
 Path = tuple[Any, ...]
+
+
+# Asking an abstract class about each leaf would take most of the time.
+_LEAVES = (int, float, Tensor)
+
+
+def _is_leaf(tree: Any) -> bool:
+    return isinstance(tree, _LEAVES) or not isinstance(tree, Mapping | list | tuple)
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """In an order that does not depend on how a dict was filled."""
-    if isinstance(tree, Mapping):
-        for key in sorted(tree, key=repr):
-            yield from leaves(tree[key], (*path, key))
-    elif isinstance(tree, list | tuple):
-        for index, item in enumerate(tree):
-            yield from leaves(item, (*path, index))
-    else:
+    if _is_leaf(tree):
         yield path, tree
+        return
+    for key in sorted(tree, key=repr) if isinstance(tree, Mapping) else range(len(tree)):
+        yield from leaves(tree[key], (*path, key))
 
 
 def rebuilt(
     tree: Any, replace: Callable[[Path, Any], Any], inplace: bool = False, path: Path = ()
 ) -> Any:
     """The same containers around `replace(path, leaf)`. With `inplace`, mutable ones are reused."""
-    if not isinstance(tree, Mapping | list | tuple):
+    if _is_leaf(tree):
         return replace(path, tree)
     items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
     new = {key: rebuilt(item, replace, inplace, (*path, key)) for key, item in items}

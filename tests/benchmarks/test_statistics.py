@@ -26,7 +26,7 @@ def test_a_dict_of_scalars(ranks, versus, kind):
 
         at_once = partial(comm.all_reduce, scalars, group=gloo)
         assert at_once() == one_by_one()
-        return race([at_once, one_by_one], lambda _: None, 30, 5)
+        return race([at_once, one_by_one], lambda _: None, 15, 40)
 
     what = "numbers" if kind is float else "tensors"
     versus(f"all_reduce of 20 {what} on gloo; 20 calls", *ranks(2, work)[0], times_faster=10)
