@@ -4,7 +4,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -18,8 +18,14 @@ from aggbench.comm.place import world_size
 from aggbench.errors import InputError, choose
 
 T = TypeVar("T")
+Leaves = dict[trees.Path, Any]
 
 OPS = ("sum", "avg", "min", "max", "product")
+
+_CHECK_BITS = 16
+_MISMATCH = (
+    "the ranks passed different keys, shapes or ops to all_reduce: make the same call on all"
+)
 
 
 def all_reduce(
@@ -27,7 +33,7 @@ def all_reduce(
 ) -> T:
     """Combine numbers, tensors, or tuples, lists and dicts of them over the ranks.
 
-    All the Python numbers take one collective, and the tensors one for each dtype.
+    Numbers and tensors with no dimensions take one collective, and the rest one for each dtype.
 
     Args:
         op: `sum`, `avg`, `min`, `max` or `product`, in either letter case.
@@ -37,34 +43,33 @@ def all_reduce(
         The same structure. Tensors keep their device and dtype, except that the mean of integers
         is float64 and a sum of booleans int64. Gradients do not flow through it.
     """
-    op, size = op if op in OPS else choose("op", str(op), OPS), world_size(group=group)
-    found = dict(trees.leaves(x))
-    numbers: dict[trees.Path, float] = {}
-    tensors: defaultdict[torch.dtype, dict[trees.Path, Tensor]] = defaultdict(dict)
+    if op not in OPS:
+        op = choose("op", str(op), [*OPS, "mean"]).replace("mean", "avg")
+    found, scalars, outline = dict(trees.leaves(x)), Leaves(), list[object]([op])
+    tensors: defaultdict[torch.dtype, Leaves] = defaultdict(dict)
     for path, leaf in found.items():
         if type(leaf) in (int, float):
-            numbers[path] = leaf
+            scalars[path] = leaf
         elif isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            if inplace or leaf.is_complex():
-                _check(path, leaf, op, inplace)
-            tensors[_carrier(leaf.dtype)][path] = leaf
+            _check(path, leaf, op, inplace)
+            is_scalar = not leaf.dim() and not leaf.is_complex()
+            (scalars if is_scalar else tensors[_carrier(leaf.dtype)])[path] = leaf
         elif isinstance(leaf, Real | np.bool_):
-            numbers[path] = int(leaf) if isinstance(leaf, Integral | np.bool_) else float(leaf)
+            scalars[path] = int(leaf) if isinstance(leaf, Integral | np.bool_) else float(leaf)
         else:
             raise TypeError(
                 f"{trees.spell(path)} is a {type(leaf).__name__}: all_reduce takes real numbers, "
                 "dense tensors, and tuples, lists and dicts of them"
             )
-    results: dict[trees.Path, Any] = _reduce_numbers(numbers, found, op, group) if numbers else {}
+        outline.append(path if path in scalars else (path, leaf.shape, _carrier(leaf.dtype)))
+    call = zlib.crc32(repr(outline).encode())
+    results = _reduce_scalars(scalars, op, call, group) if scalars else {}
     for carrier, members in tensors.items():
-        parts = _reduce_tensors([*members.values()], carrier, op, size, group)
-        for (path, tensor), part in zip(members.items(), parts, strict=True):
-            results[path] = _restored(path, part, tensor, op)
-    if inplace:
-        for members in tensors.values():
-            for path, tensor in members.items():
-                tensor.detach().copy_(results[path])
-                results[path] = tensor
+        results |= _reduce_tensors(members, carrier, op, call, group)
+    for path, leaf in found.items() if inplace else ():
+        if isinstance(leaf, Tensor):
+            leaf.detach().copy_(results[path])
+            results[path] = leaf
     result: T = trees.rebuilt(x, lambda path, _: results[path], inplace)
     return result
 
@@ -79,25 +84,6 @@ def combine(values: Sequence[float], op: str) -> float:
     if isinstance(total, float) and math.isfinite(total):
         total = math.fsum(values)
     return total / len(values) if op == "avg" else total
-
-
-def _reduce_numbers(
-    numbers: dict[trees.Path, float],
-    found: dict[trees.Path, Any],
-    op: str,
-    group: dist.ProcessGroup | None,
-) -> dict[trees.Path, float]:
-    """They are gathered, so that one rank's integer 0 may meet another's float."""
-    call = zlib.crc32(repr((op, list(found), list(numbers))).encode())
-    ranks = routes.gather_objects((call, [*numbers.values()]), group, roomy=True)
-    for rank, (theirs, _) in enumerate(ranks):
-        if theirs != ranks[0][0]:
-            raise InputError(
-                f"ranks 0 and {rank} passed different keys, lengths or ops to all_reduce: make "
-                "the same call on every rank"
-            )
-    columns = zip(*(values for _, values in ranks), strict=True)
-    return {path: combine(column, op) for path, column in zip(numbers, columns, strict=True)}
 
 
 @cache
@@ -124,44 +110,65 @@ def _check(path: trees.Path, tensor: Tensor, op: str, inplace: bool) -> None:
         )
 
 
+def _reduce_scalars(scalars: Leaves, op: str, call: int, group: dist.ProcessGroup | None) -> Leaves:
+    """They are gathered, so that one rank's untouched `0` may meet another's float or tensor."""
+    dtypes = {path: leaf.dtype for path, leaf in scalars.items() if isinstance(leaf, Tensor)}
+    values = [leaf.item() if path in dtypes else leaf for path, leaf in scalars.items()]
+    calls, rows, kinds = zip(
+        *routes.gather_objects((call, values, dtypes), group, True), strict=True
+    )
+    if len(set(calls)) > 1:
+        raise InputError(_MISMATCH)
+    results = Leaves()
+    for (path, leaf), column in zip(scalars.items(), zip(*rows, strict=True), strict=True):
+        results[path] = value = combine(column, op)
+        if given := {theirs[path] for theirs in kinds if path in theirs}:
+            exact = torch.tensor(
+                value, dtype=torch.float64 if type(value) is float else torch.int64
+            )
+            dtype = _result_dtype(reduce(torch.promote_types, given), op)
+            dtype = exact.dtype if type(value) is float and not dtype.is_floating_point else dtype
+            results[path] = _narrowed(path, exact, dtype, getattr(leaf, "device", None))
+    return results
+
+
 @torch.no_grad()
 def _reduce_tensors(
-    tensors: list[Tensor], carrier: torch.dtype, op: str, size: int, group: dist.ProcessGroup | None
-) -> Sequence[Tensor]:
-    device = tensors[0].device if size == 1 else routes.device_for(tensors[0].device, group)
-    # Each op costs a microsecond or two, so the usual dict of scalar losses has a short way.
-    scalars = all(t.dtype == carrier and not t.dim() and t.device == device for t in tensors)
-    flats = tensors if scalars else [_flat(tensor, device, carrier) for tensor in tensors]
-    joined = values = torch.stack(flats) if scalars else torch.cat(flats)
+    tensors: Leaves, carrier: torch.dtype, op: str, call: int, group: dist.ProcessGroup | None
+) -> Leaves:
+    size, device = world_size(group=group), next(iter(tensors.values())).device
+    device = routes.device_for(device, group) if size > 1 else device
+    reals = [
+        torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors.values()
+    ]
+    parts = [real.to(device, carrier).reshape(-1) for real in reals]
+    sizes = [len(part) for part in parts]
     # gloo's min and max can drop a NaN, so a flag for each element goes along.
     flagged = op in ("min", "max") and carrier.is_floating_point
+    parts += [part.isnan().to(carrier) * (1 if op == "max" else -1) for part in parts * flagged]
+    # Bits of the call's hash and their complements survive any op only if all ranks have the same.
+    bits = [(call >> place & 1) ^ flip for place in range(_CHECK_BITS) for flip in (0, 1)]
+    joined = torch.cat([*parts, parts[0].new_tensor(bits)])
+    if size > 1:
+        dist.all_reduce(joined, getattr(dist.ReduceOp, op.replace("avg", "sum").upper()), group)
+        times = size if op in ("sum", "avg") else 1
+        if joined[-len(bits) :].tolist() != [bit * times for bit in bits]:
+            raise InputError(_MISMATCH)
+    values = joined[: sum(sizes)]
     if flagged:
-        joined = torch.cat([values, values.isnan().to(carrier) * (1 if op == "max" else -1)])
-    if size > 1 and len(joined):
-        reduce_op = getattr(dist.ReduceOp, "SUM" if op == "avg" else op.upper())
-        dist.all_reduce(joined, reduce_op, group=group)
-    if flagged:
-        joined = joined[: len(values)].masked_fill_(joined[len(values) :] != 0, math.nan)
+        values.masked_fill_(joined[len(values) : 2 * len(values)] != 0, math.nan)
     if op == "avg":
-        joined = (joined if carrier.is_floating_point else joined.double()).div_(size)
-    parts = joined.unbind() if scalars else joined.split([len(flat) for flat in flats])
-    return [part.data for part in parts]  # Autograd restricts what may be done to views.
+        values = (values if carrier.is_floating_point else values.double()).div_(size)
+    results = Leaves()
+    for (path, like), real, part in zip(tensors.items(), reals, values.split(sizes), strict=True):
+        part = part.view(real.shape).data  # Autograd restricts what may be done to a view.
+        part = torch.view_as_complex(part.clone()) if like.is_complex() else part
+        results[path] = _narrowed(path, part, _result_dtype(like.dtype, op), like.device)
+    return results
 
 
-def _flat(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real.to(device, dtype).reshape(-1)
-
-
-def _restored(path: trees.Path, part: Tensor, like: Tensor, op: str) -> Tensor:
-    if part.dtype == like.dtype and part.shape == like.shape and part.device == like.device:
-        return part
-    if like.is_complex():
-        part = torch.view_as_complex(part.view(like.numel(), 2).clone())
-    result = part.view(like.shape).to(like.device, _result_dtype(like.dtype, op))
-    narrowed = part.dtype == torch.int64 != result.dtype
-    if narrowed and not torch.equal(result.reshape(-1).to(part), part):
-        raise OverflowError(
-            f"the {op} of {trees.spell(path)} does not fit in {like.dtype}: pass it as torch.int64"
-        )
+def _narrowed(path: trees.Path, wide: Tensor, dtype: torch.dtype, device: Any) -> Tensor:
+    result = wide.to(device, dtype)
+    if wide.dtype == _carrier(dtype) == torch.int64 != dtype and not result.to(wide).equal(wide):
+        raise OverflowError(f"the result for {trees.spell(path)} overflows {dtype}: pass int64")
     return result

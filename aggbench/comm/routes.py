@@ -29,7 +29,7 @@ def device_for(device: torch.device, group: dist.ProcessGroup | None) -> torch.d
 def gather_objects(mine: T, group: dist.ProcessGroup | None, roomy: bool = False) -> list[T]:
     """Each rank's object. It takes one collective if all are short, and two otherwise.
 
-    Short is a kilobyte; with `roomy`, as much more as 64 KiB for the whole group allows.
+    Short is a kilobyte; with `roomy` it is 32 KiB, or a rank's share of 1 MiB if that is less.
     """
     if not dist.is_initialized() or (size := resolve(group).size()) == 1:
         return [mine]
@@ -39,7 +39,7 @@ def gather_objects(mine: T, group: dist.ProcessGroup | None, roomy: bool = False
         padded = torch.frombuffer(bytearray(data).ljust(length, b"\0"), dtype=torch.uint8)
         return gather_rows(padded.to(device), group).cpu().numpy()
 
-    message, room = pickle.dumps(mine), max(1024, 65536 // size * roomy)
+    message, room = pickle.dumps(mine), max(1024, min(2**15, 2**20 // size) * roomy)
     message = len(message).to_bytes(8) + message
     rows = gather(message[:room], room)
     if (longest := 8 + max(int.from_bytes(row[:8].tobytes()) for row in rows)) > room:

@@ -4,7 +4,7 @@ from aggbench.stats.accumulation import Average, GeometricAverage, VariableAccum
 from aggbench.stats.assignment import sinkhorn
 from aggbench.stats.average_precision import AveragePrecision
 from aggbench.stats.clustering import kmeans
-from aggbench.stats.meter import NotComputableError
+from aggbench.stats.metric import NotComputableError
 from aggbench.stats.precision import Precision, Recall
 from aggbench.stats.ranking import PrecisionAtK, RecallAtK, TopKAccuracy
 from aggbench.stats.syncing import sync_all_reduce

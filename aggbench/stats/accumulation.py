@@ -15,10 +15,10 @@ from torch import Tensor
 from aggbench.comm import routes
 from aggbench.errors import InputError, choose, number_in
 from aggbench.stats import syncing
-from aggbench.stats.meter import Meter
+from aggbench.stats.metric import Metric
 
 
-class Average(Meter):
+class Average(Metric):
     """The mean of all samples: a float, or a float64 tensor for vectors."""
 
     _reductions = MappingProxyType({"total": "sum", "weight": "sum"})
@@ -51,11 +51,12 @@ class GeometricAverage(Average):
         return (total / weight).exp()
 
 
-class VariableAccumulation(Meter):
+class VariableAccumulation(Metric):
     """Folds values with `accumulator = op(accumulator, value)`, in float64.
 
     `compute` gives the accumulator and the number of samples. A batch goes to `op` whole if `op`
-    sums it up, and otherwise sample by sample.
+    reduces it, as `a + x.sum(0)` does, and otherwise sample by sample. Such an `op` must not care
+    where batches end.
 
     Args:
         initial: the first accumulator.

@@ -24,8 +24,8 @@ def _over_ranks(logs: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, 
     )
     if comm.world_size(group=group) == 1:
         return peak, mass
-    mine = torch.cat([peak, mass]).view(-1).to(routes.device_for(logs.device, group))
-    peaks, masses = routes.gather_rows(mine, group).to(logs.device).chunk(2, dim=1)
+    mine = torch.cat([peak, mass]).view(-1).to(routes.device_for(logs.device, group), torch.float64)
+    peaks, masses = routes.gather_rows(mine, group).to(logs).chunk(2, dim=1)
     peak = peaks.amax(0, keepdim=True)
     return peak, (masses * (peaks - peak).exp()).sum(0, keepdim=True)
 

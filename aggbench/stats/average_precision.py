@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aggbench import comm
 from aggbench.stats import labels
-from aggbench.stats.meter import Meter, NotComputableError
+from aggbench.stats.metric import Metric, NotComputableError
 from aggbench.stats.precision import averaging
 
 
@@ -21,7 +21,7 @@ def _average_precision(scores: Tensor, wanted: Tensor) -> Tensor:
     return (found.diff(prepend=found.new_zeros(1)) * found / taken).sum() / found[-1]
 
 
-class AveragePrecision(Meter):
+class AveragePrecision(Metric):
     """It keeps every score, and `compute` gathers all ranks'.
 
     Args:

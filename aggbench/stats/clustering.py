@@ -65,7 +65,8 @@ def _open(features: Tensor, given: Any, group: dist.ProcessGroup | None) -> _Ban
         if complaint:
             raise InputError(f"on rank {rank}, {complaint}")
     outlines: list[Any] = [outline for _, outline in ranks]
-    if len({outline[1:] for outline in outlines}) > 1:
+    widths, dtypes = {o[1] for o in outlines}, {o[2] for o in outlines if o[0]}
+    if len(widths) > 1 or len(dtypes) > 1 or len({o[3] for o in outlines if o[0]}) > 1:
         raise InputError(
             "the ranks' features differ in width or dtype, or only some passed indices: make the "
             "same call on every rank"
@@ -76,7 +77,8 @@ def _open(features: Tensor, given: Any, group: dist.ProcessGroup | None) -> _Ban
     ordered, holders = comm.all_gather(indices, group=group).sort(stable=True)
     first = ordered.diff(prepend=ordered.new_tensor([-1])) != 0
     rows = torch.isin(places, holders[first]).nonzero().view(-1)
-    return _Bank(features.detach(), rows.to(features.device), indices[rows], ordered[first], group)
+    features = features.detach().to(next(iter(dtypes), features.dtype))
+    return _Bank(features, rows.to(features.device), indices[rows], ordered[first], group)
 
 
 def _unit(vectors: Tensor, otherwise: Tensor | float) -> Tensor:
@@ -152,6 +154,7 @@ def kmeans(
     Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster
     Assignments", 2020, where it is part of DeepCluster-v2.
     """
+    k = k.tolist() if hasattr(k, "tolist") else k
     given: Any = k if isinstance(k, Sequence) and k else [k]
     counts = [whole_number("k", each, 1) for each in given]
     iterations, seed = whole_number("iterations", iterations, 0), whole_number("seed", seed, 0)

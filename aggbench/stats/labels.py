@@ -14,7 +14,8 @@ def as_rows(tensor: Tensor) -> Tensor:
 def as_flags(targets: Tensor) -> Tensor:
     if ((targets != 0) & (targets != 1)).any():
         raise InputError(
-            "targets shaped like the scores must be 0 or 1. For class numbers, pass scores with a "
+            "targets shaped like the scores must be 0 or 1. For class numbers or padding, pass "
+            "scores with a "
             "column for each class"
         )
     return targets.bool()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aggbench.errors import InputError, choose, number_in
 from aggbench.stats import labels
-from aggbench.stats.meter import Meter
+from aggbench.stats.metric import Metric
 
 
 def averaging(average: Any, choices: tuple[str, ...]) -> str | None:
@@ -19,7 +19,7 @@ def averaging(average: Any, choices: tuple[str, ...]) -> str | None:
     return choose("average", str(average), choices)
 
 
-class _Share(Meter):
+class _Share(Metric):
     """True positives as a share of a total, which counts as 0 where that total is 0.
 
     Args:
@@ -32,7 +32,7 @@ class _Share(Meter):
     """
 
     _reductions = MappingProxyType(
-        {"hits": "sum", "totals": "sum", "sample_shares": "sum", "task": "list"}
+        {"hits": "sum", "totals": "sum", "seen": "sum", "sample_shares": "sum", "task": "list"}
     )
 
     def __init__(
@@ -65,8 +65,14 @@ class _Share(Meter):
         self._require_one_task([self._state["task"] or task, task])
         hits, totals = predicted & wanted, self._counted(predicted, wanted)
         shares = (hits.sum(1).double() / totals.sum(1).clamp(min=1)).sum()
-        self._add(len(hits), hits=hits.sum(0), totals=totals.sum(0), sample_shares=shares)
+        seen = (predicted | wanted).sum(0)
+        self._add(
+            len(hits), hits=hits.sum(0), totals=totals.sum(0), seen=seen, sample_shares=shares
+        )
         self._state["task"] = task
+
+    def _options(self) -> dict[str, Any]:
+        return {"threshold": self.threshold}
 
     def _decide(self, scores: Tensor, targets: Tensor) -> tuple[str, Tensor, Tensor]:
         """The task, and for each sample and class whether it is predicted and is a target."""
@@ -101,7 +107,13 @@ class _Share(Meter):
         raise NotImplementedError
 
     def _result(
-        self, count: int, hits: Tensor, totals: Tensor, sample_shares: Tensor, task: list[str]
+        self,
+        count: int,
+        hits: Tensor,
+        totals: Tensor,
+        seen: Tensor,
+        sample_shares: Tensor,
+        task: list[str],
     ) -> Tensor:
         self._require_one_task(task)
         if self.average == "samples":
@@ -111,7 +123,9 @@ class _Share(Meter):
         shares = hits.double() / totals.clamp(min=1)
         if self.average == "auto" and task[0] == "binary":
             return shares[1]
-        return shares.mean() if self.average == "macro" else shares
+        if self.average == "macro":
+            return (shares if task[0] == "multilabel" else shares[seen > 0]).mean()
+        return shares
 
 
 class Precision(_Share):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aggbench.errors import InputError, whole_number
 from aggbench.stats import labels
-from aggbench.stats.meter import Meter, NotComputableError
+from aggbench.stats.metric import Metric, NotComputableError
 
 
 def _best(scores: Tensor, k: int) -> Tensor:
@@ -22,7 +22,7 @@ def _best(scores: Tensor, k: int) -> Tensor:
     return above | (tied & (tied.cumsum(1) <= k - above.sum(1, keepdim=True)))
 
 
-class _AtK(Meter):
+class _AtK(Metric):
     _reductions = MappingProxyType({"hits": "sum", "tries": "sum"})
 
     def __init__(

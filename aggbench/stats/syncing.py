@@ -52,6 +52,7 @@ def _packed(name: str, value: Any) -> Any:
 
 
 def synchronized(
+    owner: str,
     state: Mapping[str, Any],
     ops: Mapping[str, str],
     device: torch.device | None,
@@ -64,9 +65,12 @@ def synchronized(
     them. Large tensors take one more for each op.
     """
     packed = {n: state[n] if ops[n] == "list" else _packed(n, state[n]) for n in ops}
-    ranks = routes.gather_objects(packed, group, roomy=True)
-    if any(theirs.keys() != packed.keys() for theirs in ranks):
-        raise InputError("the ranks computed different meters: compute them in the same order")
+    owners, ranks = zip(*routes.gather_objects((owner, packed), group, roomy=True), strict=True)
+    if len(set(owners)) > 1:
+        raise InputError(
+            f"the ranks computed different meters, {' and '.join(dict.fromkeys(owners))}: compute "
+            "them in the same order"
+        )
     results: dict[str, Any] = {}
     large: dict[str, dict[str, Tensor]] = {}
     for name, op in ops.items():
@@ -101,12 +105,18 @@ def _form(name: str, values: list[Any], op: str) -> tuple[tuple[int, ...], torch
             "same kind and width"
         )
     dtype = functools.reduce(torch.promote_types, [piece.dtype for piece in pieces])
-    fractions = any(
-        isinstance(value, float) and math.isfinite(value) and value % 1 for value in values
-    )
-    if fractions and not dtype.is_floating_point:
+    plain: list[Any] = [
+        value for value in values if isinstance(value, Real) and math.isfinite(value)
+    ]
+    # Whatever holds the result exactly: 16 bits and small integers would overflow in a sum.
+    if any(
+        number % 1 or abs(number) > 2**24
+        for number in plain
+        if dtype.is_floating_point or number % 1
+    ):
         dtype = torch.float64
-    return next(iter(shapes), ()), torch.int64 if dtype == torch.bool and op == "sum" else dtype
+    widest = torch.float32 if dtype.is_floating_point else torch.int64
+    return next(iter(shapes), ()), torch.promote_types(dtype, widest)
 
 
 def _filled(value: Any, shape: tuple[int, ...], dtype: torch.dtype, op: str) -> Tensor:
@@ -114,6 +124,11 @@ def _filled(value: Any, shape: tuple[int, ...], dtype: torch.dtype, op: str) -> 
     if isinstance(value, float) and math.isinf(value) and not dtype.is_floating_point:
         value = torch.iinfo(dtype).max if value > 0 else torch.iinfo(dtype).min
     return torch.as_tensor(value, dtype=dtype).detach().expand(shape).clone()
+
+
+def _device_of(meter: object) -> torch.device | None:
+    device = getattr(meter, "device", None)
+    return device if isinstance(device, torch.device) else None
 
 
 def sync_all_reduce(*names: str, group: dist.ProcessGroup | None = None) -> Callable[[F], F]:
@@ -143,8 +158,10 @@ def sync_all_reduce(*names: str, group: dist.ProcessGroup | None = None) -> Call
             done: frozenset[str] = getattr(self, _SYNCED, frozenset())
             due = {name: op for name, op in ops.items() if name not in done}
             own = {name: getattr(self, name) for name in due}
-            among = getattr(self, "group", None) if group is None else group
-            totals = synchronized(own, due, getattr(self, "device", None), among) if due else {}
+            among = getattr(self, "group", None)
+            among = among if group is None and isinstance(among, dist.ProcessGroup) else group
+            owner = f"{type(self).__name__}{list(due)}"
+            totals = synchronized(owner, own, due, _device_of(self), among) if due else {}
             try:
                 for name, value in (totals | {_SYNCED: done | due.keys()}).items():
                     setattr(self, name, value)

@@ -15,7 +15,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 @cache
-def _mixed(base: Any) -> Any:
+def _mixed(base: Any, dtype: torch.dtype | None) -> Any:
     """A subclass, since `DataParallel`'s replicas would share a method bound to the instance."""
 
     @wraps(base.forward)
@@ -23,17 +23,20 @@ def _mixed(base: Any) -> Any:
         # A replica has no parameters, and its inputs tell the device.
         found = chain(self.parameters(), (leaf for _, leaf in trees.leaves((args, kwargs))))
         kind = next((each.device.type for each in found if isinstance(each, Tensor)), "cpu")
-        with torch.autocast(kind, self._autocast_dtype):
+        with torch.autocast(kind, dtype):
             return base.forward(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base,), self.__getstate__()
+        return _blank, (base, dtype), self.__getstate__()
 
-    return type(base.__name__, (base,), {"forward": forward, "__reduce_ex__": reduce})
+    members = {"forward": forward, "__reduce_ex__": reduce, "_before_autocast": base}
+    if getattr(base, "cls_to_become", None):  # A lazy layer changes its class on the first call.
+        members["cls_to_become"] = _mixed(base.cls_to_become, dtype)
+    return type(base.__name__, (base,), members)
 
 
-def _blank(base: Any) -> Any:
-    return base.__new__(_mixed(base))
+def _blank(base: Any, dtype: torch.dtype | None) -> Any:
+    return base.__new__(_mixed(base, dtype))
 
 
 def autocast_forward(model: M, dtype: torch.dtype | None = None) -> M:
@@ -49,7 +52,7 @@ def autocast_forward(model: M, dtype: torch.dtype | None = None) -> M:
     if dtype not in (None, torch.float16, torch.bfloat16):
         raise InputError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}")
     inner: Any = unwrap(model)
-    if "_autocast_dtype" not in vars(inner):
-        inner.__class__ = _mixed(inner.__class__)
-    inner._autocast_dtype = dtype
+    if isinstance(inner, torch.fx.GraphModule | torch.jit.ScriptModule):
+        raise InputError("a traced or scripted model cannot be changed: put it in an nn.Sequential")
+    inner.__class__ = _mixed(getattr(inner, "_before_autocast", inner.__class__), dtype)
     return model

@@ -16,6 +16,15 @@ from aggbench.packing.model import unwrap
 from aggbench.training.start import CommonStart
 
 
+def require_in_model(parameters: list[Tensor], model: nn.Module) -> None:
+    known = {*map(id, model.parameters())}
+    if strays := [parameter for parameter in parameters if id(parameter) not in known]:
+        raise InputError(
+            f"the optimizer has a parameter of shape {list(strays[0].shape)} that is not in "
+            "the model, so it would drift apart: put all that is trained in one module"
+        )
+
+
 class AggregatingOptimizer(torch.optim.Optimizer):
     """Wraps any optimizer: aggregates gradients before its step, or weights after it.
 
@@ -65,7 +74,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
                 "aggbench.training.attach"
             )
         for group in optimizer.param_groups:
-            self._require_in_model(group["params"])
+            require_in_model(group["params"], self._model)
         if self._target == "weights":
             self._scaled = self._unscaled = self.agg.agg_model(by_layer)
         else:
@@ -89,14 +98,6 @@ class AggregatingOptimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return f"AggregatingOptimizer({type(self.agg).__name__}, {self.optimizer!r})"
-
-    def _require_in_model(self, parameters: list[Tensor]) -> None:
-        known = {*map(id, self._model.parameters())}
-        if strays := [parameter for parameter in parameters if id(parameter) not in known]:
-            raise InputError(
-                f"the optimizer has a parameter of shape {list(strays[0].shape)} that is not in "
-                "the model, so it would drift apart: put all that is trained in one module"
-            )
 
     def _is_scaled(self) -> bool:
         return self._scaler is not None and not torch_private.has_unscaled(self._scaler, self)
@@ -189,7 +190,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
         try:
-            self._require_in_model(self.param_groups[-1]["params"])
+            require_in_model(self.param_groups[-1]["params"], self._model)
         except InputError:
             self.param_groups.pop()
             raise

@@ -9,6 +9,7 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,7 +19,7 @@ from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.errors import InputError, number_in, whole_number
 from aggbench.packing.model import unwrap
 from aggbench.training import feeding
-from aggbench.training.optimizer import AggregatingOptimizer
+from aggbench.training.optimizer import AggregatingOptimizer, require_in_model
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,30 @@ def _endless(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def _restoring(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:
-    weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+def _restoring(model: nn.Module, optimizer: Optimizer, scaler: Any) -> Iterator[None]:
+    """The parameter groups stay the same dicts, since the user may hold on to them."""
+    holders: list[Any] = [model, optimizer, *([scaler] if scaler else [])]
+    states = copy.deepcopy([holder.state_dict() for holder in holders])
     grads = {parameter: parameter.grad for parameter in model.parameters()}
+    groups = list(optimizer.param_groups)
     try:
         with feeding.in_mode(model, True):
             yield
     finally:
-        model.load_state_dict(weights)
-        optimizer.load_state_dict(state)
+        for holder, state in zip(holders, states, strict=True):
+            holder.load_state_dict(state)
+        for own, loaded in zip(groups, optimizer.param_groups, strict=True):
+            own.update(loaded)
+        optimizer.param_groups[:] = groups
         for parameter, grad in grads.items():
             parameter.grad = grad
+
+
+def _loss_on(model: nn.Module, batch: Any, loss: Callable[[Any, Any], Tensor]) -> Tensor:
+    if not isinstance(batch, list | tuple) or len(batch) < 2:
+        raise InputError("find_lr needs batches that start with (inputs, targets): wrap the loader")
+    inputs, targets = feeding.moved(batch[:2], next(model.parameters()).device)
+    return loss(feeding.call(model, inputs), targets)
 
 
 def _suggest(rates: list[float], losses: list[float]) -> float | None:
@@ -98,17 +112,20 @@ def find_lr(
     smoothing = number_in("smoothing", smoothing, "[0, 1)")
     divergence = number_in("divergence", divergence, "(1, inf)")
     model = unwrap(model)  # DDP would wait for a rank that has no batch.
-    device, size = next(model.parameters()).device, comm.world_size(group=group)
+    require_in_model([p for each in optimizer.param_groups for p in each["params"]], model)
+    scaler = None
+    if isinstance(optimizer, AggregatingOptimizer):
+        group, scaler = optimizer.agg.group if group is None else group, optimizer._scaler
+    size, device = comm.world_size(group=group), next(model.parameters()).device
     own_rates = [float(each["lr"]) for each in optimizer.param_groups]
     aggregate = AllReduceAggregation(group=group).agg_grad()
     rates, losses, average = np.geomspace(start, end, steps).tolist(), list[float](), 0.0
-    with _restoring(model, optimizer):
+    with _restoring(model, optimizer, scaler):
         for rate, batch in zip(rates, _endless(batches), strict=False):
             count = 0 if batch is None else feeding.samples_in(batch)
             model.zero_grad()
             if count:
-                inputs, targets = feeding.moved(batch, device)
-                value = loss(model(inputs), targets)
+                value = _loss_on(model, batch, loss)
             total, summed = comm.all_reduce((count, count and count * value.item()), group=group)
             if not total or not math.isfinite(summed):
                 break
@@ -116,13 +133,17 @@ def find_lr(
             losses.append(average / (1 - smoothing ** (len(losses) + 1)))
             if losses[-1] - min(losses) > (divergence - 1) * abs(min(losses)):
                 break
+            weight = torch.tensor(count * size / total, dtype=torch.float64, device=device)
+            weight = scaler.scale(weight) if scaler else weight
             if count:
-                (value * (count * size / total)).backward()
+                (value * weight).backward()
             if not isinstance(optimizer, AggregatingOptimizer):
                 aggregate(model)
             for each, own in zip(optimizer.param_groups, own_rates, strict=True):
                 each["lr"] = rate * (own / own_rates[0] if own_rates[0] else 1)
             optimizer.step()
+            if scaler:
+                scaler.update()
     if not losses:
         raise InputError("find_lr needs a batch with a finite loss on some rank: check the data")
     return Curve(rates[: len(losses)], losses, _suggest(rates, losses))

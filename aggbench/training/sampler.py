@@ -144,7 +144,7 @@ class DistributedSamplerWrapper(data.Sampler[Any]):
             "kind": self._kind(),
             "epoch": self.epoch,
             "position": self._given if consumed is None else whole_number("consumed", consumed, 0),
-            "share": {self.rank: self._share} if self._is_foreign and self._share else None,
+            "share": {self.rank: self._share} if self._is_foreign else None,
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -40,8 +40,14 @@ def test_collectives_in_a_compute(ranks, figure):
             precision.compute()
         return counted.operations.total()
 
-    count = ranks(2, work)[0]
-    figure("collectives in Precision.compute; kinds of reduction", str(count), "1", count, most=1)
+    count = ranks(4, work)[0]
+    figure(
+        "collectives in Precision.compute, 4 ranks; kinds of reduction",
+        str(count),
+        "1",
+        count,
+        most=1,
+    )
 
 
 def test_kmeans(ranks, figure):

@@ -59,6 +59,10 @@ def test_awkward_values(everywhere):
             comm.all_reduce(torch.tensor([200], dtype=torch.uint8))
         with pytest.raises(ValueError, match="different keys"):
             comm.all_reduce({f"key{min(rank, 1)}": 1})
+        for op in ("avg", "min", "max", "product"):
+            with pytest.raises(ValueError, match="different keys, shapes"):
+                comm.all_reduce(torch.ones((2, 3) if rank else (3, 2)), op)
+        assert comm.all_reduce(torch.tensor(1.5) if rank else 0, "MEAN").dtype == torch.float32
         return (
             comm.all_reduce(0.5 if rank else 0),
             comm.all_reduce(torch.tensor([40000.0], dtype=torch.float16), "avg"),

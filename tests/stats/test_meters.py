@@ -97,7 +97,8 @@ def test_precision_and_recall(split, name, average):
     score = partial(getattr(metrics, f"{name.lower()}_score"), average=theirs, zero_division=0)
     agree(split(work, SCORES, FLAGS), score(FLAGS, SCORES > 0.5))
     if average != "samples":
-        agree(split(work, SCORES, CLASSES), score(CLASSES, SCORES.argmax(1), labels=range(5)))
+        scores, each = SCORES * torch.tensor([1, 1, 1, 1, 0]), None if theirs else range(5)
+        agree(split(work, scores, CLASSES), score(CLASSES, scores.argmax(1), labels=each))
         binary = {"average": "binary"} if average == "auto" else {}
         expected = score(FLAGS[:, 0], SCORES[:, 0] > 0.5, **binary)
         agree(split(work, SCORES[:, 0], FLAGS[:, 0]), expected)
@@ -158,6 +159,8 @@ def test_no_data_mismatches_subgroups_and_the_count_of_collectives(ranks):
         uneven.update(torch.ones(rank + 1))
         with pytest.raises(ValueError, match="shapes"):
             uneven.compute()
+        with pytest.raises(ValueError, match="different meters"):
+            stats.TopKAccuracy(1 + rank).compute()
         recall.update(torch.rand(4, 1000), torch.arange(4))
         with meter.recording() as counted:
             recall.compute()
@@ -199,3 +202,19 @@ def test_no_data_mismatches_subgroups_and_the_count_of_collectives(ranks):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_own_state_neither_overflows_nor_rounds(ranks):
+    class Narrow:
+        group = "validation"
+
+        @stats.sync_all_reduce("small", "mixed")
+        def compute(self):
+            return self.small.item(), self.mixed.item()
+
+    def work(rank):
+        own = Narrow()
+        own.small, own.mixed = torch.tensor(200).byte(), torch.tensor(0.0) if rank else 2**24 + 1
+        return own.compute()
+
+    assert ranks(2, work) == [(400, 2**24 + 1)] * 2

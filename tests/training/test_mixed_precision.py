@@ -19,3 +19,9 @@ def test_it_holds_in_another_thread_and_for_replicas_and_copies():
     assert output.tolist() == [[1, 1]]
     assert list(model.state_dict()) == ["weight"]
     assert torch.nn.Linear(2, 2)(inputs).dtype == torch.float32
+
+
+def test_slices_and_lazy_layers():
+    sliced = autocast_forward(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()))[:1]
+    lazy = autocast_forward(torch.nn.LazyLinear(2))
+    assert {each(torch.ones(1, 2)).dtype for each in (sliced, lazy, lazy)} == {torch.bfloat16}

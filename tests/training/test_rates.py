@@ -67,6 +67,17 @@ def test_the_range_test_is_that_of_one_process(ranks, backend, wrap):
         assert (curve.rates, curve.suggestion) == (alone.rates, alone.suggestion)
 
 
+def test_the_range_test_under_a_scaler_and_with_a_stray_parameter():
+    model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu", growth_interval=1)
+    sgd = torch.optim.SGD(model.parameters(), 0.5)
+    optimizer, group = AggregatingOptimizer(sgd, model, "fp16", scaler=scaler), sgd.param_groups[0]
+    batches = [({"input": torch.eye(3)}, torch.full((3, 1), 5.0), "more")]
+    assert 1e-2 < find_lr(model, optimizer, batches, nn.MSELoss(), steps=40).suggestion < 2
+    assert (scaler.get_scale(), group["lr"], group is sgd.param_groups[0]) == (2**16, 0.5, True)
+    with pytest.raises(ValueError, match="not in the model"):
+        find_lr(nn.Linear(3, 1), sgd, batches, nn.MSELoss())
+
+
 def test_all_ranks_stop_together(ranks):
     def work(rank):
         stopping, answers = EarlyStopping(2), []

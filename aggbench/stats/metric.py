@@ -19,7 +19,7 @@ class NotComputableError(RuntimeError):
     """No rank has the data that a meter needs. Every rank raises it."""
 
 
-class Meter:
+class Metric:
     """A subclass declares `_reductions`, and writes `update` and `_result`.
 
     Args:
@@ -51,7 +51,7 @@ class Meter:
             NotComputableError: if no rank has any data.
         """
         ops = {"count": "sum"} | {n: op for n, op in self._reductions.items() if op != "local"}
-        totals = synchronized(self._state, ops, self.device, self.group)
+        totals = synchronized(str(self._kind()), self._state, ops, self.device, self.group)
         if not totals["count"]:
             raise NotComputableError(
                 f"{type(self).__name__} has no data on any rank: call update before compute"
@@ -79,7 +79,8 @@ class Meter:
             if (held := self._state[name]) is not None and held.shape != term.shape:
                 raise InputError(
                     f"{type(self).__name__} has had samples of width {list(held.shape)}, and now "
-                    f"gets {list(term.shape)}: reset it, or use another meter"
+                    f"gets {list(term.shape)}: keep to one width, and pass a batch of numbers as a "
+                    "column"
                 )
         for name, term in terms.items():
             held = self._state[name]
