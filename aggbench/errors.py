@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Something that the user typed or supplied is wrong; the message says how to mend it."""
 
 
+class LostError(RuntimeError):
+    """A host of the group has stopped answering."""
+
+
 def fold(name: str) -> str:
     """A name without the differences that carry no meaning: `Top-K` is `topk`."""
     return name.strip().lower().replace("-", "").replace("_", "")

@@ -7,6 +7,10 @@ from aggbench.errors import InputError
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(ib|i|b)?|b|bytes?)?")
 _SWEEP_FACTOR = 4
 
+NUMBER = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(?:[eE][+-]?\d{1,2})?"
+_TIME = re.compile(rf"({NUMBER})\s*(?:([muµμn]?)s(?:ec)?)?")
+_TIME_UNITS = {"": 1, "m": 1e3, "u": 1e6, "µ": 1e6, "μ": 1e6, "n": 1e9}
+
 
 def parse_size(text: str) -> int:
     """Bytes in `4096`, `4k` or `4KiB` (powers of 1024), or `100MB` (powers of 1000)."""
@@ -34,6 +38,14 @@ def parse_sizes(text: str) -> list[int]:
         sizes.append(size)
         size *= _SWEEP_FACTOR
     return [*sizes, end]
+
+
+def parse_seconds(text: str, needs_unit: bool = True) -> float:
+    """Seconds in `5ms`, `50us` or `0.2s`."""
+    match = _TIME.fullmatch(text.strip().lower())
+    if not match or (needs_unit and match[2] is None and float(match[1])):
+        raise InputError(f"cannot read the time {text!r}: write it like 5ms, 50us or 0.2s")
+    return float(match[1]) / _TIME_UNITS[match[2] or ""]
 
 
 def size_name(size: int) -> str:
@@ -64,3 +76,10 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 0.9995 * scale:
             return f"{three_digits(seconds / scale)} {unit}"
     return f"{three_digits(seconds * 1e6)} µs"
+
+
+def format_rate(bits_per_s: float) -> str:
+    """A bandwidth, without trailing zeros."""
+    scales = (("Tbit/s", 1e12), ("Gbit/s", 1e9), ("Mbit/s", 1e6), ("kbit/s", 1e3))
+    unit, scale = next((each for each in scales if bits_per_s >= 0.9995 * each[1]), ("bit/s", 1))
+    return f"{float(f'{bits_per_s / scale:.3g}'):,g} {unit}"

@@ -6,9 +6,11 @@ import click
 
 from aggbench import __version__
 from aggbench.analysis.text import printable
-from aggbench.errors import InputError
+from aggbench.errors import InputError, LostError
 from aggbench_cli.check import check
 from aggbench_cli.listing import listing
+from aggbench_cli.predict import predict
+from aggbench_cli.probe import probe
 from aggbench_cli.run import run
 from aggbench_cli.train import train
 
@@ -23,6 +25,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except InputError as error:
             raise _BadInput("\n".join(map(printable, str(error).splitlines()))) from None
+        except LostError as error:
+            raise click.ClickException(printable(str(error))) from None
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(130)
@@ -40,5 +44,5 @@ def main() -> None:
     """
 
 
-for command in (run, listing, check, train):
+for command in (run, listing, check, train, predict, probe):
     main.add_command(command)

@@ -8,7 +8,7 @@ import click
 
 from aggbench import specs
 from aggbench.analysis.text import paragraph
-from aggbench_cli.options import Positive
+from aggbench_cli.options import POSITIVE
 
 
 @click.command(context_settings={"show_default": True})
@@ -21,7 +21,7 @@ from aggbench_cli.options import Positive
     help="As for run. It can be repeated.",
 )
 @click.option(
-    "--timeout", type=Positive(), default=10, help="Seconds after which a step counts as hung."
+    "--timeout", type=POSITIVE, default=10, help="Seconds after which a step counts as hung."
 )
 def check(strategies: tuple[str, ...], timeout: float) -> None:
     """Test a strategy on real ranks: awkward models and values, resuming, and its claims."""

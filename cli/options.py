@@ -1,6 +1,5 @@
 """Options and their types that several commands share."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import click
 
 from aggbench.analysis.formats import FORMATS
-from aggbench.errors import InputError, choose
+from aggbench.analysis.text import printable
+from aggbench.errors import InputError, choose, number_in
+from aggbench.network import LOCAL, Link
 
 
 class Name(click.ParamType):
@@ -30,22 +31,53 @@ class Name(click.ParamType):
         return self._aliases.get(chosen, chosen)
 
 
-class Positive(click.ParamType):
-    """A number above zero and within reason; click's own range lets NaN through."""
+class Number(click.ParamType):
+    """A number in an interval such as `(0, 1]`; click's own range lets NaN through."""
 
     name = "number"
+
+    def __init__(self, interval: str) -> None:
+        self._interval = interval
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        number = click.FLOAT.convert(value, param, ctx)
-        if math.isnan(number) or not 0 < number <= 1e6:
-            self.fail(f"{value} is not a number above 0 and at most 1,000,000.", param, ctx)
-        return float(number)
+        try:
+            return number_in("it", click.FLOAT.convert(value, param, ctx), self._interval)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
 
 
+class Parsed(click.ParamType):
+    """What a parser makes of the text."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(str(value))
+        except InputError as error:
+            self.fail(printable(str(error)), param, ctx)
+
+
+POSITIVE, NOT_NEGATIVE = Number("(0, 1e6]"), Number("[0, 1e6]")
+FILE = click.Path(path_type=Path)
+BACKEND = Name(["auto", "shm", "gloo", "nccl"])
+LINK = Parsed("link", lambda text: str(Link.parse(text) or LOCAL))
 WORLD_SIZE = click.IntRange(1, 1024)
 SEED = click.IntRange(0, 2**32 - 1)
+
+format_option = click.option(
+    "--format", "style", type=Name(FORMATS), default="table", help="Of what is printed."
+)
+timeout_option = click.option(
+    "--timeout",
+    "timeout_s",
+    type=POSITIVE,
+    default=120,
+    help="Seconds after which a step counts as hung.",
+)
 
 
 def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,16 +89,23 @@ def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
             type=WORLD_SIZE,
             metavar="N",
             multiple=True,
-            default=[2],
-            help="* Ranks to start.",
+            help="* Ranks to start. By default 2; under torchrun, its ranks are used.",
         ),
         click.option(
             "--backend",
             "backends",
-            type=Name(["auto", "shm", "gloo", "nccl"]),
+            type=BACKEND,
             multiple=True,
             default=["auto"],
             help="* What carries the tensors.",
+        ),
+        click.option(
+            "--link",
+            "links",
+            type=LINK,
+            multiple=True,
+            default=[LOCAL],
+            help="* A network to emulate: 1gbit, or with a one-way latency 100mbit,5ms.",
         ),
         click.option(
             "--threads",
@@ -74,24 +113,16 @@ def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
             metavar="N",
             help="Per rank. By default, the cores shared equally.",
         ),
-        click.option(
-            "--timeout",
-            "timeout_s",
-            type=Positive(),
-            default=120,
-            help="Seconds after which a step counts as hung.",
-        ),
+        timeout_option,
         click.option("--no-baseline", is_flag=True, help="Do not add allreduce."),
         click.option(
             "--output",
-            type=click.Path(path_type=Path),
+            type=FILE,
             metavar="FILE",
             help="By default, a new file under results/.",
         ),
         click.option("--force", is_flag=True, help="Replace the output file if it exists."),
-        click.option(
-            "--format", "style", type=Name(FORMATS), default="table", help="Of what is printed."
-        ),
+        format_option,
     ]
     for option in reversed(options):
         command = option(command)

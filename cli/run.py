@@ -1,15 +1,13 @@
 """`aggbench run`."""
 
-import sys
-from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from aggbench.analysis import results
-from aggbench_cli.options import SEED, Name, Positive, measuring
-from aggbench_cli.saving import run_and_save
+from aggbench_cli.options import POSITIVE, SEED, Name, Number, measuring
+from aggbench_cli.saving import lists_and_settings, run_and_save
 
 _DTYPES = Name(
     ["float32", "float16", "bfloat16", "float64"],
@@ -79,7 +77,7 @@ _OPS = Name(
     help="torch runs the built-in strategies on plain torch ops.",
 )
 @click.option(
-    "--bucket-mb", type=Positive(), default=25, help="MiB in a bucket of the layout bucketed."
+    "--bucket-mb", type=POSITIVE, default=25, help="MiB in a bucket of the layout bucketed."
 )
 @click.option(
     "--iters",
@@ -101,17 +99,29 @@ _OPS = Name(
     default=0,
     help="For the weights and the batches.",
 )
+@click.option(
+    "--sample",
+    type=Number("(0, 1]"),
+    metavar="SHARE",
+    help="For a model too big to load: measure this share of its layers, and extrapolate.",
+)
+@click.option(
+    "--repeat",
+    type=click.IntRange(1, 1000),
+    metavar="N",
+    default=1,
+    help="Time all cases in so many fresh launches, which lets compare tell noise from change.",
+)
 @measuring
-def run(output: Path | None, force: bool, style: str, no_baseline: bool, **options: Any) -> None:
+def run(
+    output: Path | None, force: bool, style: str, no_baseline: bool, repeat: int, **options: Any
+) -> None:
     """Measure strategies on real processes, print a table and save a result file.
 
     Options marked * can be repeated, and the cases are their product.
     """
-    results.check_output(output, force)
     from aggbench.bench import cases, runner
 
-    lists = {key: list(value) for key, value in options.items() if isinstance(value, tuple)}
-    settings = cases.Settings(**{key: value for key, value in options.items() if key not in lists})
-    with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
-        planned = cases.plan(**lists, settings=settings, baseline=not no_baseline)
-    run_and_save("run", planned, lambda _: runner.run(planned), output, style)
+    lists, shared = lists_and_settings(options)
+    plan = partial(cases.plan, **lists, settings=cases.Settings(**shared), baseline=not no_baseline)
+    run_and_save("run", plan, partial(runner.run, launches=repeat), output, force, style, repeat)

@@ -3,40 +3,69 @@
 import shlex
 import sys
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
 from aggbench.analysis import formats, results
+from aggbench_cli.joining import joined
 from aggbench_cli.progress import Progress
 
 Entries = Generator[dict[str, Any], None, None]
 
 
+def lists_and_settings(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options that can be repeated, and the others."""
+    lists = {key: list(value) for key, value in options.items() if isinstance(value, tuple)}
+    return lists, {key: value for key, value in options.items() if key not in lists}
+
+
 def run_and_save(
     kind: str,
-    cases: Sequence[object],
-    start: Callable[[Callable[[str], None]], Entries],
+    plan: Callable[[Any], Sequence[Any]],
+    start: Callable[[Any, Any, Callable[[str], None]], Entries],
     output: Path | None,
+    force: bool,
     style: str,
+    launches: int = 1,
     **about: Any,
 ) -> None:
-    """`start(on_progress)` gives the cases' entries. Exits with 1 if one failed or was lost."""
+    """`start(cases, site, on_progress)` gives the entries of `plan(site)`, once for each launch.
+
+    Exits with 1 if a case failed or could not be saved.
+    """
     from aggbench.bench import machine
 
-    about |= {"machine_info": machine.machine_info(), "commit_info": machine.commit_info()}
-    document = results.new_document(kind, shlex.join(["aggbench", *sys.argv[1:]]), **about)
-    file = results.ResultFile(output, document)
-    try:
-        with Progress(len(cases)) as progress, closing(start(progress.note)) as entries:
-            for case in cases:
-                progress.begin(str(case))
-                if warning := file.add(next(entries)):
-                    click.echo(f"Warning: {warning}", err=True)
-    finally:
-        click.echo(formats.render(document, style), nl=False)
-        click.echo(f"Saved {file.saved} of {len(cases)} cases to {file.path}", err=True)
+    with joined() as site:
+
+        def prepare() -> Sequence[Any]:
+            if site.is_leader:
+                results.check_output(output, force)
+            with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
+                return plan(site)
+
+        cases = site.together(prepare)
+        site.require_same({f"case {i}": case.fingerprint() for i, case in enumerate(cases, 1)})
+        about |= {"machine_info": site.machine_info(), "commit_info": machine.commit_info()}
+        document = results.new_document(kind, shlex.join(["aggbench", *sys.argv[1:]]), **about)
+        file = site.together(
+            lambda: results.ResultFile(output, document) if site.is_leader else None
+        )
+        if file is None:
+            for _ in start(cases, site, lambda _: None):
+                pass
+            return
+        try:
+            progress = Progress(launches * len(cases))
+            with progress, closing(start(cases, site, progress.note)) as entries:
+                for index, case in [*enumerate(cases)] * launches:
+                    progress.begin(str(case))
+                    if warning := file.put(index, next(entries)):
+                        click.echo(f"Warning: {warning}", err=True)
+        finally:
+            click.echo(formats.render(document, style), nl=False)
+            click.echo(f"Saved {file.saved} of {len(cases)} cases to {file.path}", err=True)
     if file.saved < len(cases) or any(case["status"] == "failed" for case in document["cases"]):
         sys.exit(1)

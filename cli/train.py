@@ -1,17 +1,14 @@
 """`aggbench train`."""
 
 import math
-import sys
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from aggbench.analysis import results
-from aggbench_cli.options import SEED, Name, Positive, measuring
-from aggbench_cli.saving import run_and_save
+from aggbench_cli.options import POSITIVE, SEED, Name, measuring
+from aggbench_cli.saving import lists_and_settings, run_and_save
 
 
 @click.command(context_settings={"show_default": True})
@@ -43,7 +40,7 @@ from aggbench_cli.saving import run_and_save
 @click.option(
     "--lr",
     "rates",
-    type=Positive(),
+    type=POSITIVE,
     multiple=True,
     help="* Each strategy is shown at its best. By default, the task's.",
 )
@@ -85,15 +82,9 @@ def train(
     """
     if target_loss is not None and not math.isfinite(target_loss):
         raise click.BadParameter("it must be a finite number.", param_hint="--target-loss")
-    results.check_output(output, force)
     from aggbench.bench.train import cases, runner
 
-    lists = {key: list(value) for key, value in options.items() if isinstance(value, tuple)}
-    settings = cases.Settings(**{key: value for key, value in options.items() if key not in lists})
-    with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
-        planned = cases.plan(
-            **lists, seeds=range(seed, seed + seeds), settings=settings, baseline=not no_baseline
-        )
-    run_and_save(
-        "train", planned, partial(runner.run, planned), output, style, target_loss=target_loss
-    )
+    lists, shared = lists_and_settings(options)
+    lists |= {"seeds": range(seed, seed + seeds), "settings": cases.Settings(**shared)}
+    plan = partial(cases.plan, **lists, baseline=not no_baseline)
+    run_and_save("train", plan, runner.run, output, force, style, target_loss=target_loss)

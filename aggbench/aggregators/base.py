@@ -16,7 +16,7 @@ from aggbench.aggregators import ops as _ops
 from aggbench.aggregators.agreement import Agreement
 from aggbench.aggregators.plan import Plan
 from aggbench.aggregators.state import Bucket, Memory
-from aggbench.comm import joining, routes
+from aggbench.comm import joining, meter, routes
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import cuda_device, densified
 from aggbench.packing.layers import Layers
@@ -325,7 +325,10 @@ class Aggregation:
             layers.scale(1 / scale)
         token = _running.set((self, memory.bucket(layers.pack)))
         try:
-            put(layers, self._agg_layers(layers, op, denom))
+            result = self._agg_layers(layers, op, denom)
+            if meter.active is not None:
+                meter.active.end_decoding()
+            put(layers, result)
         finally:
             _running.reset(token)
         if scale != 1:

@@ -124,11 +124,13 @@ class CompressedAggregation(DirectAggregation):
             longest = torch.tensor([size], device=work.device)
             dist.all_reduce(longest, dist.ReduceOp.MAX, group=self.group)
             size = int(longest)
-        rows = routes.gather_rows(wire.write(message, finite, size, work.device), self.group)
+        mine = wire.write(message, finite, size, work.device)
+        # Before the gather, since what follows it is taken to grow with the ranks.
+        output = dense.clear(self._output(work, layers))
+        rows = routes.gather_rows(mine, self.group)
         messages = [wire.read(row) for row in rows]
         if any(received is None for received in messages):
             raise NotFiniteError
-        output = dense.clear(self._output(work, layers))
         for received in messages:
             self.codec._add(received or (), output, alpha)
         return output

@@ -1,27 +1,40 @@
 """Grouping cases by what they share, and saying that in words."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from aggbench.analysis.rows import Row
+from aggbench.network import LOCAL, Link
+
+
+def _link(text: str) -> str:
+    link = Link.parse(text)
+    return "local" if link is None else f"emulated {link.in_words()}"
+
 
 PHRASES: dict[str, Callable[[Any], str]] = {
     "model": str,
+    "sample": lambda share: f"extrapolated from {100 * share:.3g}%" if share else "",
     "target": lambda target: "gradients" if target == "grads" else target,
     "op": lambda op: f"op {op}",
     "world_size": lambda size: f"{size} rank{'s' * (size != 1)}",
+    "hosts": lambda hosts: f"{hosts} hosts" if hosts not in (None, 1) else "",
     "device": str,
     "backend": lambda backend: "shared memory" if backend == "shm" else backend,
+    "link": _link,
     "dtype": str,
+    "kernels": lambda kernels: "torch kernels" if kernels == "torch" else "",
     "layout": lambda layout: "by layer" if layout == "layer" else layout,
+    "bucket_mb": lambda size: f"{size:g} MiB" if size else "",
 }
 
 
-def grouped(rows: Iterable[Row], keys: Iterable[str]) -> list[list[Row]]:
-    groups, keys = defaultdict(list), list(keys)
+def grouped(rows: Iterable[Row], by: Iterable[str] | Callable[[Row], Hashable]) -> list[list[Row]]:
+    """By some keys or by a function, in the order in which the groups first appear."""
+    groups, keys = defaultdict(list), () if callable(by) else list(by)
     for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
+        groups[by(row) if callable(by) else tuple(row[key] for key in keys)].append(row)
     return list(groups.values())
 
 
@@ -29,5 +42,21 @@ def varying(rows: list[Row], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if len({row[key] for row in rows}) > 1]
 
 
+def shared(rows: list[Row], keys: Iterable[str]) -> list[str]:
+    """The keys for a heading. That no link was emulated goes without saying."""
+    return [
+        key for key in keys if not varying(rows, [key]) and (key, rows[0][key]) != ("link", LOCAL)
+    ]
+
+
+def prefixed(where: str, sentence: str) -> str:
+    return f"For {where}: {sentence}" if where else sentence
+
+
 def describe(row: Row, keys: Iterable[str]) -> str:
-    return ", ".join(PHRASES[key](row[key]) for key in keys)
+    return ", ".join(filter(None, (PHRASES[key](row[key]) for key in keys)))
+
+
+def label(varying: list[str], row: Row) -> str:
+    """A row's strategy, with its layout if others have another."""
+    return f"{row['spec']} ({row['layout']})" if "layout" in varying else str(row["spec"])

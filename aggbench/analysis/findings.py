@@ -20,6 +20,10 @@ def times(ratio: float) -> str:
     )
 
 
+def format_speed(ratio: float | None) -> str:
+    return "?" if ratio is None else times(ratio) if ratio > 0.1 else f"{ratio:.2g}×"
+
+
 def _with_error(row: Row) -> str:
     lossy = row.error is not None and row.error > _ROUNDING and not row.is_baseline
     return f", at an error of {format_error(row.error)}" if lossy else ""
@@ -58,25 +62,37 @@ def _names(rows: list[Row], key: str) -> str:
     return ", ".join(dict.fromkeys(str(row[key]) for row in rows))
 
 
-def about_ranks(rows: list[Row], cores: int) -> list[str]:
+def about_ranks(rows: list[Row]) -> list[str]:
     crowded = [row for row in rows if row["oversubscribed"]]
     note = (
-        f"Oversubscribed: the threads of {_names(crowded, 'world_size')} ranks share {cores} "
+        f"Oversubscribed: the threads of {_names(crowded, 'world_size')} ranks outnumber the "
         "cores, which inflates their times. Use fewer ranks or threads for times to rely on."
     )
     return [note] if crowded else []
 
 
-def cautions(rows: list[Row], cores: int) -> list[str]:
-    """Each with its remedy, where there is one."""
-    rows, notes = [row for row in rows if row.ok], []
-    if found := [row for row in rows if row["synthetic"]]:
+def about_workloads(rows: list[Row]) -> list[str]:
+    notes = []
+    if found := [row for row in rows if row["sample"]]:
+        notes.append(
+            f"Extrapolated: the times, bytes and memory of {_names(found, 'model')} are scaled up "
+            "from a sample of its layers. Its values are synthetic, so a compressor's error says "
+            "little: measure that on a smaller model of its kind."
+        )
+    if found := [row for row in rows if row["synthetic"] and not row["sample"]]:
         what = "--size" if all(row["size_bytes"] for row in found) else _names(found, "model")
         notes.append(
             f"The values of {what} are synthetic, so a compressor's error says little. For real "
             "gradients, pass a built-in model or a factory with a loss."
         )
-    notes += about_ranks(rows, cores)
+    return notes
+
+
+def cautions(rows: list[Row]) -> list[str]:
+    """Each with its remedy, where there is one."""
+    rows = [row for row in rows if row.ok]
+    notes = about_workloads(rows)
+    notes += about_ranks(rows)
     if found := [
         row
         for row in rows
@@ -96,8 +112,6 @@ def cautions(rows: list[Row], cores: int) -> list[str]:
             f"The traffic of {_names(found, 'spec')} went through a group that is not counted. "
             "Use the backend shm or gloo, and communicate on self.group."
         )
-    if any(row["kernels"] == "torch" for row in rows):
-        notes.append("The built-in strategies ran on their plain torch kernels (--kernels torch).")
     if found := [row for row in rows if (row.spread or 0) > 0.25]:
         notes.append(
             f"The times of {_names(found, 'spec')} vary widely. Close other programs, or raise "

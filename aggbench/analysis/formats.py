@@ -5,7 +5,7 @@ from typing import Any
 from aggbench.analysis import tables, text, training
 from aggbench.analysis.results import to_json
 
-FORMATS = ("table", "markdown", "csv", "json")
+FORMATS = ("table", "markdown", "latex", "csv", "json")
 
 
 def render(document: dict[str, Any], style: str) -> str:
@@ -15,5 +15,4 @@ def render(document: dict[str, Any], style: str) -> str:
         return to_json(document)
     if style == "csv":
         return text.comma_separated(kind.records(document))
-    lay_out = text.markdown if style == "markdown" else text.plain
-    return "\n\n".join(map(lay_out, kind.blocks(document) if document["cases"] else [])) + "\n"
+    return text.lay_out(kind.blocks(document) if document["cases"] else [], style)

@@ -16,9 +16,12 @@ SCHEMA_VERSION = 1
 MEASURED_KEYS = (
     "samples_s",
     "median_s",
+    "launch_medians_s",
     "compute_s",
+    "decode_s",
     "comm_s",
     "operations",
+    "send_rounds",
     "payload_bytes",
     "wire_bytes",
     "relative_error",
@@ -26,6 +29,7 @@ MEASURED_KEYS = (
     "disagreement",
     "peak_memory_bytes",
     "period",
+    "claims",
     "consensus",
 )
 
@@ -106,9 +110,9 @@ class ResultFile:
             if draft.exists():
                 draft.unlink()
 
-    def add(self, case: dict[str, Any]) -> str | None:
-        """Save one more case. If that fails, go on elsewhere if possible and return a warning."""
-        self.document["cases"].append(case)
+    def put(self, index: int, case: dict[str, Any]) -> str | None:
+        """Save a new case or a newer entry. If that fails, try elsewhere and return a warning."""
+        self.document["cases"][index : index + 1] = [case]
         try:
             self._write()
         except OSError as error:

@@ -1,13 +1,18 @@
 """A case of a result file, with the figures that follow from it and from its baseline."""
 
+import json
 import statistics
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 #: The keys that make cases comparable: all that identifies one, apart from its strategy.
-CONDITIONS = ("model", "target", "op", "world_size", "device", "backend", "dtype", "link", "layout")
+CONDITIONS = (
+    *("model", "sample", "target", "op", "world_size", "hosts", "device", "backend", "dtype"),
+    *("link", "kernels", "layout", "bucket_mb"),
+)
 
-_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _SMALLEST_CHANGE = 1.05
 
 
@@ -26,10 +31,29 @@ class Row:
         return bool(self["status"] == "ok")
 
     @property
+    def reason(self) -> str:
+        """Why it is not ok, briefly."""
+        return str(self["error"] or "no reason is recorded")[:600]
+
+    @property
     def is_baseline(self) -> bool:
         return bool(self["strategy"] == "allreduce" and not any(self["options"].values()))
 
     @property
+    def is_half(self) -> bool:
+        return self["strategy"] in ("fp16", "bf16")
+
+    @property
+    def is_counted(self) -> bool:
+        return self.ok and self["operations"] is not None and self["compute_s"] is not None
+
+    @cached_property
+    def method(self) -> tuple[Any, ...]:
+        """The strategy, its options and its layout."""
+        options = json.dumps(self["options"], sort_keys=True)
+        return self["strategy"], options, self["layout"], self["bucket_mb"]
+
+    @cached_property
     def quartiles_s(self) -> tuple[float, float]:
         if len(self["samples_s"]) < 2:
             return self["median_s"], self["median_s"]
@@ -49,7 +73,7 @@ class Row:
     @property
     def bytes_per_s(self) -> float:
         """Algorithm bandwidth: the uncompressed size over the time."""
-        return float(self["elements"] * _ITEM_BYTES[self["dtype"]] / self["median_s"])
+        return float(self["elements"] * ITEM_BYTES[self["dtype"]] / self["median_s"])
 
     @property
     def bus_bytes_per_s(self) -> float:

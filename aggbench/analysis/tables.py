@@ -4,17 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from aggbench import specs
 from aggbench.analysis import conditions, findings
 from aggbench.analysis.conditions import PHRASES, describe, grouped
+from aggbench.analysis.costs import BreakEven
 from aggbench.analysis.rows import CONDITIONS, Row, rows_of
+from aggbench.analysis.scaling import measured_cost
 from aggbench.analysis.text import Table
+from aggbench.network import Link
 from aggbench.units import format_bytes, format_seconds, three_digits
 
 _LEGEND = (
     "time: median step on the slowest rank, ± half the interquartile range. speed: against "
     "allreduce. sent: wire bytes of the busiest rank. error: relative, of one exchange; accum.: of "
-    "the sum over 30 steps. disagr.: between the ranks. ?: unknown."
+    "the sum over 30 steps. disagr.: between the ranks, if any. break-even: the bandwidths at "
+    "which it is predicted to beat allreduce. ?: unknown."
 )
 
 
@@ -22,32 +25,42 @@ def _known(value: Any, show: Callable[[Any], str]) -> str:
     return "?" if value is None else show(value)
 
 
+def break_even(row: Row) -> BreakEven | None:
+    """Against allreduce, as predicted from this run."""
+    if row.baseline is None or row.is_baseline or row["world_size"] == 1:
+        return None
+    ours, theirs, link = measured_cost(row), measured_cost(row.baseline), Link.parse(row["link"])
+    return ours.break_even(theirs, link.latency_s if link else 0) if ours and theirs else None
+
+
 def _cells(row: Row, sweep: bool) -> dict[str, str]:
     spread = "" if row.spread is None else f" ±{min(row.spread, 9.99):.0%}".ljust(5)
-    bus = {"bus GB/s": three_digits(row.bus_bytes_per_s / 1e9)} if sweep else {}
+    rates = {"GB/s": row.bytes_per_s, "bus GB/s": row.bus_bytes_per_s} if sweep else {}
     accumulated = {"accum.": findings.format_error(row["accumulated_error"])}
     return {
         "time": format_seconds(row["median_s"]) + spread,
-        "speed": _known(row.speedup, lambda r: findings.times(r) if r > 0.1 else f"{r:.2g}×"),
-        "GB/s": three_digits(row.bytes_per_s / 1e9),
-        **bus,
+        "speed": findings.format_speed(row.speedup),
+        **{name: three_digits(rate / 1e9) for name, rate in rates.items()},
         "compute": _known(row["compute_s"], format_seconds),
         "comm": _known(row["comm_s"], format_seconds),
         "sent": _known(row["wire_bytes"], format_bytes),
         "error": findings.format_error(row["relative_error"]),
         **(accumulated if row["target"] == "grads" else {}),
         "disagr.": findings.format_error(row["disagreement"]),
+        "break-even": "" if sweep else str(break_even(row) or ""),
     }
 
 
-def _label(varying: list[str], row: Row) -> str:
-    return f"{row['spec']} ({row['layout']})" if "layout" in varying else str(row["spec"])
-
-
 def _table(title: str, rows: list[Row], label: Callable[[Row], str], sweep: bool) -> Table:
-    cells = [_cells(row, sweep) if row.ok else {"": row["status"]} for row in rows]
-    header = next((list(each) for each in cells if len(each) > 1), ["status"])
-    body = [[label(row), *each.values()] for row, each in zip(rows, cells, strict=True)]
+    cells = [_cells(row, sweep) if row.ok else {} for row in rows]
+    header = next((list(each) for each in cells if each), ["status"])
+    for name, nothing in (("disagr.", "0"), ("break-even", "")):
+        if name in header and all(each[name] == nothing for each in cells if each):
+            header.remove(name)
+    body = [
+        [label(row), *([each[name] for name in header] if each else [row["status"]])]
+        for row, each in zip(rows, cells, strict=True)
+    ]
     return Table(title, ["size" if sweep else "strategy", *header], body)
 
 
@@ -71,8 +84,9 @@ def _consensus(rows: list[Row], label: Callable[[Row], str]) -> list[Table]:
 def blocks(document: dict[str, Any]) -> list[Table | str]:
     rows = rows_of(document)
     varying = conditions.varying(rows, PHRASES)
-    label, around = partial(_label, varying), [key for key in varying if key != "layout"]
-    heading = describe(rows[0], [key for key in PHRASES if key not in varying])
+    label = partial(conditions.label, varying)
+    around = [key for key in varying if key not in ("layout", "bucket_mb")]
+    heading = describe(rows[0], conditions.shared(rows, PHRASES))
     if len({row["elements"] for row in rows}) == 1 and not rows[0]["size_bytes"]:
         heading += f"; {rows[0]['elements']:,} elements in {rows[0]['tensors']:,} tensors"
     found: list[Table | str] = [heading]
@@ -93,8 +107,8 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
     for row in rows:
         if not row.ok:
             where = f" on {describe(row, around)}" if around else ""
-            found.append(f"{row['status'].capitalize()}: {label(row)}{where}: {row['error'][:600]}")
-    found += findings.cautions(rows, document["machine_info"]["cores"])
+            found.append(f"{row['status'].capitalize()}: {label(row)}{where}: {row.reason}")
+    found += findings.cautions(rows)
     ends = {
         min((r["size_bytes"] for r in swept), default=0),
         max((r["size_bytes"] for r in swept), default=0),
@@ -102,7 +116,7 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
     for group in grouped(rows, around):
         shown = not is_sweep or group[0]["size_bytes"] in (None, *ends)
         if shown and (sentence := findings.verdict(group, label)):
-            found.append(f"On {describe(group[0], around)}: {sentence}" if around else sentence)
+            found.append(conditions.prefixed(describe(group[0], around), sentence))
     return found
 
 
@@ -114,14 +128,15 @@ def _record(row: Row) -> dict[str, Any]:
     curve = row["consensus"] or {}
     return {
         "strategy": row["strategy"],
-        "options": specs.compose("", row["options"]).removeprefix(":"),
-        **{key: row[key] for key in (*CONDITIONS, "kernels", "status", "error")},
+        "options": row["options"],
+        **{key: row[key] for key in (*CONDITIONS, "emulated", "status", "error")},
         **{key: row[key] for key in ("tensors", "elements", "synthetic", "oversubscribed")},
         **{key: row[key] for key in figures},
         **{
             key: getattr(row, key) if row.ok else None
             for key in ("spread", "speedup", "bytes_per_s", "bus_bytes_per_s")
         },
+        "break_even_bits_per_s": getattr(break_even(row), "bits_per_s", None),
         "rounds_to_cut": curve["rounds"][-1] if curve.get("steps_to_cut") else None,
     }
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aggbench import specs
+
 WIDTH = 100
 
 
@@ -79,10 +81,52 @@ def markdown(block: Table | str) -> str:
     return "\n".join([f"**{_escaped(block.title)}**", "", *lines] if block.title else lines)
 
 
+_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "×": r"$\times$",
+    "±": r"$\pm$",
+    "µ": r"$\mu$",
+}
+
+
+def latex(block: Table | str) -> str:
+    """A `tabular` that needs no package. Sentences and titles become comments."""
+    if isinstance(block, str):
+        return paragraph(block, "% ", "% ")
+    columns = len(block.header)
+    header, *rows = (
+        " & ".join(
+            printable(cell).translate(str.maketrans(_LATEX))
+            for cell in [*row, *[""] * (columns - len(row))]
+        )
+        + r" \\"
+        for row in (block.header, *block.rows)
+    )
+    begin = rf"\begin{{tabular}}{{{'l' * block.left}{'r' * (columns - block.left)}}}"
+    lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+    return "\n".join([latex(block.title), *lines] if block.title else lines)
+
+
+def lay_out(blocks: Sequence[Table | str], style: str) -> str:
+    """As a `table`, in `markdown` or in `latex`, with a newline at the end."""
+    show = {"table": plain, "markdown": markdown, "latex": latex}[style]
+    return "\n\n".join(map(show, blocks)) + "\n"
+
+
 def comma_separated(rows: Sequence[dict[str, Any]]) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
+        if isinstance(value, dict):
+            value = specs.compose("", value).removeprefix(":")
         if not isinstance(value, str):
             return value
         text = printable(value)

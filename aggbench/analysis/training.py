@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from aggbench import specs
-from aggbench.analysis import findings
+from aggbench.analysis import conditions, findings
 from aggbench.analysis.conditions import describe, grouped, varying
 from aggbench.analysis.rows import Row
 from aggbench.analysis.text import Table
@@ -17,7 +16,7 @@ from aggbench.units import format_bytes, format_seconds
 Target = dict[int, float]
 
 _MARGIN = 0.02
-_PLACE = ("world_size", "device", "backend", "layout")
+_PLACE = ("world_size", "hosts", "device", "backend", "link", "layout")
 _LEGEND = (
     "loss and acc.: final, on held-out data, of the ranks' averaged model; ± is the standard "
     "deviation over seeds. steps, time and sent: up to the first evaluation at or below the "
@@ -172,7 +171,7 @@ def _verdict(comparison: Comparison) -> str:
 def blocks(document: dict[str, Any]) -> list[Table | str]:
     rows = [Row(case) for case in document["cases"]]
     first, around = rows[0], varying(rows, _PLACE)
-    shared = describe(first, ["model", *(key for key in _PLACE if key not in around)])
+    shared = describe(first, ["model", *conditions.shared(rows, _PLACE)])
     skew = ", skewed shards" * first["skew"]
     found: list[Table | str] = [
         f"{shared}; {first['elements']:,} parameters, {first['steps']:,} steps of "
@@ -211,13 +210,11 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
             where = ", ".join(
                 filter(None, [f"lr {row['lr']:g}", f"seed {row['seed']}", describe(row, around)])
             )
-            found.append(
-                f"{row['status'].capitalize()}: {row['spec']} ({where}): {row['error'][:600]}"
-            )
-    found += findings.about_ranks(rows, document["machine_info"]["cores"])
+            found.append(f"{row['status'].capitalize()}: {row['spec']} ({where}): {row.reason}")
+    found += findings.about_ranks(rows)
     for comparison in comparisons:
         where = describe(comparison.best[0].rows[0], around)
-        found.append(f"On {where}: " * bool(where) + _verdict(comparison))
+        found.append(conditions.prefixed(where, _verdict(comparison)))
     return found
 
 
@@ -234,10 +231,19 @@ def records(document: dict[str, Any]) -> list[dict[str, Any]]:
         found.append(
             {
                 "strategy": row["strategy"],
-                "options": specs.compose("", row["options"]).removeprefix(":"),
+                "options": row["options"],
                 **{
                     key: row[key]
-                    for key in ("model", *_PLACE, "skew", "lr", "seed", "status", "error")
+                    for key in (
+                        "model",
+                        *_PLACE,
+                        "emulated",
+                        "skew",
+                        "lr",
+                        "seed",
+                        "status",
+                        "error",
+                    )
                 },
                 **{key: final.get(key) for key in ("loss", "accuracy", "seconds", "wire_bytes")},
                 "aggregating_s": row["aggregating_s"],

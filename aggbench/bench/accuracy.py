@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.aggregators import ops
+from aggbench.aggregators.registry import claims_of
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import BATCHES, Subject, denominator
 from aggbench.comm.worker import report
@@ -102,7 +103,10 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
         for value in subject.values(case.target)
         if value is not None and value.numel()
     ]
-    result = {
+    result: dict[str, Any] = {
+        "period": strategy.period,
+        "claims": sorted(claims_of(strategy)),
+        "neighbors_only": strategy.neighbors_only,
         "tensors": len(sizes),
         "elements": sum(sizes),
         "starting_disagreement": before,

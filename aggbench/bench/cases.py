@@ -11,9 +11,10 @@ import torch
 from aggbench import units
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench import choices, machine
+from aggbench.bench.site import Site
 from aggbench.bench.workloads import Workload
-from aggbench.comm import pool
 from aggbench.errors import InputError
+from aggbench.network import LOCAL
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "powersgd")
 DEFAULT_MODEL = "resnet18"
@@ -37,6 +38,7 @@ class Settings:
     warmup: int = 3
     seed: int = 0
     timeout_s: float = 120
+    sample: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,16 @@ class Case:
     backend: str
     settings: Settings
     skip: str | None = None
-
-    @property
-    def threads(self) -> int:
-        return self.settings.threads or pool.default_threads(self.world_size)
+    link: str = LOCAL
+    threads: int = 1
 
     def __str__(self) -> str:
         what = f"{self.workload.name} {self.target}, {self.layout}, {self.world_size} ranks"
-        return f"{self.recipe} on {what}"
+        return f"{self.recipe} on {what}" + f", {self.link} emulated" * (self.link != LOCAL)
+
+    def fingerprint(self) -> str:
+        """What must be the same on every host."""
+        return f"{self} ({self.workload.elements:,} elements, backend {self.backend})"
 
     def identity(self) -> dict[str, Any]:
         """The keys of the result file that say what was run."""
@@ -75,26 +79,33 @@ class Case:
             "device": self.device,
             "backend": self.backend,
             "dtype": self.dtype,
-            "link": "local",
+            "link": self.link,
+            "sample": self.workload.sample,
             "kernels": self.settings.kernels,
             "bucket_mb": self.settings.bucket_mb if self.layout == "bucketed" else None,
         }
 
 
-def _require_memory(workload: Workload, dtype: str, world_size: int) -> None:
+def _require_memory(workload: Workload, dtype: str, ranks: int) -> None:
     itemsize = max(4, getattr(torch, dtype).itemsize)
-    trained = workload.elements * (_COPIES * itemsize + 8)
-    needed = world_size * (trained + 2 * workload.frozen * itemsize + _PROCESS_BYTES)
+    per_element = ranks * (_COPIES * itemsize + 8)
+    fixed = ranks * (2 * workload.frozen * itemsize + _PROCESS_BYTES)
+    needed = workload.built_elements * per_element + fixed
     available = min(psutil.virtual_memory().available, machine.memory_limit_bytes())
     if needed > available:
+        fits = (available - ranks * _PROCESS_BYTES) / (workload.elements * per_element)
+        remedy = "use fewer ranks or a smaller workload"
+        if fits > 0 and workload.size_bytes is None:
+            share = min(0.05, float(f"{fits / 2:.1g}"))
+            remedy = f"measure a share of its layers with --sample {share:g}, or use fewer ranks"
         raise InputError(
-            f"{workload.name} on {world_size} ranks needs about {units.format_bytes(needed)} of "
-            f"memory, and {units.format_bytes(available)} is available: use fewer ranks or a "
-            "smaller workload"
+            f"{workload.name} on {ranks} ranks needs about {units.format_bytes(needed)} of "
+            f"memory, and {units.format_bytes(available)} is available: {remedy}"
         )
 
 
 def plan(
+    site: Site,
     strategies: list[str],
     models: list[str],
     sizes: list[str],
@@ -103,10 +114,17 @@ def plan(
     dtypes: list[str],
     devices: list[str],
     backends: list[str],
+    links: list[str],
     settings: Settings,
     baseline: bool = True,
 ) -> list[Case]:
     """The product of the lists, ordered so that processes and gradients are reused."""
+    if settings.sample is not None and (sizes or set(links) != {LOCAL}):
+        raise InputError(
+            "--sample scales up the local times of a model: leave out --size and --link, and give "
+            "the link to aggbench predict"
+        )
+    world_sizes = site.world_sizes(world_sizes)
     size_list = [size for text in sizes for size in units.parse_sizes(text)]
     aimed = choices.aim(strategies or DEFAULT_STRATEGIES, world_sizes, settings.target, settings.op)
     targets = list(dict.fromkeys(target for _, target, skip in aimed if skip is None))
@@ -115,18 +133,18 @@ def plan(
     if baseline:
         aimed = [(Recipe.of(choices.BASELINE), target, None) for target in targets] + aimed
     aimed.sort(key=lambda item: item[1])
-    described = [Workload.of_model(text) for text in models or ([] if sizes else [DEFAULT_MODEL])]
+    described = [
+        Workload.of_model(text, settings.sample) for text in models or [DEFAULT_MODEL] * (not sizes)
+    ]
 
     cases: dict[str, Case] = {}
     for world_size, device, asked, dtype in product(world_sizes, devices, backends, dtypes):
-        backend, itemsize = (
-            choices.backend(asked, device, world_size),
-            getattr(torch, dtype).itemsize,
-        )
+        here, itemsize = site.ranks_here(world_size), getattr(torch, dtype).itemsize
+        threads = site.threads(settings.threads, world_size)
         for workload in [*described, *(Workload.of_size(size, itemsize) for size in size_list)]:
-            _require_memory(workload, dtype, world_size)
-            for (recipe, target, skip), layout in product(aimed, layouts):
-                place = (world_size, dtype, device, backend)
-                case = Case(recipe, workload, layout, target, *place, settings, skip)
+            _require_memory(workload, dtype, here)
+            for link, (recipe, target, skip), layout in product(links, aimed, layouts):
+                place = world_size, dtype, device, choices.backend(asked, device, here, link)
+                case = Case(recipe, workload, layout, target, *place, settings, skip, link, threads)
                 cases.setdefault(json.dumps(case.identity(), sort_keys=True), case)
     return list(cases.values())

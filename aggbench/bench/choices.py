@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aggbench import specs
+from aggbench import comm, specs
 from aggbench.aggregators import ops
 from aggbench.aggregators.base import Aggregation, usual_target
 from aggbench.aggregators.registry import Recipe
-from aggbench.comm import joining, torch_private
+from aggbench.comm import emulation, joining, torch_private
 from aggbench.comm.group import Group
 from aggbench.errors import InputError
+from aggbench.network import Link
 
 BASELINE = "allreduce"
 
@@ -57,19 +58,22 @@ def aim(
     return aimed
 
 
-def backend(asked: str, device: str, world_size: int) -> str:
+def backend(asked: str, device: str, ranks_on_host: int, link: str) -> str:
+    emulated = Link.parse(link)
+    emulation.require_emulable(emulated, asked)
     if device == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda needs a GPU, and torch finds none: use --device cpu")
     if device == "cpu" and asked == "nccl":
         raise InputError("--backend nccl carries CUDA tensors only: add --device cuda")
-    return joining.choose_backend(asked, world_size, joining.usable_gpus() * (device == "cuda"))
+    gpus = joining.usable_gpus() * (device == "cuda")
+    return joining.choose_backend(asked, ranks_on_host, gpus, emulated)
 
 
-def device_of(rank: int, kind: str) -> torch.device:
+def device_of(kind: str) -> torch.device:
     """A rank's device, made the current one. With too few GPUs, ranks share them."""
     if kind == "cpu":
         return torch.device("cpu")
-    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.cuda.set_device(comm.local_rank() % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 

@@ -1,5 +1,6 @@
 """What a result file records about where it was made."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -26,6 +27,12 @@ def memory_limit_bytes() -> int:
     places = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
     limits = [int(text) for place in places if (text := _read(place).strip()).isdigit()]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def identity() -> tuple[str, set[int]]:
+    """What the processes and containers of one machine have in common, and this one's cores."""
+    mine = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(cores()))
+    return _read("/proc/sys/kernel/random/boot_id") or platform.node(), mine
 
 
 def machine_info() -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The tasks that a rank runs for `aggbench run`."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from aggbench.aggregators.registry import claims_of
 from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
@@ -15,17 +16,17 @@ from aggbench.kernels import dispatch
 
 # The workload last built, kept from case to case.
 _subjects: dict[object, Subject] = {}
+# What no link changes: the errors and the memory of each case on that workload.
+_untimed: dict[str, tuple[dict[str, Any], int]] = {}
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`shared` is the same on all ranks. Unless `counted`, some traffic bypassed the meter."""
+    """`shared` is the same on all ranks."""
 
     timing: timing.Timing
-    peak_memory_bytes: int
-    counted: bool
-    claims_exact: bool
     shared: dict[str, Any]
+    peak_memory_bytes: int
 
 
 def prepare(rank: int, case: Case) -> None:
@@ -33,6 +34,7 @@ def prepare(rank: int, case: Case) -> None:
     key = case.workload, case.dtype, case.device, case.settings.seed
     if key not in _subjects:
         _subjects.clear()
+        _untimed.clear()
         gc.collect()
         _subjects[key] = Subject(case, choices.reference_group())
 
@@ -52,20 +54,29 @@ def _peak_memory(subject: Subject, case: Case) -> int:
     return memory.peak_bytes(work)
 
 
-def measure(rank: int, case: Case) -> Measurement:
-    """Errors, time and memory, each with a new strategy."""
+@contextmanager
+def _working_on(rank: int, case: Case) -> Iterator[Subject]:
     (subject,) = _subjects.values()
-    judge = accuracy.Judge(subject, case, choices.reference_group())
     torch.manual_seed(case.settings.seed * 65_537 + rank)
     with dispatch.using(case.settings.kernels):
-        strategy, _ = subject.strategy(case)
-        shared = accuracy.errors(subject, case, judge) | {"period": strategy.period}
-        timed = timing.time_steps(subject, case)
-        if strategy.neighbors_only and case.settings.op == "avg":
-            shared["consensus"] = accuracy.consensus(subject, case, judge)
-        report()
-        peak = _peak_memory(subject, case)
+        yield subject
     subject.model.zero_grad()
     gc.collect()
-    exact = "exact" in claims_of(strategy)
-    return Measurement(timed, peak, choices.all_counted(), exact, shared)
+
+
+def measure(rank: int, case: Case) -> Measurement:
+    """Errors, memory and time, each with a new strategy."""
+    key = repr(case.identity() | {"link": None})
+    with _working_on(rank, case) as subject:
+        if key not in _untimed:
+            judge = accuracy.Judge(subject, case, choices.reference_group())
+            shared = accuracy.errors(subject, case, judge)
+            if shared.pop("neighbors_only") and case.settings.op == "avg":
+                shared["consensus"] = accuracy.consensus(subject, case, judge)
+            _untimed[key] = shared, _peak_memory(subject, case)
+        return Measurement(timing.time_steps(subject, case), *_untimed[key])
+
+
+def time_again(rank: int, case: Case) -> timing.Timing:
+    with _working_on(rank, case) as subject:
+        return timing.time_steps(subject, case)

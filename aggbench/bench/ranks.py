@@ -6,8 +6,10 @@ from typing import Any
 
 from aggbench.bench.choices import all_counted
 from aggbench.bench.compiling import compile_kernels
+from aggbench.bench.site import Site
 from aggbench.comm import joining
-from aggbench.comm.pool import Pool, RankError, cores
+from aggbench.comm.pool import Pool, RankError
+from aggbench.network import LOCAL
 
 # A collective's own timeout says more than the parent's, so it should come first.
 _MARGIN_S = 3
@@ -21,7 +23,8 @@ def _backend(rank: int) -> str:
 class Ranks:
     """Runs the cases of `run` and of `train` alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._pool: Pool | None = None
         self._place: tuple[int, str] | None = None
         self._backends: dict[tuple[int, str], str] = {}
@@ -32,7 +35,9 @@ class Ranks:
         if self._pool is None or not self._pool.alive or place != self._place:
             self.close()
             self._place, timeout_s, gpus = place, case.settings.timeout_s, case.backend == "nccl"
-            self._pool = Pool(*place, timeout_s, case.threads, quiet_stdout=True, use_gpus=gpus)
+            self._pool = self._site.pool(
+                *place, timeout_s, case.threads, quiet_stdout=True, use_gpus=gpus
+            )
             self._backends[place] = self._pool.run(_backend)[0]
         return self._pool
 
@@ -80,7 +85,9 @@ class Ranks:
             "status": None,
             "error": None,
             "threads": case.threads,
-            "oversubscribed": case.world_size * case.threads > cores(),
+            "oversubscribed": case.threads > self._site.cores_per_rank(case.world_size),
+            "hosts": self._site.hosts,
+            "emulated": case.link != LOCAL,
         }
 
     def close(self) -> None:

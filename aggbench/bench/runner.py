@@ -1,40 +1,82 @@
-"""Running cases on local ranks, so that one that fails or hangs costs only itself."""
+"""Running cases, so that one that fails or hangs costs only itself."""
 
 import math
-from collections.abc import Generator
+import statistics
+from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
 from aggbench.analysis.results import MEASURED_KEYS
-from aggbench.bench import measure, timing
+from aggbench.bench import measure, sampling, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.ranks import Ranks
+from aggbench.bench.site import Site
+
+_ABOUT_WORKLOAD = ("tensors", "elements", "synthetic", "size_bytes")
 
 
-def run(cases: list[Case]) -> Generator[dict[str, Any], None, None]:
-    """Each case's entry for the result file, as it finishes."""
-    with closing(Ranks()) as ranks:
+def run(
+    cases: list[Case], site: Site, on_progress: Callable[[str], None], launches: int = 1
+) -> Generator[dict[str, Any], None, None]:
+    """Each case's entry for the result file, as it finishes.
+
+    Each further launch times all the cases again in new processes, and gives their entries anew.
+    """
+    entries = []
+    with closing(Ranks(site)) as ranks:
         for case in cases:
             outcome: dict[str, Any] = {"status": "skipped", "error": case.skip}
             if case.skip is None:
-                built, judge = (case.workload, case.dtype, case.device), partial(_judged, case)
-                outcome = ranks.attempt(case, built, measure.prepare, measure.measure, judge)
-            about = {
-                key: value
-                for key, value in asdict(case.workload).items()
-                if key not in ("name", "frozen")
-            }
+                outcome = _attempt(ranks, case, measure.measure, _judged)
+            about = {key: getattr(case.workload, key) for key in _ABOUT_WORKLOAD}
             about["seed"] = case.settings.seed
-            yield ranks.entry(case) | about | dict.fromkeys(MEASURED_KEYS) | outcome
+            entries.append(ranks.entry(case) | about | dict.fromkeys(MEASURED_KEYS) | outcome)
+            yield entries[-1]
+    timings = [[entry] for entry in entries]
+    for _ in range(1, launches):
+        with closing(Ranks(site)) as ranks:
+            for case, entry, outcomes in zip(cases, entries, timings, strict=True):
+                if outcomes[-1]["status"] == "ok":
+                    outcomes.append(_attempt(ranks, case, measure.time_again, _timed))
+                yield entry | _pooled(outcomes)
+
+
+def _attempt(ranks: Ranks, case: Case, work: Any, judge: Any) -> dict[str, Any]:
+    built, workload = (case.workload, case.dtype, case.device), case.workload
+    outcome = ranks.attempt(case, built, measure.prepare, work, partial(judge, case))
+    if "samples_s" not in outcome:
+        return outcome
+    if workload.sample is not None:
+        outcome = sampling.scaled_up(outcome, workload.tensors, workload.elements, case.layout)
+    return outcome | {"launch_medians_s": [outcome["median_s"]]}
+
+
+def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
+    """The times of all launches together, or else the failure that ended them."""
+    if launches[-1]["status"] != "ok":
+        return launches[-1]
+    pooled: dict[str, Any] = {
+        key: [value for launch in launches for value in launch[key]]
+        for key in ("samples_s", "launch_medians_s")
+    }
+    pooled["median_s"] = statistics.median(pooled["samples_s"])
+    if all(launch.get("compute_s") is not None for launch in launches):
+        for key in ("compute_s", "decode_s"):
+            share = statistics.median(launch[key] for launch in launches)
+            pooled[key] = min(share, pooled["median_s"])
+        pooled["comm_s"] = pooled["median_s"] - pooled["compute_s"]
+    return pooled
+
+
+def _timed(case: Case, timings: list[timing.Timing]) -> dict[str, Any]:
+    return timing.summarize(timings) | {"status": "ok", "elements": case.workload.built_elements}
 
 
 def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
-    counted = all(rank.counted for rank in ranks)
-    outcome = timing.summarize([rank.timing for rank in ranks], counted) | ranks[0].shared
+    outcome = timing.summarize([rank.timing for rank in ranks]) | ranks[0].shared
     outcome["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.
     apart = (outcome["disagreement"] or 0) > (outcome.pop("starting_disagreement") or math.inf) / 2
@@ -46,7 +88,7 @@ def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
     error = None
     if spoilt:
         error = "its result is not finite, though its input is"
-    elif ranks[0].claims_exact and (worst > _rounding(case) or apart):
+    elif "exact" in outcome["claims"] and (worst > _rounding(case) or apart):
         error = f"it claims to be exact, but its relative error is {worst:.2g}: run aggbench check"
     return outcome | dict.fromkeys(spoilt) | {"status": "failed" if error else "ok", "error": error}
 

@@ -32,7 +32,7 @@ class Subject:
             weights = parameter.data.contiguous()
             dist.broadcast(weights, 0, group=gloo)
             parameter.data.copy_(weights)
-        self.device = choices.device_of(rank, case.device)
+        self.device = choices.device_of(case.device)
         self._dtype = getattr(torch, case.dtype)
         seeds = [(seed * 1_000_003 + batch * 65_537 + rank) % 2**31 for batch in range(BATCHES)]
         self.batches = [self._gradients(loss, each, case.workload.name) for each in seeds]

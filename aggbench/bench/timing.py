@@ -10,38 +10,50 @@ import torch
 import torch.distributed as dist
 
 from aggbench.bench.cases import Case
+from aggbench.bench.choices import all_counted
 from aggbench.bench.subject import Subject
-from aggbench.comm import meter
+from aggbench.comm import emulation, meter
 from aggbench.comm.worker import report
+from aggbench.network import Link
 
 _BUDGET_S = 1.5
+_CACHE_BYTES = 2**27
 _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One rank's seconds per step in each sample, and its calls over `steps` steps."""
+    """One rank's seconds per step in each sample, and its calls over `steps` steps.
+
+    Unless `is_counted`, some traffic bypassed the meter.
+    """
 
     elapsed_s: list[float]
     blocked_s: list[float]
     counted: meter.Meter
     steps: int
+    is_counted: bool
 
 
 def time_steps(subject: Subject, case: Case) -> Timing:
     """A sample is one step, or the mean over one whole period."""
     strategy, step = subject.strategy(case)
     subject.warm_up(case, strategy, step)
+    link = Link.parse(case.link)
+    # A sample of a model would stay in the cache, as the whole of it cannot.
+    evictor = torch.zeros(_CACHE_BYTES // 4) if case.workload.sample else None
 
-    def sample(batch: int, counted: meter.Meter) -> tuple[float, float]:
+    def sample(batch: int, counted: meter.Meter, link: Link | None = None) -> tuple[float, float]:
         # Held until the clock has stopped: a training loop frees them in `zero_grad`.
         fresh = subject.load(case.target, batch)
+        if evictor is not None:
+            evictor.add_(1)
         subject.synchronize()
         report()
         # The second barrier lines up a rank that had gone to sleep in the first.
         dist.barrier()
         dist.barrier()
-        with meter.recording(counted):
+        with meter.recording(counted), emulation.over(link):
             blocked, start = counted.blocked_s, time.perf_counter()
             for _ in range(strategy.period):
                 step()
@@ -54,18 +66,20 @@ def time_steps(subject: Subject, case: Case) -> Timing:
 
     lap_s = _BUDGET_S
     # The first call compares the models, which is no part of a step.
-    for batch in range(max(1, case.settings.warmup)):
+    for batch in reversed(range(max(1, case.settings.warmup))):
         start = time.perf_counter()
-        sample(batch, meter.Meter())
+        sample(batch, meter.Meter(), None if batch else link)
         lap_s = time.perf_counter() - start
+    # A step that is mostly a link's delay hardly varies.
+    fewest = _FEWEST_SAMPLES // (2 if link else 1)
     count = torch.tensor(
-        case.settings.iters or min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, int(_BUDGET_S / lap_s)))
+        case.settings.iters or min(_MOST_SAMPLES, max(fewest, int(_BUDGET_S / lap_s)))
     )
     dist.all_reduce(count, dist.ReduceOp.MIN)
     counted = meter.Meter()
-    samples = [sample(case.settings.warmup + i, counted) for i in range(int(count))]
+    samples = [sample(case.settings.warmup + i, counted, link) for i in range(int(count))]
     elapsed, blocked = map(list, zip(*samples, strict=True))
-    return Timing(elapsed, blocked, counted, len(samples) * strategy.period)
+    return Timing(elapsed, blocked, counted, len(samples) * strategy.period, all_counted())
 
 
 def _operations(timing: Timing) -> list[dict[str, Any]]:
@@ -88,11 +102,11 @@ def _whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def summarize(timings: list[Timing], counted: bool) -> dict[str, Any]:
-    """The result keys from all ranks' timings. Unless `counted`, traffic bypassed the meter."""
+def summarize(timings: list[Timing]) -> dict[str, Any]:
+    """The result keys from all ranks' timings."""
     samples = [max(sample) for sample in zip(*(t.elapsed_s for t in timings), strict=True)]
     result: dict[str, Any] = {"samples_s": samples, "median_s": statistics.median(samples)}
-    if not counted:
+    if not all(timing.is_counted for timing in timings):
         return result
     # The rank that computes longest sets the pace. The others' wait for it is not communication.
     working = [
@@ -102,6 +116,8 @@ def summarize(timings: list[Timing], counted: bool) -> dict[str, Any]:
     busiest = max(timings, key=lambda t: (t.counted.wire_bytes, t.counted.payload_bytes))
     return result | {
         "compute_s": compute,
+        "decode_s": min(compute, max(t.counted.decode_s / t.steps for t in timings)),
+        "send_rounds": _whole(busiest.counted.send_rounds / busiest.steps),
         "comm_s": result["median_s"] - compute,
         "operations": _operations(busiest),
         "payload_bytes": _whole(busiest.counted.payload_bytes / busiest.steps),

@@ -1,6 +1,7 @@
 """What `--model` and `--size` name, and how a rank builds it."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from aggbench import files, units
+from aggbench.bench import sampling
 from aggbench.bench.models import BUILT_IN, checkpoint, pretrained
 from aggbench.errors import InputError, choose, summarize
 
@@ -22,7 +24,8 @@ class Workload:
     """A model by its `--model` text, or one flat tensor of `size_bytes`.
 
     `synthetic` says that the gradients are random numbers, for want of a loss. `frozen` counts
-    the elements that are not trained, which `elements` leaves out.
+    the elements that are not trained, which `elements` leaves out. With a `sample`, only layers of
+    the shapes `stand_ins` are built.
     """
 
     name: str
@@ -31,6 +34,12 @@ class Workload:
     synthetic: bool
     size_bytes: int | None = None
     frozen: int = 0
+    sample: float | None = None
+    stand_ins: tuple[sampling.Shape, ...] = ()
+
+    @property
+    def built_elements(self) -> int:
+        return sum(map(math.prod, self.stand_ins)) or self.elements
 
     @classmethod
     def of_size(cls, size_bytes: int, itemsize: int) -> "Workload":
@@ -40,7 +49,7 @@ class Workload:
         return cls(name, 1, size_bytes // itemsize, True, size_bytes)
 
     @classmethod
-    def of_model(cls, text: str) -> "Workload":
+    def of_model(cls, text: str, sample: float | None = None) -> "Workload":
         """Looks at the model without allocating it, where it can."""
         is_path = ":" in text or text.lower().endswith(checkpoint.SUFFIXES)
         if not is_path and (text.endswith(".py") or Path(text).is_file()):
@@ -54,13 +63,20 @@ class Workload:
         else:
             model, loss = _inspect(name)
             synthetic = loss is None
-        sizes = [p.numel() for p in model.parameters() if p.requires_grad and p.numel()]
-        if not sizes:
+        shapes = [tuple(p.shape) for p in model.parameters() if p.requires_grad and p.numel()]
+        if not shapes:
             raise InputError(f"{name} has no parameters to train: give a model that has some")
+        size = name, len(shapes), sum(map(math.prod, shapes))
+        if sample is not None:
+            stand_ins = sampling.representatives(shapes, sample)
+            return cls(*size, True, sample=sample, stand_ins=stand_ins)
         frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-        return cls(name, len(sizes), sum(sizes), synthetic, frozen=frozen)
+        return cls(*size, synthetic, frozen=frozen)
 
     def build(self) -> tuple[nn.Module, Loss | None]:
+        if self.stand_ins:
+            shapes = {f"layer{i}": torch.Size(shape) for i, shape in enumerate(self.stand_ins)}
+            return checkpoint.module_of(shapes), None
         if self.size_bytes is not None:
             return checkpoint.module_of({"flat": torch.Size([self.elements])}), None
         if self.name.startswith("hf:"):

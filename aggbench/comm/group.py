@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.comm import meter, torch_private
+from aggbench.comm import emulation, meter, torch_private
 from aggbench.comm.gloo import GlooTransport
 from aggbench.comm.shm.mailbox import ANYONE
 from aggbench.comm.shm.segment import UnavailableError
@@ -67,6 +67,12 @@ def _copy(targets: list[Tensor], sources: list[Tensor], then: After | None = Non
         then()
 
 
+def _both(first: After | None, second: After) -> None:
+    if first is not None:
+        first()
+    second()
+
+
 def _split_bytes(tensor: Tensor, rows: list[int], size: int) -> list[int]:
     total = len(tensor) if tensor.dim() else 1
     rows = rows or [total // size] * size
@@ -85,14 +91,16 @@ class Group(dist.ProcessGroup):
         if self._transport is not None:
             torch_private.adopt_gloo(self, self._transport.gloo)
         self._shm = self._transport if isinstance(self._transport, ShmTransport) else None
+        self._emulator = emulation.Emulator(self._transport) if self._transport else None
         self.shares_memory = self._shm is not None
 
     def getBackendName(self) -> str:
         return NAME
 
     def shutdown(self) -> None:
-        if self._transport is not None:
+        if self._transport is not None and self._emulator is not None:
             self._transport.close()
+            self._emulator.close()
 
     abort = shutdown
 
@@ -107,27 +115,40 @@ class Group(dist.ProcessGroup):
         after: After | None = None,
     ) -> Work:
         """Count an operation, put its tensors where a transport can reach them, and start it."""
-        counter, start = meter.active, time.perf_counter()
-        blocking = opts is not None and not opts.asyncOp
+        if (counter := meter.active) is not None:
+            counter.end_decoding()
+        start, blocking = time.perf_counter(), opts is not None and not opts.asyncOp
         if self._transport is None:
             if operation in ("send", "recv"):
                 raise ValueError("a group of one has no other rank to send to or receive from")
             job, after = None, partial(_copy, outputs, inputs[: len(outputs)], after)
         else:
+            call = counted or (operation, sum([t.nbytes for t in inputs]), self._size - 1)
             if counter is not None and operation != "recv":
-                size = sum([tensor.nbytes for tensor in inputs])
-                counter.operations[counted or (operation, size, self._size - 1)] += 1
+                counter.operations[call] += 1
             targets, sources = outputs, inputs
             if not all(map(_is_plain, outputs)):
                 targets = [*map(_plain, outputs)]
                 after = partial(_copy, outputs, targets, after)
             sources = targets if inputs is outputs else [*map(_plain, inputs)]
-            job = getattr(self._transport, operation)(targets, sources, blocking, *arguments)
+            begin, port = getattr(self._transport, operation), emulation.active
+            if port is None or self._emulator is None:
+                job = begin(targets, sources, blocking, *arguments)
+            elif operation in ("send", "recv"):
+                job = getattr(self._emulator, operation)(port, *targets, *sources, *arguments)
+            else:
+                begin = partial(begin, targets, sources, True, *arguments)
+                job = self._emulator.collective(port, call, begin, blocking)
+        if counter is not None and operation == "send":
+            counter.begin_send()
+            after = counter.end_send
+        elif counter is not None and operation in ("all_gather", "gather", "recv"):
+            after = partial(_both, after, counter.arrive)
         work = Work(job, outputs, after)
         if blocking or job is None:
             work.result()
         if counter is not None:
-            counter.blocked_s += time.perf_counter() - start
+            counter.unblock(start)
         return work
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
@@ -151,23 +172,28 @@ class Group(dist.ProcessGroup):
 
         This is the short way for the commonest call, whose time is mostly Python's.
         """
-        counter, start = meter.active, time.perf_counter()
-        if self._shm is None or not all(map(_is_plain, tensors)):
+        if self._shm is None or emulation.active or not all(map(_is_plain, tensors)):
             return False
-        size = self._shm.reduce_now(tensors, op)
-        if size is not None and counter is not None:
+        if (counter := meter.active) is None:
+            return self._shm.reduce_now(tensors, op) is not None
+        counter.end_decoding()
+        start = time.perf_counter()
+        if (size := self._shm.reduce_now(tensors, op)) is not None:
             counter.operations["all_reduce", size, self._size - 1] += 1
-            counter.blocked_s += time.perf_counter() - start
+            counter.unblock(start)
         return size is not None
 
     def _reduce_sparse(self, tensors: list[Tensor], op: Any) -> Work:
-        if self._transport is None:
+        if self._transport is None or self._emulator is None:
             return Work(None, tensors)
+        coalesced = tensors[0].coalesce()
+        call = "all_gather", coalesced.indices().nbytes + coalesced.values().nbytes, self._size - 1
         if meter.active is not None:
-            coalesced = tensors[0].coalesce()
-            size = coalesced.indices().nbytes + coalesced.values().nbytes
-            meter.active.operations["all_gather", size, self._size - 1] += 1
-        return Work(self._transport.gloo.allreduce(tensors, op), tensors)
+            meter.active.operations[call] += 1
+        begin, port = partial(self._transport.gloo.allreduce, tensors, op), emulation.active
+        return Work(
+            self._emulator.collective(port, call, begin, False) if port else begin(), tensors
+        )
 
     def allgather(  # type: ignore[override]
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None

@@ -10,44 +10,53 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from aggbench.comm import group
+from aggbench.comm import emulation, group
 from aggbench.errors import InputError, choose, number_in
+from aggbench.network import Link
 
 BACKENDS = ("auto", "shm", "gloo", "nccl")
 DEFAULT_TIMEOUT_S = 600.0
 
 
-def choose_backend(backend: str, ranks_on_host: int, gpus: int) -> str:
-    """`backend`, checked against the machine. `auto` becomes NCCL where each rank has a GPU."""
+def choose_backend(backend: str, ranks_on_host: int, gpus: int, link: Link | None = None) -> str:
+    """`backend`, checked against the machine.
+
+    `auto` becomes NCCL where each rank has a GPU, unless a link is to be emulated.
+    """
     backend = choose("backend", backend, BACKENDS)
+    emulation.require_emulable(link, backend)
     if backend == "nccl" and gpus < ranks_on_host:
         raise InputError(
             f"nccl needs a GPU for each of the {ranks_on_host} ranks on this host, which has "
             f"{gpus}: use fewer ranks, or the backend auto"
         )
-    return "nccl" if backend == "auto" and gpus >= ranks_on_host else backend
+    return "nccl" if backend == "auto" and gpus >= ranks_on_host and not link else backend
 
 
 def usable_gpus() -> int:
     return torch.cuda.device_count() if dist.is_nccl_available() else 0
 
 
-def join(backend: str, local_rank: int, timeout_s: float, **rendezvous: object) -> None:
+def join(backend: str, link: Link | None, timeout_s: float, **rendezvous: object) -> None:
     """Make the default group. Under NCCL, tensors on the host go through gloo."""
     if backend == "nccl":
-        torch.cuda.set_device(local_rank)
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     else:
         group.preference = backend
     name = "cpu:gloo,cuda:nccl" if backend == "nccl" else group.NAME
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(name, timeout=timeout, **rendezvous)  # type: ignore[arg-type]
+    emulation.active = emulation.Port(link) if link else None
 
 
-def init(backend: str = "auto", *, timeout: float = DEFAULT_TIMEOUT_S) -> None:
+def init(
+    backend: str = "auto", link: str | None = None, *, timeout: float = DEFAULT_TIMEOUT_S
+) -> None:
     """Join the process group that `torchrun` describes; without `torchrun`, a group of one.
 
     Args:
         backend: `shm`, `gloo`, `nccl` or `auto`.
+        link: a network to emulate for each rank, such as `1gbit` or `100mbit,5ms`.
         timeout: seconds that a collective may wait for another rank.
     """
     if dist.is_initialized():
@@ -55,11 +64,12 @@ def init(backend: str = "auto", *, timeout: float = DEFAULT_TIMEOUT_S) -> None:
     timeout = number_in("timeout", timeout, "(0, inf)")
     world_size = os.environ.get("WORLD_SIZE", "1")
     ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    backend = choose_backend(backend, ranks_on_host, usable_gpus())
+    emulated = Link.parse(link)
+    backend = choose_backend(backend, ranks_on_host, usable_gpus(), emulated)
     if "RANK" in os.environ or "WORLD_SIZE" in os.environ:
-        join(backend, int(os.environ.get("LOCAL_RANK", "0")), timeout)
+        join(backend, emulated, timeout)
     else:
-        join(backend, 0, timeout, store=dist.HashStore(), rank=0, world_size=1)
+        join(backend, emulated, timeout, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(leave)
 
 

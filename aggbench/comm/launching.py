@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from aggbench.comm.joining import DEFAULT_TIMEOUT_S
 from aggbench.comm.pool import Pool
+from aggbench.network import Link
 
 T = TypeVar("T")
 
@@ -14,6 +15,7 @@ def launch(
     world_size: int,
     *args: Any,
     backend: str = "auto",
+    link: str | None = None,
     timeout: float = DEFAULT_TIMEOUT_S,
 ) -> list[T]:
     """Run `fn(local_rank, *args)` in `world_size` processes that form a process group.
@@ -22,6 +24,7 @@ def launch(
 
     Args:
         backend: `shm`, `gloo`, `nccl` or `auto`.
+        link: a network to emulate for each rank, such as `1gbit` or `100mbit,5ms`.
         timeout: seconds that a collective may wait for another rank.
 
     Returns:
@@ -30,5 +33,5 @@ def launch(
     Raises:
         The first failure, with that rank's traceback. The other ranks are ended.
     """
-    with Pool(world_size, backend, timeout) as pool:
+    with Pool(world_size, backend, timeout, link=Link.parse(link)) as pool:
         return pool.run(fn, *args)

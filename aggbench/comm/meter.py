@@ -1,19 +1,32 @@
-"""Counts what this process hands to the backend, and how long it is blocked there."""
+"""Counts what this process hands to the backend, and how its time there is spent."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 
 from aggbench.network import wire_bytes
 
 
 @dataclass
 class Meter:
-    """The calls on all groups of this process. `operations` counts (kind, bytes, peers)."""
+    """The calls on all groups of this process.
+
+    Attributes:
+        operations: counts (kind, bytes, peers).
+        decode_s: the time from the end of a gather or a receive to the next call, or to the end
+            of the bucket. It is the work that grows with the number of messages.
+        send_rounds: sends that began with no other in flight. The rest hide their latency.
+    """
 
     operations: Counter[tuple[str, int, int]] = field(default_factory=Counter)
     blocked_s: float = 0.0
+    decode_s: float = 0.0
+    send_rounds: int = 0
+    _sending: int = 0
+    _has_arrived: bool = False
+    _decoding_since: float | None = None
 
     @property
     def payload_bytes(self) -> int:
@@ -22,6 +35,31 @@ class Meter:
     @property
     def wire_bytes(self) -> float:
         return sum(wire_bytes(*call) * count for call, count in self.operations.items())
+
+    def begin_send(self) -> None:
+        self.send_rounds += not self._sending
+        self._sending += 1
+
+    def end_send(self) -> None:
+        self._sending -= 1
+
+    def arrive(self) -> None:
+        """Messages have come, so decoding begins when the caller is no longer blocked."""
+        self._has_arrived = True
+
+    def unblock(self, since: float) -> None:
+        now = perf_counter()
+        self.blocked_s += now - since
+        if self._decoding_since is not None:
+            self._decoding_since += now - since
+        elif self._has_arrived:
+            self._decoding_since = now
+        self._has_arrived = False
+
+    def end_decoding(self) -> None:
+        if self._decoding_since is not None:
+            self.decode_s += perf_counter() - self._decoding_since
+            self._decoding_since = None
 
 
 #: The meter that the backend reports to. With none, counting costs nothing.
@@ -32,8 +70,10 @@ active: Meter | None = None
 def recording(meter: Meter | None = None) -> Iterator[Meter]:
     """Count the calls in a block, on a new meter or on top of an earlier count."""
     global active
-    outer, active = active, meter or Meter()
+    outer, counter = active, meter or Meter()
+    active = counter
     try:
-        yield active
+        yield counter
     finally:
+        counter.end_decoding()
         active = outer

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from aggbench.comm import joining, worker
 from aggbench.errors import InputError, number_in, whole_number
+from aggbench.network import Link
 
 # How long to look for a rank that died, before blaming one that only noticed it.
 _GRACE_S = 0.1
@@ -53,10 +54,6 @@ class RankError(RuntimeError):
 def cores() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def default_threads(world_size: int) -> int:
-    return max(1, cores() // world_size)
 
 
 def _context() -> Any:
@@ -97,27 +94,24 @@ class Pool:
         threads: int | None = None,
         quiet_stdout: bool = False,
         use_gpus: bool = True,
+        link: Link | None = None,
     ) -> None:
         self.world_size = whole_number("world_size", world_size, 1)
         timeout_s = number_in("timeout", timeout_s, "(0, inf)")
-        backend = joining.choose_backend(backend, world_size, joining.usable_gpus() * use_gpus)
-        self._processes: list[Any] = []
-        self._pipes: list[Connection] = []
-        # Left to itself the store would listen on every interface.
-        listener = socket.create_server(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        self._store: dist.Store | None = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach()
-        )
+        self._processes: dict[int, Any] = {}
+        self._pipes: dict[Connection, int] = {}
+        self._store: dist.Store | None = None
+        venue, ranks, on_host = self._host()
+        backend = joining.choose_backend(backend, on_host, joining.usable_gpus() * use_gpus, link)
         outputs = [Connection(os.dup(number)) for number in (2 if quiet_stdout else 1, 2)]
-        threads = threads or default_threads(world_size)
-        setup = worker.Setup(world_size, threads, dict(os.environ), outputs)
+        threads = threads or max(1, cores() // on_host)
+        setup = worker.Setup(world_size, venue, threads, dict(os.environ), outputs)
         try:
             with _main_without_a_file():
-                for index in range(world_size):
+                for index in ranks:
                     self._spawn(index, setup)
             self._joined = False
-            self.run(worker.join, world_size, backend, timeout_s, port)
+            self.run(worker.join, world_size, backend, link, timeout_s, venue)
             self._joined = True
         except BaseException:
             self.kill()
@@ -126,14 +120,26 @@ class Pool:
             for output in outputs:
                 output.close()
 
+    def _host(self) -> tuple[worker.Venue, list[int], int]:
+        """Where the ranks meet, those to start here, and how many share this host."""
+        # Left to itself the store would listen on every interface.
+        listener = socket.create_server(("127.0.0.1", 0))
+        venue = worker.Venue(*listener.getsockname())
+        self._store = dist.TCPStore(
+            venue.host, venue.port, is_master=True, master_listen_fd=listener.detach()
+        )
+        return venue, list(range(self.world_size)), self.world_size
+
+    def _look_around(self) -> None:
+        """Called while a task runs, to end it by raising."""
+
     def _spawn(self, index: int, setup: worker.Setup) -> None:
         context = _context()
         ours, theirs = context.Pipe()
         process = context.Process(target=worker.serve, args=(index, setup, theirs))
         process.start()
         theirs.close()
-        self._processes.append(process)
-        self._pipes.append(ours)
+        self._processes[index], self._pipes[ours] = process, index
 
     @property
     def alive(self) -> bool:
@@ -171,10 +177,11 @@ class Pool:
     ) -> list[Any]:
         results: dict[int, Any] = {}
         failure: RankError | None = None
-        waiting = dict(zip(self._pipes, range(self.world_size), strict=True))
+        waiting = dict(self._pipes)
         heard = time.monotonic()
         while waiting:
             ready = wait(list(waiting), _GRACE_S if failure else 0.25)
+            self._look_around()
             for index in waiting.values():
                 # A rank's own children can hold its pipe open after its death.
                 if not self._processes[index].is_alive():
@@ -201,7 +208,7 @@ class Pool:
                     failure = failure or RankError.of(index, value)
         if failure:
             raise failure
-        return [results[index] for index in range(self.world_size)]
+        return [results[index] for index in self._processes]
 
     def _death(self, index: int) -> RankError:
         self._processes[index].join(1)
@@ -220,19 +227,19 @@ class Pool:
                 with suppress(OSError):
                     pipe.send_bytes(b"")
             deadline = time.monotonic() + _EXIT_S
-            for process in self._processes:
+            for process in self._processes.values():
                 process.join(max(0, deadline - time.monotonic()))
         finally:
             self.kill()
 
     def kill(self) -> None:
-        for process in self._processes:
+        for process in self._processes.values():
             process.kill()
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
+        for process, pipe in zip(self._processes.values(), self._pipes, strict=True):
             process.join()
             process.close()
             pipe.close()
-        self._processes, self._pipes, self._store = [], [], None
+        self._processes, self._pipes, self._store = {}, {}, None
 
     def __enter__(self) -> Self:
         return self

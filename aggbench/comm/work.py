@@ -90,7 +90,7 @@ class Work(dist.Work):
         counter, start = meter.active, time.perf_counter()
         self._settle(timeout)
         if counter is not None:
-            counter.blocked_s += time.perf_counter() - start
+            counter.unblock(start)
         return True
 
     def is_completed(self) -> bool:
@@ -141,5 +141,5 @@ class _TimedFuture(Future[Any]):
         counter, start = meter.active, time.perf_counter()
         value = super().wait()
         if counter is not None:
-            counter.blocked_s += time.perf_counter() - start
+            counter.unblock(start)
         return value

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from aggbench.comm import joining
 from aggbench.errors import summarize
+from aggbench.network import Link
 
 _START_TIMEOUT = timedelta(minutes=5)
 _REPORT_PERIOD_S = 0.5
@@ -29,10 +30,21 @@ _last_report = 0.0
 
 
 @dataclass(frozen=True)
+class Venue:
+    """The store at which the ranks meet. Unless `is_local`, a launcher has placed them."""
+
+    host: str
+    port: int
+    prefix: str = ""
+    is_local: bool = True
+
+
+@dataclass(frozen=True)
 class Setup:
     """What a rank needs to know. It may be forked from a server with an older environment."""
 
     world_size: int
+    venue: Venue
     threads: int
     environment: dict[str, str]
     outputs: list[Connection]
@@ -94,13 +106,17 @@ def serve(rank: int, setup: Setup, parent: Connection) -> None:
             parent.send_bytes(reply)
 
 
-def join(rank: int, world_size: int, backend: str, timeout_s: float, port: int) -> None:
+def join(
+    rank: int, world_size: int, backend: str, link: Link | None, timeout_s: float, venue: Venue
+) -> None:
     """A rank's first task."""
-    store = dist.TCPStore("127.0.0.1", port, timeout=_START_TIMEOUT)
+    store = dist.PrefixStore(
+        venue.prefix, dist.TCPStore(venue.host, venue.port, timeout=_START_TIMEOUT)
+    )
     # Meet first, so that a short timeout for collectives is not spent on a peer's start-up.
     store.set(f"started/{rank}", "")
     store.wait([f"started/{peer}" for peer in range(world_size)])
-    joining.join(backend, rank, timeout_s, store=store, rank=rank, world_size=world_size)
+    joining.join(backend, link, timeout_s, store=store, rank=rank, world_size=world_size)
 
 
 def _prepare_process(rank: int, setup: Setup) -> None:
@@ -111,9 +127,10 @@ def _prepare_process(rank: int, setup: Setup) -> None:
         output.close()
     os.environ.clear()
     os.environ.update(setup.environment)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(setup.world_size), LOCAL_WORLD_SIZE=str(setup.world_size))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    if setup.venue.is_local:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+        os.environ.update(WORLD_SIZE=str(setup.world_size), LOCAL_WORLD_SIZE=str(setup.world_size))
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(setup.threads)
     # Forked ranks would all draw the same numbers; fresh processes do not.
     torch.default_generator.seed()

@@ -45,7 +45,7 @@ def test_figures_and_the_closing_sentence():
     exact = case("allreduce", [30, 31, 32], wire_bytes=6e6, relative_error=0)
     lossy = case("topk", [9, 10, 11], wire_bytes=6e4, relative_error=0.8, accumulated_error=0.25)
     text = flowing(exact, lossy)
-    assert "topk 10.0 ms ±5% 3.1× 0.400 ? ? 60.0 kB 0.8 0.25 ?" in text
+    assert "topk 10.0 ms ±5% 3.1× ? ? 60.0 kB 0.8 0.25 ?" in text
     assert text.endswith(
         "topk won, 3.1× faster than allreduce, at an error of 0.25. topk sent the fewest bytes, "
         "100× fewer than allreduce, at an error of 0.25."
@@ -90,7 +90,7 @@ def test_an_old_file_stays_until_there_is_a_case(tmp_path):
     (tmp_path / "old.json").write_text("precious")
     file = results.ResultFile(tmp_path / "old.json", document())
     assert file.path.read_text() == "precious"
-    file.add(case("allreduce", [1]))
+    file.put(0, case("allreduce", [1]))
     assert len(json.loads(file.path.read_text())["cases"]) == 1
     assert list(tmp_path.iterdir()) == [file.path]
 
@@ -99,5 +99,5 @@ def test_results_go_elsewhere_if_their_folder_is_lost(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     file = results.ResultFile(tmp_path / "gone/out.json", document())
     Path(tmp_path / "gone").rename(tmp_path / "moved")
-    assert "The results go to" in file.add(case("allreduce", [1]))
+    assert "The results go to" in file.put(0, case("allreduce", [1]))
     assert len(json.loads(file.path.read_text())["cases"]) == file.saved == 1

@@ -14,10 +14,12 @@ import torch
 from aggbench import files
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench import choices
+from aggbench.bench.site import Site
 from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
-from aggbench.comm import pool, trees
+from aggbench.comm import trees
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
+from aggbench.network import LOCAL
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
 _BUILT_IN = {"text": text.make, "images": images.make}
@@ -51,13 +53,16 @@ class Case:
     seed: int
     settings: Settings
     about: dict[str, Any]
-
-    @property
-    def threads(self) -> int:
-        return self.settings.threads or pool.default_threads(self.world_size)
+    link: str = LOCAL
+    threads: int = 1
 
     def __str__(self) -> str:
-        return f"{self.recipe}, lr {self.lr:g}, seed {self.seed}, {self.world_size} ranks"
+        what = f"{self.recipe}, lr {self.lr:g}, seed {self.seed}, {self.world_size} ranks"
+        return what + f", {self.link} emulated" * (self.link != LOCAL)
+
+    def fingerprint(self) -> str:
+        """What must be the same on every host."""
+        return f"{self} (data {self.about['data_sha256'][:12]}, backend {self.backend})"
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -69,7 +74,7 @@ class Case:
             "world_size": self.world_size,
             "device": self.settings.device,
             "backend": self.backend,
-            "link": "local",
+            "link": self.link,
             "skew": self.settings.skew,
             "seed": self.seed,
             **self.about,
@@ -155,24 +160,32 @@ def _describe(settings: Settings, most_ranks: int, seed: int) -> dict[str, Any]:
 
 
 def plan(
+    site: Site,
     strategies: list[str],
     world_sizes: list[int],
     backends: list[str],
+    links: list[str],
     rates: list[float],
     seeds: range,
     settings: Settings,
     baseline: bool = True,
 ) -> list[Case]:
     """The product of the lists, with the baseline first."""
+    world_sizes = site.world_sizes(world_sizes)
     texts = [choices.BASELINE] * baseline + (strategies or list(DEFAULT_STRATEGIES))
     aimed = choices.aim(texts, world_sizes, None, "avg")
     for recipe, _, skip in aimed:
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
     about, cases = _describe(settings, max(world_sizes), seeds[0]), {}
-    for world_size, asked, (recipe, target, _) in product(world_sizes, backends, aimed):
-        backend = choices.backend(asked, settings.device, world_size)
+    for world_size, asked, link, (recipe, target, _) in product(
+        world_sizes, backends, links, aimed
+    ):
+        backend = choices.backend(asked, settings.device, site.ranks_here(world_size), link)
+        threads = site.threads(settings.threads, world_size)
         for lr, seed in product(rates or [about["lr"]], seeds):
-            case = Case(recipe, target, world_size, backend, lr, seed, settings, about)
+            case = Case(
+                recipe, target, world_size, backend, lr, seed, settings, about, link, threads
+            )
             cases[json.dumps(case.identity(), sort_keys=True)] = case
     return list(cases.values())

@@ -17,9 +17,10 @@ from aggbench.bench import choices
 from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.task import Task
-from aggbench.comm import meter, routes
+from aggbench.comm import emulation, meter, routes
 from aggbench.comm.worker import report
 from aggbench.errors import InputError
+from aggbench.network import Link
 from aggbench.stats import Average, NotComputableError, TopKAccuracy
 from aggbench.training import AggregatingOptimizer, DistributedSamplerWrapper, StepwiseGradualLR
 
@@ -73,7 +74,11 @@ def _evaluate(
             output = average(inputs)
             loss.update(float(task.loss(output, targets)), len(indices))
             if _scores_classes(output, targets):
-                accuracy.update(output.flatten(0, -2), targets.flatten())
+                classes = targets.flatten().to(torch.int64, copy=True)
+                classes[
+                    classes >= output.shape[-1]
+                ] = -1  # The loss has an ignore_index of its own.
+                accuracy.update(output.flatten(0, -2), classes)
             report()
     scores = {"loss": loss.compute()}
     with suppress(NotComputableError):
@@ -139,7 +144,7 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> None:
 def train(rank: int, case: Case) -> dict[str, Any]:
     """The measured keys of the run's entry. The clock and the meter stop for evaluations."""
     (task, digest), steps = _built[case.seed], case.about["steps"]
-    device = choices.device_of(rank, case.settings.device)
+    device = choices.device_of(case.settings.device)
     _warm_up(task, case, device)
     torch.manual_seed(case.seed * 65_537 + rank)
     model, average = (
@@ -157,7 +162,7 @@ def train(rank: int, case: Case) -> dict[str, Any]:
     for stop in sorted({steps * point // _POINTS for point in range(_POINTS + 1)}):
         dist.barrier()
         start = _now(device)
-        with meter.recording(counted):
+        with meter.recording(counted), emulation.over(Link.parse(case.link)):
             for step in range(done, stop):
                 inputs, targets = batches.fetch(task.train_data, next(stream), device)
                 optimizer.zero_grad()

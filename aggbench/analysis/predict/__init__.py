@@ -1,0 +1,1 @@
+"""Predicting step times on other networks, from a result file."""

@@ -1,0 +1,29 @@
+"""Finding out where a command's ranks run."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from aggbench.bench.site import Site
+
+_LEADERS_OWN = ("output", "force", "style")
+
+
+@contextmanager
+def joined() -> Iterator["Site"]:
+    """Under torchrun, all processes must have been given the same command."""
+    from aggbench.bench import site
+
+    context = click.get_current_context()
+    options = {
+        option.opts[0]: context.params[option.name]
+        for option in context.command.params
+        if option.name is not None and option.name not in _LEADERS_OWN
+    }
+    spelt = {k: ", ".join(map(str, v)) if isinstance(v, tuple) else v for k, v in options.items()}
+    with closing(site.find()) as found:
+        found.require_same({"the command": context.command.name} | spelt)
+        yield found

@@ -1,0 +1,85 @@
+"""Compare emulated and predicted step times with those of gloo over real, rate-limited TCP.
+
+    python scripts/check_network.py FOLDER
+
+Result files that are in the folder already are used as they are.
+"""
+
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import namespaces
+
+from aggbench.analysis import reading, text
+from aggbench.analysis.predict.forecast import Scenario, forecast
+from aggbench.network import Link
+from aggbench.units import format_seconds
+
+STRATEGIES = ("fp16", "topk", "powersgd", "gossip")
+# Each link has a model whose all-reduce takes about half a second.
+MODELS = {"100mbit": "mlp", "1gbit": "resnet18"}
+WORLD_SIZES = (2, 4)
+TOLERANCE, CLEAR_LEAD = 0.15, 1.2
+
+
+def measure(path: Path, model: str, options: list[str], hosts: int = 0) -> dict[str, float]:
+    """Each strategy's step time, on local ranks or on that many hosts."""
+    arguments = ["run", "--model", model, "--strategy", "allreduce", "--no-baseline", *options]
+    arguments += [word for name in STRATEGIES for word in ("--strategy", name)]
+    arguments += ["--output", str(path)]
+    commands = [namespaces.torchrun(host, hosts, arguments) for host in range(hosts)]
+    if not path.exists():
+        local = [sys.executable, "-m", "aggbench", *arguments]
+        started = [subprocess.Popen(each, stdout=sys.stderr) for each in commands or [local]]
+        if any([process.wait() for process in started]):  # noqa: C419
+            sys.exit(f"The run for {path} failed: delete that file, and see the errors above.")
+    return {case["spec"]: case["median_s"] for case in reading.read(path)["cases"]}
+
+
+def predict(path: Path, size: int, link: Link) -> dict[str, float]:
+    rankings = forecast(reading.read(path), Scenario([size], [link]))
+    return {each.row["spec"]: each.step_s for ranking in rankings for each in ranking}
+
+
+def main(folder: Path) -> None:
+    rows, emulation, prediction, winners = [], [], [], []
+    for name, model in MODELS.items():
+        link, local = Link.parse(name), folder / f"local-{model}.json"
+        assert link is not None
+        measure(local, model, [])
+        for size in WORLD_SIZES:
+            with namespaces.hosts(size, link.bits_per_s):
+                path = folder / f"real-{name}-{size}.json"
+                real = measure(path, model, ["--backend", "gloo"], size)
+            path = folder / f"emulated-{name}-{size}.json"
+            emulated = measure(path, model, ["--link", name, "--world-size", str(size)])
+            predicted = predict(local, size, link)
+            for spec, seconds in real.items():
+                emulation.append(emulated[spec] / seconds - 1)
+                prediction.append(predicted[spec] / seconds - 1)
+                cells = [format_seconds(seconds), format_seconds(emulated[spec])]
+                cells += [f"{emulation[-1]:+.0%}", format_seconds(predicted[spec])]
+                rows.append([f"{name}, {model}", spec, str(size), *cells, f"{prediction[-1]:+.0%}"])
+            best, second, *_ = sorted(real, key=real.__getitem__)
+            if real[second] > CLEAR_LEAD * real[best]:
+                winners.append(min(predicted, key=predicted.__getitem__) == best)
+    header = ["link", "strategy", "ranks", "real", "emulated", "off", "predicted", "off"]
+    close = sum(abs(error) <= TOLERANCE for error in emulation)
+    summary = (
+        f"Emulated: {close} of {len(rows)} within {TOLERANCE:.0%}. Predicted from two local ranks: "
+        f"median error {statistics.median(map(abs, prediction)):.1%}, and the same winner in "
+        f"{sum(winners)} of the {len(winners)} settings that have a clear one."
+    )
+    print(text.lay_out([text.Table("", header, rows, 2), summary], "markdown"), end="")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    if reason := namespaces.obstacle():
+        print(f"Skipped: {reason}")
+    else:
+        namespaces.enter()
+        main(Path(sys.argv[1]))
