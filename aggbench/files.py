@@ -1,8 +1,9 @@
-"""Reading the files that users point to: text, and Python code."""
+"""The files that users point to: reading text and Python code, and writing results."""
 
 import codecs
 import importlib
 import importlib.util
+import os
 import sys
 import zlib
 from functools import reduce
@@ -34,6 +35,21 @@ def read_text(path: Path, limit_bytes: int) -> str:
     else:
         encoding = "utf-8-sig"
     return data.decode(encoding, errors="replace")
+
+
+def replace_whole(path: Path, content: bytes) -> None:
+    """Whatever happens, the file has either its old content or the new."""
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        if draft.exists():
+            draft.unlink()
 
 
 def load(place: str) -> Any:

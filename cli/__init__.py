@@ -8,9 +8,11 @@ from aggbench import __version__
 from aggbench.analysis.text import printable
 from aggbench.errors import InputError, LostError
 from aggbench_cli.check import check
+from aggbench_cli.compare import compare
 from aggbench_cli.listing import listing
 from aggbench_cli.predict import predict
 from aggbench_cli.probe import probe
+from aggbench_cli.report import report
 from aggbench_cli.run import run
 from aggbench_cli.train import train
 
@@ -40,9 +42,10 @@ class _Commands(click.Group):
 def main() -> None:
     """Measure and check strategies for aggregating PyTorch gradients and weights.
 
-    Exit status: 0 if all is well, 1 if a case or a check failed, 2 for bad usage or input.
+    Exit status: 0 if all is well, 1 if a case or a check failed or a gate tripped, 2 for bad
+    usage or input.
     """
 
 
-for command in (run, listing, check, train, predict, probe):
+for command in (run, listing, check, train, compare, predict, probe, report):
     main.add_command(command)

@@ -2,7 +2,7 @@
 
 import click
 
-from aggbench.analysis import text, topologies
+from aggbench.analysis import text
 from aggbench_cli.options import WORLD_SIZE, Name
 
 
@@ -19,6 +19,8 @@ from aggbench_cli.options import WORLD_SIZE, Name
 def listing(what: str | None, world_size: int) -> None:
     """Show the strategies with their options and the models, or the topologies."""
     if what == "topologies":
+        from aggbench.analysis import topologies
+
         blocks = topologies.describe(world_size)
     else:
         from aggbench.bench import catalog

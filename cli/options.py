@@ -80,6 +80,30 @@ timeout_option = click.option(
 )
 
 
+def _stacked(command: Callable[..., Any], options: list[Any]) -> Callable[..., Any]:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def reading_results(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The arguments of the commands that take result files and filters."""
+    options = [
+        click.argument("files", metavar="FILE...", type=FILE, nargs=-1, required=True),
+        click.option(
+            "--strategy",
+            "strategies",
+            metavar="SPEC",
+            multiple=True,
+            help="* Keep only these: a name, a spec, or a pattern such as 'topk*'.",
+        ),
+        click.option(
+            "--model", "models", metavar="MODEL", multiple=True, help="* Keep only these."
+        ),
+    ]
+    return _stacked(command, options)
+
+
 def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
     """The options of the commands that start ranks and save a result."""
     options = [
@@ -124,6 +148,4 @@ def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--force", is_flag=True, help="Replace the output file if it exists."),
         format_option,
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return _stacked(command, options)

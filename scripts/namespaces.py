@@ -25,7 +25,7 @@ def obstacle() -> str | None:
         return f"{' and '.join(missing)} not found: install util-linux and iproute2"
     trial = (
         "mount -t tmpfs none /run; ip netns add a; ip link add br0 type bridge; "
-        "ip link add a type veth peer name b; tc qdisc add dev a root tbf rate 1gbit burst 1m "
+        "ip link add v0 type veth peer name v1; tc qdisc add dev v0 root tbf rate 1gbit burst 1m "
         "limit 1m"
     )
     environment = os.environ | {"PATH": _PATH}

@@ -27,6 +27,10 @@ PHRASES: dict[str, Callable[[Any], str]] = {
     "kernels": lambda kernels: "torch kernels" if kernels == "torch" else "",
     "layout": lambda layout: "by layer" if layout == "layer" else layout,
     "bucket_mb": lambda size: f"{size:g} MiB" if size else "",
+    "steps": lambda steps: f"{steps:,} steps" if steps else "",
+    "batch_size": lambda size: f"batches of {size} on each rank" if size else "",
+    "skew": lambda skew: "skewed shards" if skew else "",
+    "lr": lambda lr: f"lr {lr:g}" if lr else "",
 }
 
 

@@ -1,6 +1,6 @@
 """What a run shows, and what a reader should know about it, in sentences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from aggbench.analysis.rows import Row
 
@@ -29,7 +29,7 @@ def _with_error(row: Row) -> str:
     return f", at an error of {format_error(row.error)}" if lossy else ""
 
 
-def verdict(rows: list[Row], label: Callable[[Row], str]) -> str | None:
+def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = True) -> str | None:
     """What won among cases on the same workload."""
     ranked = sorted((row for row in rows if row.ok), key=lambda row: row["median_s"])
     if len(ranked) < 2:
@@ -48,7 +48,7 @@ def verdict(rows: list[Row], label: Callable[[Row], str]) -> str | None:
         row for row in ranked if row["wire_bytes"] and row.baseline and row.baseline["wire_bytes"]
     ]
     lightest = min(counted, key=lambda row: row["wire_bytes"], default=None)
-    if lightest and lightest.baseline:
+    if with_bytes and lightest and lightest.baseline:
         saving = lightest.baseline["wire_bytes"] / lightest["wire_bytes"]
         if saving > 1.15:
             sentence += (
@@ -58,8 +58,15 @@ def verdict(rows: list[Row], label: Callable[[Row], str]) -> str | None:
     return sentence
 
 
+def listed(names: Iterable[object], most: int = 15) -> str:
+    distinct = list(dict.fromkeys(map(str, names)))
+    return ", ".join(distinct[:most]) + f" and {len(distinct) - most:,} more" * (
+        len(distinct) > most
+    )
+
+
 def _names(rows: list[Row], key: str) -> str:
-    return ", ".join(dict.fromkeys(str(row[key]) for row in rows))
+    return listed(row[key] for row in rows)
 
 
 def about_ranks(rows: list[Row]) -> list[str]:

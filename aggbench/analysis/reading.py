@@ -77,6 +77,8 @@ def read(path: Path) -> dict[str, Any]:
         cause = str(error).removeprefix("data").lstrip(".").strip()[:300]
         raise InputError(f"{path} is not a valid result file: {cause}. Run it again") from None
     for case in document["cases"]:
+        if document["kind"] == "run":
+            case.pop("curve", None)  # It is what tells a training run.
         case |= {key: value for key, value in _DEFAULTS.items() if case.get(key) is None}
         case["link"], case["world_size"] = links[case["link"]], int(case["world_size"])
         case["spec"] = case.get("spec") or specs.compose(case["strategy"], case["options"])

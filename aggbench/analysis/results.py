@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aggbench.errors import InputError
+from aggbench.files import replace_whole
 
 SCHEMA_VERSION = 1
 
@@ -97,18 +98,8 @@ class ResultFile:
         raise AssertionError
 
     def _write(self) -> None:
-        target = self.path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(to_json(self.document))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-            self.saved = len(self.document["cases"])
-        finally:
-            if draft.exists():
-                draft.unlink()
+        replace_whole(self.path, to_json(self.document).encode())
+        self.saved = len(self.document["cases"])
 
     def put(self, index: int, case: dict[str, Any]) -> str | None:
         """Save a new case or a newer entry. If that fails, try elsewhere and return a warning."""

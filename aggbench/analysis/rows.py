@@ -13,7 +13,7 @@ CONDITIONS = (
 )
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-_SMALLEST_CHANGE = 1.05
+SMALLEST_CHANGE = 1.05
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Row:
     @property
     def is_baseline(self) -> bool:
         return bool(self["strategy"] == "allreduce" and not any(self["options"].values()))
+
+    @property
+    def is_training(self) -> bool:
+        return "curve" in self.case
 
     @property
     def is_half(self) -> bool:
@@ -88,14 +92,18 @@ class Row:
 
     def clearly_beats(self, other: "Row") -> bool:
         """Whether it is faster by enough to matter, and by more than the noise."""
-        large = other["median_s"] > _SMALLEST_CHANGE * self["median_s"]
+        large = other["median_s"] > SMALLEST_CHANGE * self["median_s"]
         return bool(large and self.quartiles_s[1] < other.quartiles_s[0])
 
 
-def rows_of(document: dict[str, Any]) -> list[Row]:
+def with_baselines(cases: list[dict[str, Any]]) -> list[Row]:
     def conditions(row: Row) -> tuple[Any, ...]:
-        return tuple(row[key] for key in CONDITIONS)
+        return row.is_training, *(row[key] for key in CONDITIONS)
 
-    bare = [Row(case) for case in document["cases"]]
+    bare = [Row(case) for case in cases]
     baselines = {conditions(row): row for row in bare if row.ok and row.is_baseline}
     return [Row(row.case, baselines.get(conditions(row))) for row in bare]
+
+
+def rows_of(document: dict[str, Any]) -> list[Row]:
+    return with_baselines(document["cases"])

@@ -1,12 +1,13 @@
 """Showing the result of `aggbench train`."""
 
+import json
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from aggbench.analysis import conditions, findings
+from aggbench.analysis import conditions, findings, text
 from aggbench.analysis.conditions import describe, grouped, varying
 from aggbench.analysis.rows import Row
 from aggbench.analysis.text import Table
@@ -14,6 +15,7 @@ from aggbench.units import format_bytes, format_seconds
 
 #: The loss to reach, for each seed that has one.
 Target = dict[int, float]
+Test = Callable[[dict[str, Any]], bool]
 
 _MARGIN = 0.02
 _PLACE = ("world_size", "hosts", "device", "backend", "link", "layout")
@@ -21,8 +23,12 @@ _LEGEND = (
     "loss and acc.: final, on held-out data, of the ranks' averaged model; ± is the standard "
     "deviation over seeds. steps, time and sent: up to the first evaluation at or below the "
     "target. "
-    "speed: that time against allreduce's. agg.: the share of all time spent aggregating."
+    "speed: that time against the baseline's. agg.: the share of all time spent aggregating."
 )
+
+
+def _is_plain(case: dict[str, Any]) -> bool:
+    return Row(case).is_baseline
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,8 @@ class Runs:
 
     @property
     def aggregating_share(self) -> float | None:
-        return (
-            sum(row["aggregating_s"] for row in self.rows) / sum(self.finals("seconds"))
-            if self.ok
-            else None
-        )
+        parts, whole = [row["aggregating_s"] for row in self.rows], sum(self.finals("seconds"))
+        return sum(parts) / whole if self.ok and whole and None not in parts else None
 
 
 @dataclass(frozen=True)
@@ -70,21 +73,34 @@ class Comparison:
 
     best: list[Runs]
     given_target: float | None
+    baseline: Runs | None
 
     @classmethod
-    def all_in(cls, document: dict[str, Any]) -> list["Comparison"]:
+    def all_in(cls, document: dict[str, Any], is_baseline: Test = _is_plain) -> list["Comparison"]:
         def best_of(rows: list[Row]) -> Runs:
             return min(map(Runs, grouped(rows, ["lr"])), key=lambda runs: runs.loss)
 
-        groups = grouped(map(Row, document["cases"]), _PLACE)
-        return [
-            cls([*map(best_of, grouped(rows, ["spec"]))], document["target_loss"])
-            for rows in groups
-        ]
+        found = []
+        for rows in grouped(map(Row, document["cases"]), _PLACE):
+            best = [*map(best_of, grouped(rows, ["spec"]))]
+            baselines = (runs for runs in best if runs.ok and is_baseline(runs.rows[0].case))
+            found.append(cls(best, document.get("target_loss"), next(baselines, None)))
+        return found
 
     @property
-    def baseline(self) -> Runs | None:
-        return next((runs for runs in self.best if runs.rows[0].is_baseline and runs.ok), None)
+    def baseline_name(self) -> str:
+        return str(self.baseline.rows[0]["spec"]) if self.baseline else "allreduce"
+
+    def narrowed(self, keep: Test, sort: str) -> "Comparison":
+        """`sort` is `time` or `bytes` to the target, `name`, or else the final loss."""
+        key = {"time": "seconds", "change": "seconds", "bytes": "wire_bytes"}.get(sort)
+
+        def order(runs: Runs) -> tuple[Any, ...]:
+            needed = runs.to_target(self.target, key) if key else None
+            return runs.rows[0]["spec"] * (sort == "name"), needed is None, needed or 0, runs.loss
+
+        kept = [runs for runs in self.best if keep(runs.rows[0].case)]
+        return replace(self, best=sorted(kept, key=order))
 
     @property
     def target(self) -> Target:
@@ -105,7 +121,7 @@ def _spread(
     values: list[float], show: Callable[[float], str], show_spread: Callable[[float], str]
 ) -> str:
     spread = f" ±{show_spread(statistics.stdev(values))}" if len(values) > 1 else ""
-    return show(statistics.fmean(values)) + spread
+    return show(statistics.fmean(values)) + spread if values else "?"
 
 
 def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
@@ -115,7 +131,8 @@ def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
     cells = [*start, _spread(runs.finals("loss"), "{:#.4g}".format, lambda s: f"{s:.3f}")]
     if accuracy:
         cells.append(_spread(runs.finals("accuracy"), "{:.1%}".format, lambda s: f"{100 * s:.1f}"))
-    target, share = comparison.target, f"{runs.aggregating_share:.0%}"
+    target = comparison.target
+    share = "?" if runs.aggregating_share is None else f"{runs.aggregating_share:.0%}"
     if (steps := runs.to_target(target, "step")) is None:
         reached = len(runs.arrivals(target))
         partly = f"{reached} of {len(runs.rows)} seeds" if reached else "not reached"
@@ -151,7 +168,7 @@ def _verdict(comparison: Comparison) -> str:
     first, *others = (comparison.best[index] for index in sorted(seconds, key=seconds.__getitem__))
     sentence = f"{first.rows[0]['spec']} reached the target first"
     if (speedup := comparison.speedup(first)) and first is not baseline:
-        sentence += f", {findings.times(speedup)} as fast as allreduce"
+        sentence += f", {findings.times(speedup)} as fast as {comparison.baseline_name}"
     if others and sorted(seconds.values())[1] < 1.1 * min(seconds.values()):
         sentence += f", though {others[0].rows[0]['spec']} is within 10% of it"
     sent = {
@@ -164,20 +181,47 @@ def _verdict(comparison: Comparison) -> str:
     )
     if full and full > 1.15 * sent[lightest]:
         saving = findings.times(full / sent[lightest])
-        sentence += f". {lightest} needed the fewest bytes, {saving} fewer than allreduce"
+        sentence += (
+            f". {lightest} needed the fewest bytes, {saving} fewer than {comparison.baseline_name}"
+        )
     return f"{sentence}."
 
 
-def blocks(document: dict[str, Any]) -> list[Table | str]:
+def verdicts(document: dict[str, Any]) -> list[str]:
+    keys = ["model", "world_size", "hosts", "link"]
+    return [
+        conditions.prefixed(describe(each.best[0].rows[0], keys), _verdict(each))
+        for each in Comparison.all_in(document)
+    ]
+
+
+def ranked(
+    document: dict[str, Any], style: str, is_baseline: Test, keep: Test, sort: str | None
+) -> str:
+    """As `train` shows it, but sorted, narrowed, and against any baseline."""
+    everything = Comparison.all_in(document, is_baseline)
+    shown = [c for each in everything if (c := each.narrowed(keep, sort or "time")).best]
+    document = document | {"cases": [*filter(keep, document["cases"])]}
+    if style == "json":
+        return (
+            json.dumps({"comparisons": records(document, shown), "warnings": []}, indent=2) + "\n"
+        )
+    if style == "csv":
+        return text.comma_separated(records(document, shown))
+    return text.lay_out(blocks(document, shown), style)
+
+
+def blocks(
+    document: dict[str, Any], comparisons: list[Comparison] | None = None
+) -> list[Table | str]:
     rows = [Row(case) for case in document["cases"]]
     first, around = rows[0], varying(rows, _PLACE)
     shared = describe(first, ["model", *conditions.shared(rows, _PLACE)])
-    skew = ", skewed shards" * first["skew"]
+    size = f"{first['elements']:,} parameters, " if first["elements"] else ""
     found: list[Table | str] = [
-        f"{shared}; {first['elements']:,} parameters, {first['steps']:,} steps of "
-        f"{first['batch_size']} samples on each rank{skew}"
+        f"{shared}; {size}{describe(first, ['steps', 'batch_size', 'skew'])}"
     ]
-    comparisons = Comparison.all_in(document)
+    comparisons = comparisons or Comparison.all_in(document)
     for comparison in comparisons:
         accuracy = any(runs.finals("accuracy") for runs in comparison.best)
         header = [
@@ -192,7 +236,9 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
             "agg.",
         ]
         origin = (
-            "" if comparison.given_target is not None else ", within 2% of allreduce's final loss"
+            ""
+            if comparison.given_target is not None
+            else f", within 2% of {comparison.baseline_name}'s final loss"
         )
         targets = comparison.target.values()
         aim = f"target loss {statistics.fmean(targets):.4g}{origin}" if targets else ""
@@ -218,11 +264,13 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
     return found
 
 
-def records(document: dict[str, Any]) -> list[dict[str, Any]]:
+def records(
+    document: dict[str, Any], comparisons: list[Comparison] | None = None
+) -> list[dict[str, Any]]:
     """One for each run, at every rate and seed."""
     targets = {
         tuple(c.best[0].rows[0][key] for key in _PLACE): c.target
-        for c in Comparison.all_in(document)
+        for c in comparisons or Comparison.all_in(document)
     }
     found = []
     for row in map(Row, document["cases"]):

@@ -106,7 +106,7 @@ def _require_memory(workload: Workload, dtype: str, ranks: int) -> None:
 
 def plan(
     site: Site,
-    strategies: list[str],
+    strategies: list[str | type],
     models: list[str],
     sizes: list[str],
     layouts: list[str],

@@ -13,12 +13,15 @@ from aggbench import comm, specs
 from aggbench.aggregators import ops
 from aggbench.aggregators.base import Aggregation, usual_target
 from aggbench.aggregators.registry import Recipe
+from aggbench.analysis.rows import ITEM_BYTES
 from aggbench.comm import emulation, joining, torch_private
 from aggbench.comm.group import Group
 from aggbench.errors import InputError
 from aggbench.network import Link
 
 BASELINE = "allreduce"
+LAYOUTS = ("layer", "packed", "bucketed")
+DTYPES = tuple(ITEM_BYTES)
 
 
 def _plain(value: Any) -> Any:
@@ -45,11 +48,12 @@ def _obstacle(strategy: Any, target: str, op: str) -> str | None:
 
 
 def aim(
-    texts: Iterable[str], world_sizes: list[int], target: str | None, op: str
+    texts: Iterable[str | type], world_sizes: list[int], target: str | None, op: str
 ) -> list[tuple[Recipe, str, str | None]]:
     """Each strategy in some specs, its target, and why it cannot do what is asked if it cannot."""
     aimed = []
-    for recipe in (Recipe.of(spec) for text in texts for spec in specs.expand(text)):
+    swept: list[Any] = [specs.expand(text) if isinstance(text, str) else [text] for text in texts]
+    for recipe in (Recipe.of(spec) for sweep in swept for spec in sweep):
         strategy = recipe.preview()
         for world_size in world_sizes if isinstance(strategy, Aggregation) else ():
             strategy._check_world_size(world_size)

@@ -7,30 +7,17 @@ import statistics
 
 import pytest
 
+from aggbench._pytest_plugin import Replay
 from aggbench.analysis.text import Table, plain
 from aggbench.units import format_seconds, three_digits
 
 _rows = []
 
 
-class Replay:
-    """A clock that advances only by the samples played to it."""
-
-    now = 0.0
-
-    @classmethod
-    def read(cls):
-        return cls.now
-
-    @classmethod
-    def play(cls, samples):
-        cls.now += next(samples)
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "benchmark" in item.fixturenames:
-            item.add_marker(pytest.mark.benchmark(timer=Replay.read))
+        if "versus" in item.fixturenames:
+            Replay.install(item)
 
 
 @pytest.fixture
@@ -52,7 +39,7 @@ def versus(benchmark, figure):
     """Records two sets of times, which should differ by `times_faster` or `times_slower`."""
 
     def record(work, samples, baseline_samples, times_faster=None, times_slower=None):
-        benchmark.pedantic(Replay.play, (iter(samples),), rounds=len(samples))
+        Replay.play(benchmark, samples)
         ours, theirs = statistics.median(samples), statistics.median(baseline_samples)
         benchmark.extra_info.update(work=work, baseline_median_s=theirs, speedup=theirs / ours)
         ratio = theirs / ours if times_faster else ours / theirs

@@ -1,10 +1,11 @@
 """What to use, and what a reader should know about the predictions, in sentences."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from aggbench.analysis import findings
+from aggbench.analysis.findings import listed
 from aggbench.analysis.predict.forecast import Prediction
 from aggbench.analysis.rows import Row, rows_of
 
@@ -85,23 +86,19 @@ def recommendation(ranking: list[Prediction], label: Label) -> str:
     return " ".join(sentences)
 
 
-def _listed(names: Iterable[object]) -> str:
-    return ", ".join(dict.fromkeys(map(str, names)))
-
-
 def assumptions(predictions: list[Prediction]) -> list[str]:
     found, by_text = [], defaultdict(list)
     alone = [p for p in predictions if [r["world_size"] for r in p.scaling.rows] != [p.world_size]]
     if alone := [each for each in alone if len(each.scaling.rows) == 1]:
         found.append(
-            f"Assumed from a run on {_listed(p.row['world_size'] for p in alone)} ranks alone: a "
+            f"Assumed from a run on {listed(p.row['world_size'] for p in alone)} ranks alone: a "
             "step makes the same calls on more, and a message keeps its size unless it is a shard. "
             "Run a second --world-size to have that measured."
         )
     for each in predictions:
         for text in each.scaling.assumptions(each.world_size, each.scenario.ranks_per_host):
             by_text[text].append(each.row["spec"])
-    found += [f"Assumed for {_listed(names)}: {text}." for text, names in by_text.items()]
+    found += [f"Assumed for {listed(names)}: {text}." for text, names in by_text.items()]
     if not any(each.row.is_baseline for each in predictions):
         found.append("allreduce was not run, so it is taken to need no compute time.")
     if not any(each.row.is_half for each in predictions):
@@ -113,14 +110,14 @@ def warnings(predictions: list[Prediction], document: dict[str, Any]) -> list[st
     found, timed = [], [each.scaling.timed_rows(each.world_size)[0] for each in predictions]
     if crowded := [row["world_size"] for row in timed if row["oversubscribed"]]:
         found.append(
-            f"The run on {_listed(crowded)} ranks was oversubscribed, so its compute times are too "
+            f"The run on {listed(crowded)} ranks was oversubscribed, so its compute times are too "
             "long. Run with fewer ranks or threads, or correct them with --compute-scale."
         )
     elif crowded := [
         r["world_size"] for p in predictions for r in p.scaling.rows if r["oversubscribed"]
     ]:
         found.append(
-            f"The run on {_listed(crowded)} ranks was oversubscribed, so its bytes and errors are "
+            f"The run on {listed(crowded)} ranks was oversubscribed, so its bytes and errors are "
             "used, and its times are not."
         )
     pairs = zip(predictions, timed, strict=True)
@@ -128,7 +125,7 @@ def warnings(predictions: list[Prediction], document: dict[str, Any]) -> list[st
         r["spec"] for p, r in pairs if r["world_size"] == 1 and p.scaling.mixes_with_neighbors
     ]:
         found.append(
-            f"One rank has no neighbours, so the compute time of {_listed(idle)} is too short."
+            f"One rank has no neighbours, so the compute time of {listed(idle)} is too short."
         )
     found += findings.about_workloads([each.row for each in predictions])
     shown = {(each.row.method, each.row["model"]) for each in predictions}
@@ -136,6 +133,6 @@ def warnings(predictions: list[Prediction], document: dict[str, Any]) -> list[st
         row["spec"] for row in rows_of(document) if (row.method, row["model"]) not in shown
     ]:
         found.append(
-            f"Left out, for want of a counted and timed run on two ranks or more: {_listed(left)}."
+            f"Left out, for want of a counted and timed run on two ranks or more: {listed(left)}."
         )
     return found

@@ -1,0 +1,75 @@
+"""`--fail-if`: which changes are regressions."""
+
+import re
+from dataclasses import dataclass
+
+from aggbench.analysis.compare.matching import Pair
+from aggbench.errors import InputError, choose
+from aggbench.units import NUMBER
+
+# Each figure, and a rise that is too small to count: rounding, or the interpreter's own memory.
+_FIGURES = {
+    "median": 0,
+    "wire_bytes": 0,
+    "relative_error": 1e-6,
+    "accumulated_error": 1e-6,
+    "peak_memory_bytes": 2**16,
+    "loss": 0,
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A figure may rise by `share` of itself."""
+
+    figure: str
+    share: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Limit":
+        match = re.fullmatch(rf"\s*([\w-]+)\s*:\s*\+?({NUMBER})\s*%\s*", text)
+        if not match:
+            raise InputError(
+                f"cannot read {text!r}: write a figure and a percentage, as median:10%"
+            )
+        return cls(choose("figure", match[1].removesuffix("_s"), _FIGURES), float(match[2]) / 100)
+
+    def __str__(self) -> str:
+        return f"{self.figure}:{100 * self.share:g}%"
+
+    def applies_to(self, pair: Pair) -> bool:
+        """Whether the earlier side has the figure, and the later one a case to hold to it."""
+        figure = "median_s" if self.figure == "median" else self.figure
+        return bool(pair.old and pair.new and pair.old.figure(figure) is not None)
+
+    def breach(self, pair: Pair) -> str | None:
+        if not (pair.old and pair.new and pair.change and self.applies_to(pair)):
+            return None
+        if self.figure == "median":
+            real = pair.change.low > 1 and pair.change.ratio > 1 + self.share
+            return f"is {pair.change.ratio - 1:.0%} slower, beyond {self}" if real else None
+        old, new = pair.old.figure(self.figure) or 0, pair.new.figure(self.figure)
+        if new is None:
+            return f"no longer has a known {self.figure}"
+        if new - old > max(self.share * abs(old), _FIGURES[self.figure]):
+            return f"went from {old:.4g} to {new:.4g}, beyond {self}"
+        return None
+
+
+def regressions(pair: Pair, limits: list[Limit]) -> list[str]:
+    """Each as the end of a sentence on the case."""
+    if not limits or pair.old is None or not pair.old.ok:
+        return []
+    if pair.new is None or not pair.new.ok:
+        return [f"passed, and is now {pair.new.row['status'] if pair.new else 'missing'}"]
+    return [found for limit in limits if (found := limit.breach(pair))]
+
+
+def require_testable(pairs: list[Pair], limits: list[Limit]) -> None:
+    """A gate that could not trip must not pass."""
+    for limit in limits:
+        if not any(map(limit.applies_to, pairs)):
+            raise InputError(
+                f"no case that the sides share succeeded with a known {limit.figure} in "
+                f"{pairs[0].before}, so {limit} has nothing to test: choose another file or figure"
+            )

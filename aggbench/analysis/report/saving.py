@@ -1,0 +1,61 @@
+"""Writing the page or one chart, in the form that the file's name asks for."""
+
+from pathlib import Path
+
+from aggbench.analysis import text
+from aggbench.analysis.compare.entries import Entry
+from aggbench.analysis.report.charts import MAKERS
+from aggbench.analysis.rows import Row, with_baselines
+from aggbench.analysis.sources import Source
+from aggbench.errors import InputError
+from aggbench.files import replace_whole
+
+_PAGES, _CHARTS = ("html", "htm"), ("pdf", "svg", "png", "csv")
+_MOST_SERIES = 400
+
+
+def _drawable(sources: list[Source]) -> list[Row]:
+    """Those that succeeded. Of cases that are alike, the last counts."""
+    rows = (Row(case) for source in sources for case in source.document["cases"])
+    latest = {(Entry([r]).key(), r.is_training and r["seed"]): r.case for r in rows if r.ok}
+    return with_baselines(list(latest.values()))
+
+
+def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:
+    rows = _drawable(sources)
+    panels = list(MAKERS[chart].panels(rows)) if chart else []
+    if chart and not panels:
+        drawable = [name for name, maker in MAKERS.items() if any(maker.panels(rows))]
+        raise InputError(
+            f"the chart {chart} needs a result of {MAKERS[chart].needs}. These files support: "
+            f"{', '.join(drawable) or 'none'}"
+        )
+    if suffix == "csv":
+        return text.comma_separated([each for panel in panels for each in panel.records()]).encode()
+    if sum(len(panel.series) + 10 for panel in panels) > _MOST_SERIES:
+        raise InputError("that is too much for one figure: narrow it with --model or --strategy")
+    from aggbench.analysis.report import drawing, page  # matplotlib is slow to import.
+
+    looks = drawing.looks_of(c["strategy"] for each in sources for c in each.document["cases"])
+    return (
+        drawing.draw(panels, looks, suffix) if chart else page.render(sources, rows, looks).encode()
+    )
+
+
+def save(sources: list[Source], chart: str | None, output: Path) -> None:
+    suffix = output.suffix.lower().lstrip(".")
+    if suffix not in (_CHARTS if chart else _PAGES):
+        raise InputError(
+            f"cannot save {'a chart' if chart else 'the page'} as {output}: the page needs an "
+            f"--output that ends in .html, and a --chart one that ends in .{', .'.join(_CHARTS)}"
+        )
+    if not any(source.document["cases"] for source in sources):
+        raise InputError("there is no case to report: pass another file or filter")
+    content = _content(sources, chart, suffix)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        replace_whole(output, content)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {output}: {error.strerror}. Pass another --output"
+        ) from None

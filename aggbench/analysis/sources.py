@@ -1,0 +1,89 @@
+"""The result files that a command was pointed to, narrowed to the cases that were asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from aggbench import specs
+from aggbench.analysis import reading
+from aggbench.errors import InputError, choose, fold
+
+Case = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`name` tells the file from the others."""
+
+    name: str
+    document: dict[str, Any]
+
+
+def _began(document: dict[str, Any]) -> float:
+    try:
+        return datetime.fromisoformat(document["datetime"]).timestamp()
+    except (ValueError, OverflowError, OSError):
+        return 0
+
+
+def load(paths: Sequence[Path]) -> list[Source]:
+    """A folder stands for its JSON files, oldest run first."""
+    found: list[tuple[Path, dict[str, Any]]] = []
+    for path in paths:
+        inside = sorted(path.glob("*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]
+        if not (inside := [each for each in inside if each == path or each.name[0] != "."]):
+            raise InputError(f"{path} holds no .json file: name a result file, or their folder")
+        found += sorted(((each, reading.read(each)) for each in inside), key=lambda f: _began(f[1]))
+    names = [path.name for path, _ in found]
+    names = names if len(set(names)) == len(names) else [str(path) for path, _ in found]
+    names = (
+        names if len(set(names)) == len(names) else [f"{n} ({i})" for i, n in enumerate(names, 1)]
+    )
+    return [Source(name, document) for name, (_, document) in zip(names, found, strict=True)]
+
+
+def is_strategy(case: Case, wanted: str) -> bool:
+    """Whether it is a name, a spec with some of the options, or a pattern such as `topk*`."""
+    if wanted == case["spec"] or fnmatchcase(case["spec"], wanted):
+        return True
+    try:
+        spec = specs.parse(wanted)
+    except InputError:
+        return False
+    name, options = fold(case["strategy"]), {fold(k): v for k, v in case["options"].items()}
+    return fold(spec.name) in (name, name.rpartition(":")[2]) and all(
+        options.get(fold(key), ...) == specs.literal(text) for key, text in spec.options.items()
+    )
+
+
+def _is_model(case: Case, wanted: str) -> bool:
+    return fold(wanted) == fold(case["model"]) or fnmatchcase(case["model"], wanted)
+
+
+def require_some(kind: str, wanted: str, cases: list[Case]) -> Callable[[Case], bool]:
+    """A test for the `strategy` or `model` that is wanted, which some case must pass."""
+    matches, key = (is_strategy, "spec") if kind == "strategy" else (_is_model, "model")
+    if not any(matches(case, wanted) for case in cases):
+        wanted = choose(kind, wanted, list(dict.fromkeys(case[key] for case in cases))[:50])
+    return lambda case: matches(case, wanted)
+
+
+def selection(
+    sources: list[Source], strategies: Sequence[str], models: Sequence[str]
+) -> Callable[[Case], bool]:
+    cases = [case for source in sources for case in source.document["cases"]]
+    tests = [
+        [require_some(kind, each, cases) for each in wanted]
+        for kind, wanted in (("strategy", strategies), ("model", models))
+    ]
+    return lambda case: all(any(test(case) for test in some) for some in tests if some)
+
+
+def narrowed(sources: list[Source], keep: Callable[[Case], bool]) -> list[Source]:
+    return [
+        replace(each, document=each.document | {"cases": [*filter(keep, each.document["cases"])]})
+        for each in sources
+    ]
