@@ -18,11 +18,12 @@ def read_text(path: Path, limit_bytes: int) -> str:
     """A text file, in whichever encoding an editor or a spreadsheet saved it."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit_bytes + 1)
+            is_huge = os.fstat(file.fileno()).st_size > limit_bytes
+            data = b"" if is_huge else file.read(limit_bytes + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot read {path}: {reason}. Check the path") from None
-    if len(data) > limit_bytes:
+    if is_huge or len(data) > limit_bytes:
         raise InputError(
             f"{path} is larger than {limit_bytes:,} bytes: check that it is the right file"
         )

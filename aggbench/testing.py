@@ -5,19 +5,20 @@ from aggbench.bench.check.suite import DEFAULT_TIMEOUT_S, FAILED, Suite
 __all__ = ["check"]
 
 
-def check(spec: str | type, *, timeout: float = DEFAULT_TIMEOUT_S) -> None:
+def check(spec: str | type, *, timeout: float = DEFAULT_TIMEOUT_S, device: str = "cpu") -> None:
     """Run the suite of `aggbench check` on a strategy, given as a spec or as a class.
 
     The findings are printed, which pytest shows with `-s` or on a failure.
 
     Args:
         timeout: seconds after which a step counts as hung.
+        device: `cpu` or `cuda`, where the trials' models are.
 
     Raises:
         AssertionError: with an example and a hint for each property that failed.
     """
     __tracebackhide__ = True
-    suite, failures = Suite(spec, timeout), []
+    suite, failures = Suite(spec, timeout, device=device), []
     for finding in suite:
         print(finding)
         if finding.status == FAILED:

@@ -8,7 +8,7 @@ import click
 
 from aggbench import specs
 from aggbench.analysis.text import paragraph
-from aggbench_cli.options import POSITIVE
+from aggbench_cli.options import DEVICE, POSITIVE
 
 
 @click.command(context_settings={"show_default": True})
@@ -23,13 +23,14 @@ from aggbench_cli.options import POSITIVE
 @click.option(
     "--timeout", type=POSITIVE, default=10, help="Seconds after which a step counts as hung."
 )
-def check(strategies: tuple[str, ...], timeout: float) -> None:
+@click.option("--device", type=DEVICE, default="cpu", help="Where the models are.")
+def check(strategies: tuple[str, ...], timeout: float, device: str) -> None:
     """Test a strategy on real ranks: awkward models and values, resuming, and its claims."""
     texts = [spec for text in strategies for spec in specs.expand(text)]
     from aggbench.bench.check.suite import FAILED, NOT_APPLICABLE, PASSED, Suite
 
     with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
-        suites = [Suite(text, timeout) for text in texts]
+        suites = [Suite(text, timeout, device=device) for text in texts]
     failed = False
     for suite in suites:
         click.echo(

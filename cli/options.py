@@ -63,6 +63,7 @@ class Parsed(click.ParamType):
 
 POSITIVE, NOT_NEGATIVE = Number("(0, 1e6]"), Number("[0, 1e6]")
 FILE = click.Path(path_type=Path)
+DEVICE = Name(["cpu", "cuda"])
 BACKEND = Name(["auto", "shm", "gloo", "nccl"])
 LINK = Parsed("link", lambda text: str(Link.parse(text) or LOCAL))
 WORLD_SIZE = click.IntRange(1, 1024)

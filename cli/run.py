@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from aggbench_cli.options import POSITIVE, SEED, Name, Number, measuring
+from aggbench_cli.options import DEVICE, POSITIVE, SEED, Name, Number, measuring
 from aggbench_cli.saving import lists_and_settings, run_and_save
 
 _DTYPES = Name(
@@ -61,7 +61,7 @@ _OPS = Name(
 @click.option(
     "--device",
     "devices",
-    type=Name(["cpu", "cuda"]),
+    type=DEVICE,
     multiple=True,
     default=["cpu"],
     help="* Where they are.",

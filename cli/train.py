@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from aggbench_cli.options import POSITIVE, SEED, Name, measuring
+from aggbench_cli.options import DEVICE, POSITIVE, SEED, Name, measuring
 from aggbench_cli.saving import lists_and_settings, run_and_save
 
 
@@ -64,7 +64,7 @@ from aggbench_cli.saving import lists_and_settings, run_and_save
     default="packed",
     help="How the model is handed to a strategy.",
 )
-@click.option("--device", type=Name(["cpu", "cuda"]), default="cpu", help="Where the model is.")
+@click.option("--device", type=DEVICE, default="cpu", help="Where the model is.")
 @measuring
 def train(
     output: Path | None,

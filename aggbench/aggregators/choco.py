@@ -13,7 +13,7 @@ from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, CodecState, Message
 from aggbench.comm import routes
 from aggbench.errors import InputError, number_in
-from aggbench.kernels import dense
+from aggbench.kernels import dense, flags
 from aggbench.packing.layers import Layers
 from aggbench.topology import Topology
 
@@ -115,19 +115,20 @@ class ChocoAggregation(NeighborAggregation):
         # The pack's buffer is free, unless the weights themselves had to be put there.
         free = len(weights) > 1 and not layers.pack.converts
         gap = wide_output(layers) if free else estimate.new_empty(shape)
-        if not dense.accumulate(torch.neg(estimate.view(shape), out=gap), weights, 1.0):
-            gap.zero_()  # Infinite weights must not spoil the estimates for good.
+        finite = dense.accumulate(torch.neg(estimate.view(shape), out=gap), weights, 1.0)
+        flags.fill_unless(finite, gap, 0)  # Infinite weights must not spoil the estimates for good.
         message = self.codec._take(gap, codec_state(self.bucket, True, self.group), False)
         self.codec._add(tuple(t.clone() for t in message), estimate.view(shape), 1.0)
         return message
 
     def _swap(self, mine: Message, step: Round, device: torch.device) -> dict[int, Message]:
         size = wire.size_of(mine)
-        sizes = {source: torch.tensor([size], device=device) for source in step.sources}
-        if not self.codec._fixed_size:
-            announced = dict.fromkeys(step.targets, torch.tensor([size], device=device))
-            routes.Swap(announced, sizes, self.group).wait()
+        sizes, like = dict.fromkeys(step.sources, size), mine if self.codec._fixed_size else None
+        if like is None:
+            announced = dict.fromkeys(step.targets, torch.full([1], size, device=device))
+            rooms = {source: torch.empty(1, dtype=torch.int64, device=device) for source in sizes}
+            sizes = {s: int(n) for s, n in routes.Swap(announced, rooms, self.group).wait().items()}
         sent = wire.write(mine, True, size, device)
-        rooms = {source: sent.new_empty(int(length)) for source, length in sizes.items()}
+        rooms = {source: sent.new_empty(length) for source, length in sizes.items()}
         received = routes.Swap(dict.fromkeys(step.targets, sent), rooms, self.group).wait()
-        return {source: wire.read(packed) or () for source, packed in received.items()}
+        return {source: wire.read(packed, like) for source, packed in received.items()}

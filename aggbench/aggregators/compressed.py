@@ -14,12 +14,13 @@ from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, CodecState, FusedCodec, Message
 from aggbench.comm import routes
 from aggbench.errors import InputError, flag
-from aggbench.kernels import dense
+from aggbench.kernels import dense, flags
+from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 
-
-class NotFiniteError(ArithmeticError):
-    """An exchange found infinity or NaN on some rank. Every rank raises it in the same step."""
+#: The result as `_reduce` gives it, and whether every rank's gradient was finite. If one was not,
+#: the caller spoils a tensor; a result that is left in the layers must be spoilt already.
+Exchanged = tuple[Tensor | None, Flag]
 
 
 def codec_state(bucket: Bucket, contractive: bool, group: dist.ProcessGroup | None) -> CodecState:
@@ -80,28 +81,27 @@ class CompressedAggregation(DirectAggregation):
 
     def _reduce(self, layers: Layers, op: str, denom: Any) -> Tensor | None:
         alpha = 1 / ops.divisor(op, denom, dist.get_world_size(self.group))
-        try:
-            return self._compress(layers, alpha)
-        except NotFiniteError:
-            self._forget(layers)
-            return layers.output().fill_(math.nan)
+        result, finite = self._compress(layers, alpha)
+        if finite is not True:
+            for tensor in self._carried(layers):
+                flags.fill_unless(finite, tensor, 0)
+        return result if result is None else flags.fill_unless(finite, result, math.nan)
 
-    def _compress(self, layers: Layers, alpha: float) -> Tensor | None:
+    def _compress(self, layers: Layers, alpha: float) -> Exchanged:
         work = self._kept("residual", layers) if self.error_feedback else wide_output(layers)
         work = work.view(layers.pack.shape)
         finite = self._accumulate(work, layers)
-        if not finite:
-            work.zero_()
+        flags.fill_unless(finite, work, 0)
         state = codec_state(self.bucket, self.error_feedback, self.group)
         return self._exchange(work, finite, state, layers, alpha)
 
-    def _accumulate(self, work: Tensor, layers: Layers) -> bool:
+    def _accumulate(self, work: Tensor, layers: Layers) -> Flag:
         """Put what is to be sent in `work`, and say whether it is finite."""
         return dense.accumulate(work, layers.tensors(), float(self.error_feedback))
 
-    def _forget(self, layers: Layers) -> None:
-        if self.error_feedback:
-            self._kept("residual", layers).zero_()
+    def _carried(self, layers: Layers) -> list[Tensor]:
+        """The state that has absorbed this step's gradient."""
+        return [self._kept("residual", layers)] if self.error_feedback else []
 
     def _output(self, work: Tensor, layers: Layers) -> Tensor:
         """Room for the result. Without error feedback it is `work` again."""
@@ -111,26 +111,25 @@ class CompressedAggregation(DirectAggregation):
         return self.codec._take(work, state, self.error_feedback)
 
     def _exchange(
-        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
-    ) -> Tensor | None:
+        self, work: Tensor, finite: Flag, state: CodecState, layers: Layers, alpha: float
+    ) -> Exchanged:
         """alpha times the sum over the ranks. Under error feedback `work` keeps what is not sent.
 
         This version all-gathers the messages, padded to the longest.
         """
         # A codec need not cope with the zeros that stand in for a spoilt gradient.
-        message = self._encode(work, state, layers) if finite or self.codec._fixed_size else ()
+        message = self._encode(work, state, layers) if self.codec._fixed_size or finite else ()
         size = wire.size_of(message)
         if not self.codec._fixed_size:
-            longest = torch.tensor([size], device=work.device)
+            longest = torch.full([1], size, device=work.device)
             dist.all_reduce(longest, dist.ReduceOp.MAX, group=self.group)
             size = int(longest)
         mine = wire.write(message, finite, size, work.device)
         # Before the gather, since what follows it is taken to grow with the ranks.
         output = dense.clear(self._output(work, layers))
         rows = routes.gather_rows(mine, self.group)
-        messages = [wire.read(row) for row in rows]
-        if any(received is None for received in messages):
-            raise NotFiniteError
-        for received in messages:
-            self.codec._add(received or (), output, alpha)
-        return output
+        finite, like = wire.all_finite(rows), message if self.codec._fixed_size else None
+        if finite is not False and (self.codec._fixed_size or finite):
+            for row in rows:
+                self.codec._add(wire.read(row, like), output, alpha)
+        return output, finite

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators.compressed import CompressedAggregation, NotFiniteError
+from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.quantized import Half
-from aggbench.kernels import half
+from aggbench.kernels import flags, half
+from aggbench.kernels.dispatch import is_remote
+from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Pack
 
@@ -36,39 +38,61 @@ class _HalfAggregation(CompressedAggregation):
     def _default_claims(self) -> set[str]:
         return {"agrees", "tracks_mean"}
 
-    def _compress(self, layers: Layers, alpha: float) -> Tensor | None:
+    def _compress(self, layers: Layers, alpha: float) -> Exchanged:
         if self.error_feedback:
             return super()._compress(layers, alpha)
+        if is_remote(layers.pack.device):
+            return self._exchange_on_device(layers.packed(), True, layers, alpha)
         total, scale = self._sum(layers.tensors(), True, layers.pack)
         half.widen(total, layers.tensors(), alpha / scale, False)
-        return None
+        return None, not math.isnan(scale)
 
     def _exchange(
-        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
-    ) -> Tensor | None:
+        self, work: Tensor, finite: Flag, state: CodecState, layers: Layers, alpha: float
+    ) -> Exchanged:
+        if is_remote(work.device):
+            return self._exchange_on_device(work, finite, layers, alpha)
         total, scale = self._sum([work], finite, layers.pack)
         half.widen(total, layers.tensors(), alpha / scale, False)
         half.narrow(total, [work], scale)
         half.widen(total, [work], -1 / scale, True)
-        return None
+        return None, not math.isnan(scale)
 
-    def _sum(self, tensors: list[Tensor], finite: bool, pack: Pack) -> tuple[Tensor, float]:
+    def _sum(self, tensors: list[Tensor], finite: Flag, pack: Pack) -> tuple[Tensor, float]:
         """The ranks' sum times a scale, and that scale."""
         total = pack.room("half", pack.shape, self.dtype)
         half.narrow(total, tensors, 1.0 if finite else math.nan)
         dist.all_reduce(total, group=self.group)
         if half.is_finite(total):
             return total, 1.0
-        extremes = torch.stack([end for tensor in tensors for end in tensor.aminmax()]).double()
-        largest = extremes.abs().max().nan_to_num(math.inf, math.inf) + (0 if finite else math.inf)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.group)
-        if not largest.isfinite():
-            raise NotFiniteError
-        room = torch.finfo(self.dtype).max / 2 / dist.get_world_size(self.group)
-        scale = 2.0 ** math.floor(math.log2(room / float(largest)))
-        half.narrow(total, tensors, scale)
-        dist.all_reduce(total, group=self.group)
+        if not math.isnan(scale := float(self._agree_on_scale(tensors, finite))):
+            half.narrow(total, tensors, scale)
+            dist.all_reduce(total, group=self.group)
         return total, scale
+
+    def _agree_on_scale(self, tensors: list[Tensor], finite: Flag) -> Tensor:
+        """A power of two, at most 1, that makes the sum fit. NaN if any rank's data is spoilt."""
+        extremes = torch.stack([end for tensor in tensors for end in tensor.aminmax()]).double()
+        largest = extremes.abs().amax(0, keepdim=True).nan_to_num(math.inf, math.inf)
+        dist.all_reduce(flags.fill_unless(finite, largest, math.inf), dist.ReduceOp.MAX, self.group)
+        room = torch.finfo(self.dtype).max / 2 / dist.get_world_size(self.group)
+        scale = (room / largest).log2().floor().clamp(max=0).exp2()
+        return torch.where(largest.isfinite(), scale, math.nan)
+
+    def _exchange_on_device(
+        self, work: Tensor, finite: Flag, layers: Layers, alpha: float
+    ) -> Exchanged:
+        """The scale is agreed on first, since the host would have to wait to see an overflow."""
+        wide, flat = torch.promote_types(work.dtype, torch.float32), work.view(-1)
+        scale = self._agree_on_scale([work], finite).to(wide)
+        total = layers.pack.room("half", layers.pack.shape, self.dtype).view(-1)
+        torch.mul(flat, scale, out=total)
+        if self.error_feedback:
+            flat.addcdiv_(total, scale, value=-1)
+        dist.all_reduce(total, group=self.group)
+        output = layers.output()
+        torch.mul(total, alpha / scale, out=output.view(-1))
+        return output, scale.isfinite()[0]
 
 
 class FP16Aggregation(_HalfAggregation):

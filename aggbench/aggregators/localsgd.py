@@ -13,7 +13,7 @@ from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.compressed import wide_output
 from aggbench.aggregators.direct import DirectAggregation
 from aggbench.errors import InputError, whole_number
-from aggbench.kernels import dense
+from aggbench.kernels import dense, flags
 from aggbench.packing.layers import Layers
 
 
@@ -76,7 +76,7 @@ class LocalSGDAggregation(DirectAggregation):
                 self._begin()
             return mean
         change = self._mean_change(anchor, layers)
-        if not dense.is_finite(change):
+        if not flags.is_finite(change):
             return layers.output().fill_(math.nan)
         self._outer_step(anchor, change, layers)
         return anchor

@@ -21,6 +21,7 @@ from aggbench.topology.creation import name_or_file
 
 # Pieces this large are still in the cache when they are mixed.
 _PIECE_BYTES = 4 * 2**20
+_GPU_PIECE_BYTES = 2**27
 _SMALLEST_PIECE_BYTES = 2**18
 _PIECES_IN_FLIGHT = 2
 
@@ -67,7 +68,8 @@ def mix(tensors: list[Tensor], step: Round, op: str, group: dist.ProcessGroup | 
     if not step.sources and not step.targets:
         return
     share = sum(tensor.nbytes for tensor in tensors) // (_PIECES_IN_FLIGHT * (step.degree + 1))
-    length = min(_PIECE_BYTES, max(_SMALLEST_PIECE_BYTES, share)) // tensors[0].itemsize
+    most = _PIECE_BYTES if tensors[0].is_cpu else _GPU_PIECE_BYTES
+    length = min(most, max(_SMALLEST_PIECE_BYTES, share)) // tensors[0].itemsize
     flying: deque[tuple[list[Tensor], Tensor, Tensor, routes.Swap]] = deque()
 
     def land() -> Tensor:

@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aggbench.aggregators.compressed import CompressedAggregation, NotFiniteError
+from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.lowrank import LowRank, orthonormalize, random_rows
 from aggbench.errors import flag
-from aggbench.kernels import dense, lowrank
+from aggbench.kernels import flags, lowrank
+from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 
 
@@ -50,8 +51,8 @@ class PowerAggregation(CompressedAggregation):
         self._expect(world_size=world_size)
 
     def _exchange(
-        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
-    ) -> Tensor | None:
+        self, work: Tensor, finite: Flag, state: CodecState, layers: Layers, alpha: float
+    ) -> Exchanged:
         bucket, rank = self.bucket, self.codec.rank
         inputs = self.codec.split([work], bucket.shapes)
         outputs = self.codec.split(layers.tensors(), bucket.shapes)
@@ -67,7 +68,9 @@ class PowerAggregation(CompressedAggregation):
             else:
                 lefts[i].copy_(layer)
                 layer.zero_()
-        self._all_reduce(first if finite else first.fill_(math.nan))
+        dist.all_reduce(flags.fill_unless(finite, first, math.nan), group=self.group)
+        finite = flags.is_finite(first)
+        flags.fill_unless(finite, first, 0)
 
         sizes = [rank * inputs[i].shape[1] for i in matrices]
         second = work.new_empty(sum(sizes))
@@ -78,7 +81,10 @@ class PowerAggregation(CompressedAggregation):
             if self.error_feedback:
                 lowrank.expand(inputs[i], lefts[i], right, -1.0, True)
         if matrices:
-            self._all_reduce(second)
+            dist.all_reduce(second, group=self.group)
+        finite = flags.is_finite(second) & finite
+        for factors in (first, second):
+            flags.fill_unless(finite, factors, math.nan)
 
         for i, output in enumerate(outputs):
             if i in rights:
@@ -86,12 +92,7 @@ class PowerAggregation(CompressedAggregation):
                 self._keep_query(bucket.names[i], rights[i])
             else:
                 output.copy_(lefts[i].mul_(alpha))
-        return None
-
-    def _all_reduce(self, tensor: Tensor) -> None:
-        dist.all_reduce(tensor, group=self.group)
-        if not dense.is_finite(tensor):
-            raise NotFiniteError
+        return None, finite
 
     def _query(self, name: str, matrix: Tensor) -> Tensor:
         notes, shape = self.bucket._notes(name), (self.codec.rank, matrix.shape[1])
@@ -103,7 +104,7 @@ class PowerAggregation(CompressedAggregation):
         return query
 
     def _keep_query(self, name: str, right: Tensor) -> None:
-        """At unit size, so that P is not a gradient squared. A row of zeros would find nothing."""
+        """At unit size, so that P is not a gradient squared. Zeros or NaN would find nothing."""
         if self.reuse_query:
             notes, sizes = self.bucket._notes(name), right.abs().amax(1, keepdim=True)
             notes["query"] = torch.where(sizes > 0, right / sizes, notes["query"])

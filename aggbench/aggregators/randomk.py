@@ -5,10 +5,11 @@ import math
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators.compressed import CompressedAggregation, NotFiniteError
+from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.sparse import RandomK
-from aggbench.kernels import dense, sparse
+from aggbench.kernels import dense, flags, sparse
+from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 
 
@@ -38,15 +39,11 @@ class RandomKAggregation(CompressedAggregation):
         return {"agrees", "tracks_mean"} | (set() if self.error_feedback else {"unbiased"})
 
     def _exchange(
-        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
-    ) -> Tensor | None:
+        self, work: Tensor, finite: Flag, state: CodecState, layers: Layers, alpha: float
+    ) -> Exchanged:
         indices = self.codec.draw(work, state.shared_seed)
         values = self.codec.values(work, indices, state, self.error_feedback)
-        if not finite:
-            values.fill_(math.nan)
-        dist.all_reduce(values, group=self.group)
-        if not dense.is_finite(values):
-            raise NotFiniteError
+        dist.all_reduce(flags.fill_unless(finite, values, math.nan), group=self.group)
         output = dense.clear(self._output(work, layers))
         sparse.scatter_add(output.view(-1), indices, values, alpha)
-        return output
+        return output, flags.is_finite(values)

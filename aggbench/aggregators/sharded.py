@@ -4,12 +4,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators.compressed import CompressedAggregation, NotFiniteError
+from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.quantized import Quantizer
+from aggbench.kernels import flags
+from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 
-# After each message, a word that is set if the sender's gradient is not finite.
+# After each message, a word that is set if the sender's gradient is finite.
 _FLAG_BYTES = 4
 
 
@@ -27,8 +29,8 @@ class ShardedAggregation(CompressedAggregation):
     codec: Quantizer
 
     def _exchange(
-        self, work: Tensor, finite: bool, state: CodecState, layers: Layers, alpha: float
-    ) -> Tensor | None:
+        self, work: Tensor, finite: Flag, state: CodecState, layers: Layers, alpha: float
+    ) -> Exchanged:
         rank, size = dist.get_rank(self.group), dist.get_world_size(self.group)
         length = -(-work.numel() // size)
         output = self._output(work, layers)
@@ -39,22 +41,21 @@ class ShardedAggregation(CompressedAggregation):
         room = self.codec.message_bytes(length)
         sent = layers.pack.room("sent", (size, room + _FLAG_BYTES), torch.uint8)
         received = layers.pack.room("received", sent.shape, torch.uint8)
-        sent[:, room] = not finite
+        sent[:, room].fill_(finite)
         for owner, shard in enumerate(shards):
             if len(shard) and (owner != rank or self._encodes_own_shard()):
                 self.codec.write(
                     shard, sent[owner], self.codec.seed(state, owner), self.error_feedback
                 )
         dist.all_to_all_single(received, sent, group=self.group)
-        if received[:, room].any():
-            raise NotFiniteError
+        finite = flags.of((received[:, room] > 0).all())
         if len(shards[rank]):
             self._combine(shards[rank], results[rank], received, sent[rank], state)
         dist.all_gather(list(received), sent[rank], group=self.group)
         for result, message in zip(results, received, strict=True):
             if len(result):
                 self.codec.read(result, message, alpha, False)
-        return output
+        return output, finite
 
     def _encodes_own_shard(self) -> bool:
         return False

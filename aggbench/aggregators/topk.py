@@ -8,6 +8,7 @@ from aggbench.codecs.base import CodecState, Message
 from aggbench.codecs.sparse import TopK
 from aggbench.errors import InputError, number_in
 from aggbench.kernels import dense, sparse
+from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 
 
@@ -49,7 +50,7 @@ class SparsifiedAggregation(CompressedAggregation):
     def _default_claims(self) -> set[str]:
         return {"agrees"} if self.momentum else super()._default_claims()
 
-    def _accumulate(self, work: Tensor, layers: Layers) -> bool:
+    def _accumulate(self, work: Tensor, layers: Layers) -> Flag:
         if not self.momentum:
             return super()._accumulate(work, layers)
         velocity = self._kept("velocity", layers)
@@ -62,7 +63,6 @@ class SparsifiedAggregation(CompressedAggregation):
             sparse.take(self._kept("velocity", layers), indices, True)
         return values, indices
 
-    def _forget(self, layers: Layers) -> None:
-        super()._forget(layers)
-        if self.momentum:
-            self._kept("velocity", layers).zero_()
+    def _carried(self, layers: Layers) -> list[Tensor]:
+        velocity = [self._kept("velocity", layers)] if self.momentum else []
+        return super()._carried(layers) + velocity

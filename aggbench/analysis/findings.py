@@ -75,7 +75,11 @@ def about_ranks(rows: list[Row]) -> list[str]:
         f"Oversubscribed: the threads of {_names(crowded, 'world_size')} ranks outnumber the "
         "cores, which inflates their times. Use fewer ranks or threads for times to rely on."
     )
-    return [note] if crowded else []
+    staged = (
+        "Staged: without NCCL, as when ranks share a GPU, CUDA tensors travel through pinned host "
+        "buffers. Give each rank a GPU, or use --world-size 1 and aggbench predict --compute-from."
+    )
+    return [note] * bool(crowded) + [staged] * any(row["staged"] for row in rows)
 
 
 def about_workloads(rows: list[Row]) -> list[str]:
@@ -117,7 +121,7 @@ def cautions(rows: list[Row]) -> list[str]:
     if found := [row for row in rows if row["wire_bytes"] is None]:
         notes.append(
             f"The traffic of {_names(found, 'spec')} went through a group that is not counted. "
-            "Use the backend shm or gloo, and communicate on self.group."
+            "Communicate on self.group."
         )
     if found := [row for row in rows if (row.spread or 0) > 0.25]:
         notes.append(

@@ -7,8 +7,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import fastjsonschema
-
 from aggbench import specs
 from aggbench.analysis.results import SCHEMA_VERSION
 from aggbench.errors import InputError
@@ -23,6 +21,9 @@ _DEFAULTS = {"period": 1, "kernels": "fused", "hosts": 1, "skew": False}
 
 @cache
 def _validator() -> Callable[[Any], Any]:
+    """It raises `ValueError`."""
+    import fastjsonschema  # Measuring needs no reader, and so runs where this is not installed.
+
     schema = json.loads(files(__package__).joinpath("result.schema.json").read_text("utf-8"))
     validate: Callable[[Any], Any] = fastjsonschema.compile(schema)
     return validate
@@ -73,7 +74,7 @@ def read(path: Path) -> dict[str, Any]:
         links = {
             text: str(Link.parse(text) or LOCAL) for text in {c["link"] for c in document["cases"]}
         }
-    except (fastjsonschema.JsonSchemaException, InputError) as error:
+    except ValueError as error:
         cause = str(error).removeprefix("data").lstrip(".").strip()[:300]
         raise InputError(f"{path} is not a valid result file: {cause}. Run it again") from None
     for case in document["cases"]:

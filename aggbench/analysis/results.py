@@ -29,6 +29,7 @@ MEASURED_KEYS = (
     "accumulated_error",
     "disagreement",
     "peak_memory_bytes",
+    "peak_device_memory_bytes",
     "period",
     "claims",
     "consensus",

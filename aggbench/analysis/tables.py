@@ -123,13 +123,14 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
 def _record(row: Row) -> dict[str, Any]:
     figures = (
         *("median_s", "compute_s", "comm_s", "payload_bytes", "wire_bytes"),
-        *("relative_error", "accumulated_error", "disagreement", "peak_memory_bytes"),
+        *("relative_error", "accumulated_error", "disagreement"),
+        *("peak_memory_bytes", "peak_device_memory_bytes"),
     )
     curve = row["consensus"] or {}
     return {
         "strategy": row["strategy"],
         "options": row["options"],
-        **{key: row[key] for key in (*CONDITIONS, "emulated", "status", "error")},
+        **{key: row[key] for key in (*CONDITIONS, "emulated", "staged", "status", "error")},
         **{key: row[key] for key in ("tensors", "elements", "synthetic", "oversubscribed")},
         **{key: row[key] for key in figures},
         **{

@@ -144,7 +144,12 @@ def plan(
         for workload in [*described, *(Workload.of_size(size, itemsize) for size in size_list)]:
             _require_memory(workload, dtype, here)
             for link, (recipe, target, skip), layout in product(links, aimed, layouts):
-                place = world_size, dtype, device, choices.backend(asked, device, here, link)
+                place = (
+                    world_size,
+                    dtype,
+                    device,
+                    choices.backend(asked, device, world_size, here, link),
+                )
                 case = Case(recipe, workload, layout, target, *place, settings, skip, link, threads)
                 cases.setdefault(json.dumps(case.identity(), sort_keys=True), case)
     return list(cases.values())

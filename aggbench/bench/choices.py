@@ -62,15 +62,34 @@ def aim(
     return aimed
 
 
-def backend(asked: str, device: str, ranks_on_host: int, link: str) -> str:
-    emulated = Link.parse(link)
-    emulation.require_emulable(emulated, asked)
-    if device == "cuda" and not torch.cuda.is_available():
+def choose_carrier(
+    asked: str,
+    device: str,
+    world_size: int,
+    ranks_on_host: int,
+    link: Link | None,
+    gpus: int,
+    has_nccl: bool,
+) -> str:
+    """The backend for a host with so many GPUs. Any but `nccl` takes CUDA tensors through the host.
+
+    One rank communicates nothing, so it needs no NCCL and gets its decoding timed without it.
+    """
+    emulation.require_emulable(link, asked)
+    if device == "cuda" and not gpus:
         raise InputError("--device cuda needs a GPU, and torch finds none: use --device cpu")
     if device == "cpu" and asked == "nccl":
         raise InputError("--backend nccl carries CUDA tensors only: add --device cuda")
-    gpus = joining.usable_gpus() * (device == "cuda")
-    return joining.choose_backend(asked, ranks_on_host, gpus, emulated)
+    if asked == "nccl" and not has_nccl:
+        raise InputError("this build of torch has no NCCL: use the backend auto")
+    usable = device == "cuda" and has_nccl and (world_size > 1 or asked == "nccl")
+    return joining.choose_backend(asked, ranks_on_host, gpus * usable, link)
+
+
+def backend(asked: str, device: str, world_size: int, ranks_on_host: int, link: str) -> str:
+    """On this host."""
+    machine = torch.cuda.device_count(), dist.is_nccl_available()
+    return choose_carrier(asked, device, world_size, ranks_on_host, Link.parse(link), *machine)
 
 
 def device_of(kind: str) -> torch.device:

@@ -7,7 +7,7 @@ import torch
 
 from aggbench.comm.pool import Pool
 from aggbench.comm.shm.reducers import reducer
-from aggbench.kernels import dense, half, jit, lowrank, qsgd, sign, sparse  # noqa: F401
+from aggbench.kernels import dense, draws, half, jit, lowrank, qsgd, sign, sparse  # noqa: F401
 
 
 def _compile(rank: int, stride: int, dtypes: list[str], op: str) -> None:

@@ -4,7 +4,9 @@ import os
 import platform
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,17 @@ def identity() -> tuple[str, set[int]]:
     return _read("/proc/sys/kernel/random/boot_id") or platform.node(), mine
 
 
+def _cuda_versions() -> dict[str, str | None]:
+    driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    nccl = torch.cuda.nccl.version() if torch.distributed.is_nccl_available() else ()
+    return {
+        "driver": driver.splitlines()[0] if driver else None,
+        "cuda": torch.version.cuda,
+        "nccl": ".".join(map(str, nccl)) or None,
+        "triton": import_module("triton").__version__ if find_spec("triton") else None,
+    }
+
+
 def machine_info() -> dict[str, Any]:
     names = [line for line in _read("/proc/cpuinfo").splitlines() if line.startswith("model name")]
     return {
@@ -48,12 +61,13 @@ def machine_info() -> dict[str, Any]:
         "aggbench": __version__,
         "torch": str(torch.__version__),
         "numba": version("numba"),
+        **(_cuda_versions() if torch.cuda.device_count() else {}),
     }
 
 
-def _git(*arguments: str) -> str | None:
+def _output(*command: str) -> str | None:
     try:
-        done = subprocess.run(["git", *arguments], capture_output=True, timeout=10, check=True)
+        done = subprocess.run(command, capture_output=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.decode(errors="replace").strip()
@@ -61,9 +75,9 @@ def _git(*arguments: str) -> str | None:
 
 def commit_info() -> dict[str, Any]:
     """Of the working directory, which is where a user's strategy or model lives."""
-    changes = _git("status", "--porcelain", "--untracked-files=no")
+    changes = _output("git", "status", "--porcelain", "--untracked-files=no")
     return {
-        "id": _git("rev-parse", "HEAD"),
-        "branch": _git("branch", "--show-current"),
+        "id": _output("git", "rev-parse", "HEAD"),
+        "branch": _output("git", "branch", "--show-current"),
         "dirty": None if changes is None else bool(changes),
     }

@@ -17,7 +17,7 @@ from aggbench.kernels import dispatch
 # The workload last built, kept from case to case.
 _subjects: dict[object, Subject] = {}
 # What no link changes: the errors and the memory of each case on that workload.
-_untimed: dict[str, tuple[dict[str, Any], int]] = {}
+_untimed: dict[str, tuple[dict[str, Any], dict[str, int | None]]] = {}
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Measurement:
 
     timing: timing.Timing
     shared: dict[str, Any]
-    peak_memory_bytes: int
+    peaks: dict[str, int | None]
 
 
 def prepare(rank: int, case: Case) -> None:
@@ -39,7 +39,7 @@ def prepare(rank: int, case: Case) -> None:
         _subjects[key] = Subject(case, choices.reference_group())
 
 
-def _peak_memory(subject: Subject, case: Case) -> int:
+def _peak_memory(subject: Subject, case: Case) -> dict[str, int | None]:
     """Over a new strategy's first two exchanges, on gradient tensors that outlive them."""
     grads = subject.load(case.target, 0)
 
@@ -51,7 +51,8 @@ def _peak_memory(subject: Subject, case: Case) -> int:
             step()
             report()
 
-    return memory.peak_bytes(work)
+    total, on_device = memory.peak_bytes_with_device(work, subject.device)
+    return {"peak_memory_bytes": total, "peak_device_memory_bytes": on_device}
 
 
 @contextmanager
@@ -62,6 +63,8 @@ def _working_on(rank: int, case: Case) -> Iterator[Subject]:
         yield subject
     subject.model.zero_grad()
     gc.collect()
+    if subject.device.type == "cuda":
+        torch.cuda.empty_cache()  # Other ranks may share the GPU.
 
 
 def measure(rank: int, case: Case) -> Measurement:

@@ -29,6 +29,19 @@ def peak_bytes(work: Callable[[], object]) -> int:
     return int(python + max(accumulate(changes, initial=0)))
 
 
+def peak_bytes_with_device(
+    work: Callable[[], object], device: torch.device
+) -> tuple[int, int | None]:
+    """As `peak_bytes`, and the part of it that is on a GPU."""
+    if device.type != "cuda":
+        return peak_bytes(work), None
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats(device)
+    before, total = torch.cuda.memory_allocated(device), peak_bytes(work)
+    on_device = torch.cuda.max_memory_allocated(device) - before
+    return max(total, on_device), on_device
+
+
 def _held_bytes() -> int:
     gc.collect()
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]

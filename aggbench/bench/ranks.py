@@ -20,6 +20,14 @@ def _backend(rank: int) -> str:
     return joining.backend_of()
 
 
+def _explained(summary: str) -> str:
+    """torch's message for a full GPU goes on for a paragraph about its allocator."""
+    if "CUDA out of memory" not in summary:
+        return summary
+    remedy = "use fewer ranks on each GPU, a 16-bit dtype, or --sample"
+    return f"{'.'.join(summary.split('.')[:2])}: {remedy}"
+
+
 class Ranks:
     """Runs the cases of `run` and of `train` alike."""
 
@@ -71,7 +79,11 @@ class Ranks:
                 self.close()  # The strategy's own groups would make the next case's bytes unknown.
             return judge(results)
         except RankError as error:
-            return {"status": "failed", "error": error.summary, "traceback": error.args[1]}
+            return {
+                "status": "failed",
+                "error": _explained(error.summary),
+                "traceback": error.args[1],
+            }
 
     def entry(self, case: Any) -> dict[str, Any]:
         """The keys that every case of a result file has."""
@@ -87,6 +99,9 @@ class Ranks:
             "threads": case.threads,
             "oversubscribed": case.threads > self._site.cores_per_rank(case.world_size),
             "hosts": self._site.hosts,
+            "staged": identity["device"] == "cuda"
+            and case.backend != "nccl"
+            and case.world_size > 1,
             "emulated": case.link != LOCAL,
         }
 

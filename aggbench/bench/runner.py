@@ -63,10 +63,10 @@ def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
         for key in ("samples_s", "launch_medians_s")
     }
     pooled["median_s"] = statistics.median(pooled["samples_s"])
-    if all(launch.get("compute_s") is not None for launch in launches):
-        for key in ("compute_s", "decode_s"):
-            share = statistics.median(launch[key] for launch in launches)
-            pooled[key] = min(share, pooled["median_s"])
+    for key in ("compute_s", "decode_s"):
+        if all(launch.get(key) is not None for launch in launches):
+            pooled[key] = min(statistics.median(each[key] for each in launches), pooled["median_s"])
+    if "compute_s" in pooled:
         pooled["comm_s"] = pooled["median_s"] - pooled["compute_s"]
     return pooled
 
@@ -77,7 +77,8 @@ def _timed(case: Case, timings: list[timing.Timing]) -> dict[str, Any]:
 
 def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
     outcome = timing.summarize([rank.timing for rank in ranks]) | ranks[0].shared
-    outcome["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
+    for key, first in ranks[0].peaks.items():
+        outcome[key] = None if first is None else max(rank.peaks[key] or 0 for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.
     apart = (outcome["disagreement"] or 0) > (outcome.pop("starting_disagreement") or math.inf) / 2
     spoilt = [

@@ -8,7 +8,7 @@ Shape = tuple[int, ...]
 
 _TOTALS = (
     *("median_s", "compute_s", "decode_s", "comm_s"),
-    *("payload_bytes", "wire_bytes", "peak_memory_bytes"),
+    *("payload_bytes", "wire_bytes", "peak_memory_bytes", "peak_device_memory_bytes"),
 )
 
 

@@ -3,16 +3,19 @@
 import statistics
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from aggbench import comm
 from aggbench.bench.cases import Case
 from aggbench.bench.choices import all_counted
-from aggbench.bench.subject import Subject
-from aggbench.comm import emulation, meter
+from aggbench.bench.subject import BATCHES, Subject
+from aggbench.comm import emulation, meter, watching
 from aggbench.comm.worker import report
 from aggbench.network import Link
 
@@ -23,71 +26,101 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
 
 @dataclass(frozen=True)
 class Timing:
-    """One rank's seconds per step in each sample, and its calls over `steps` steps.
+    """One rank's seconds per step in each sample, and its calls over `periods` periods.
 
-    Unless `is_counted`, some traffic bypassed the meter.
+    `counted` is None if some traffic bypassed the meter, and `blocked_s` or `decode_s` if that
+    part of the time cannot be told from the rest.
     """
 
     elapsed_s: list[float]
-    blocked_s: list[float]
-    counted: meter.Meter
-    steps: int
-    is_counted: bool
+    blocked_s: list[float] | None
+    decode_s: float | None
+    counted: meter.Meter | None
+    periods: int
+    period: int
+
+    @property
+    def steps(self) -> int:
+        return self.periods * self.period
 
 
-def time_steps(subject: Subject, case: Case) -> Timing:
-    """A sample is one step, or the mean over one whole period."""
-    strategy, step = subject.strategy(case)
-    subject.warm_up(case, strategy, step)
-    link = Link.parse(case.link)
-    # A sample of a model would stay in the cache, as the whole of it cannot.
-    evictor = torch.zeros(_CACHE_BYTES // 4) if case.workload.sample else None
+class _Stopwatch:
+    """Samples of a new strategy. A sample is one step, or the mean over one whole period."""
 
-    def sample(batch: int, counted: meter.Meter, link: Link | None = None) -> tuple[float, float]:
+    def __init__(self, subject: Subject, case: Case) -> None:
+        self._subject, self._target = subject, case.target
+        self.strategy, self._step = subject.strategy(case)
+        subject.warm_up(case, self.strategy, self._step)
+        # A sample of a model would stay in the cache, as the whole of it cannot.
+        size = _CACHE_BYTES // 4 if case.workload.sample else 0
+        self._evictor = torch.zeros(size, device=subject.device)
+
+    def sample(self, batch: int, link: Link | None, counting: AbstractContextManager[Any]) -> float:
         # Held until the clock has stopped: a training loop frees them in `zero_grad`.
-        fresh = subject.load(case.target, batch)
-        if evictor is not None:
-            evictor.add_(1)
-        subject.synchronize()
+        fresh = self._subject.load(self._target, batch)
+        self._evictor.add_(1)
+        self._subject.synchronize()
         report()
         # The second barrier lines up a rank that had gone to sleep in the first.
         dist.barrier()
         dist.barrier()
-        with meter.recording(counted), emulation.over(link):
-            blocked, start = counted.blocked_s, time.perf_counter()
-            for _ in range(strategy.period):
-                step()
-            subject.synchronize()
+        with counting, emulation.over(link):
+            start = time.perf_counter()
+            for _ in range(self.strategy.period):
+                self._step()
+            self._subject.synchronize()
             elapsed = time.perf_counter() - start
         # A rank that is done must not take a core from one that is not.
         dist.barrier()
         del fresh
-        return elapsed / strategy.period, (counted.blocked_s - blocked) / strategy.period
+        return elapsed / self.strategy.period
 
-    lap_s = _BUDGET_S
-    # The first call compares the models, which is no part of a step.
-    for batch in reversed(range(max(1, case.settings.warmup))):
-        start = time.perf_counter()
-        sample(batch, meter.Meter(), None if batch else link)
-        lap_s = time.perf_counter() - start
-    # A step that is mostly a link's delay hardly varies.
-    fewest = _FEWEST_SAMPLES // (2 if link else 1)
-    count = torch.tensor(
-        case.settings.iters or min(_MOST_SAMPLES, max(fewest, int(_BUDGET_S / lap_s)))
-    )
-    dist.all_reduce(count, dist.ReduceOp.MIN)
-    counted = meter.Meter()
-    samples = [sample(case.settings.warmup + i, counted, link) for i in range(int(count))]
-    elapsed, blocked = map(list, zip(*samples, strict=True))
-    return Timing(elapsed, blocked, counted, len(samples) * strategy.period, all_counted())
+    def warm_up(self, steps: int, link: Link | None) -> int:
+        """The samples to take, from the pace of the last step, which alone goes over the link."""
+        # The first call compares the models, which is no part of a step.
+        for left in reversed(range(max(1, steps))):
+            start = time.perf_counter()
+            self.sample(left, None if left else link, nullcontext())
+        # A step that is mostly a link's delay hardly varies.
+        fewest = _FEWEST_SAMPLES // (2 if link else 1)
+        fitting = int(_BUDGET_S / (time.perf_counter() - start))
+        return comm.all_reduce(min(_MOST_SAMPLES, max(fewest, fitting)), "min")
 
 
-def _operations(timing: Timing) -> list[dict[str, Any]]:
+def time_steps(subject: Subject, case: Case) -> Timing:
+    """On a GPU, counting would make the host wait in every call, so it gets steps of its own."""
+    watch, link, is_stock = _Stopwatch(subject, case), Link.parse(case.link), watching.is_needed()
+    enough, period = watch.warm_up(case.settings.warmup, link), watch.strategy.period
+    batches = range(case.settings.warmup, case.settings.warmup + (case.settings.iters or enough))
+    counted, blocked = meter.Meter(device=subject.device), list[float]()
+
+    @contextmanager
+    def counting() -> Iterator[None]:
+        before = counted.blocked_s
+        with (watching if is_stock else meter).recording(counted):
+            yield
+        blocked.append((counted.blocked_s - before) / period)
+
+    apart = is_stock or subject.device.type != "cpu"
+    elapsed = [watch.sample(b, link, nullcontext() if apart else counting()) for b in batches]
+    for batch in range(BATCHES) if apart else ():
+        watch.sample(batch, link, counting())
+    periods = len(blocked)
+    split = [statistics.median(blocked)] * len(elapsed) if apart else blocked
+    if is_stock:
+        # NCCL launches a batch of sends and receives at its end, out of the meter's sight.
+        sends = any(kind == "send" for kind, _, _ in counted.operations)
+        counted.send_rounds = periods * sends
+        return Timing(elapsed, None if sends else split, None, counted, periods, period)
+    decode_s = counted.decode_s / (periods * period)
+    return Timing(elapsed, split, decode_s, counted if all_counted() else None, periods, period)
+
+
+def _operations(counted: meter.Meter, timing: Timing) -> list[dict[str, Any]]:
     """Calls per step. Sizes that vary from step to step are pooled with those near them."""
     pools: defaultdict[object, Counter[int]] = defaultdict(Counter)
-    for (kind, size, peers), count in timing.counted.operations.items():
-        regular = count >= len(timing.elapsed_s)
-        pools[kind, peers, size if regular else -size.bit_length()][size] += count
+    for (kind, size, peers), count in counted.operations.items():
+        pools[kind, peers, size if count >= timing.periods else -size.bit_length()][size] += count
     operations = []
     for (kind, peers, _), sizes in pools.items():  # type: ignore[misc]
         mean = sum(size * count for size, count in sizes.items()) / sizes.total()
@@ -102,24 +135,31 @@ def _whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
+def _split(timings: list[Timing], median_s: float) -> dict[str, Any]:
+    """The rank that computes longest sets the pace, and the others' wait for it is not traffic."""
+    working = [
+        [max(0.0, e - b) for e, b in zip(t.elapsed_s, t.blocked_s or (), strict=True)]
+        for t in timings
+    ]
+    compute_s = statistics.median(max(sample) for sample in zip(*working, strict=True))
+    decoding = [min(compute_s, t.decode_s) for t in timings if t.decode_s is not None]
+    return {
+        "compute_s": compute_s,
+        "decode_s": max(decoding, default=None),
+        "comm_s": median_s - compute_s,
+    }
+
+
 def summarize(timings: list[Timing]) -> dict[str, Any]:
     """The result keys from all ranks' timings."""
     samples = [max(sample) for sample in zip(*(t.elapsed_s for t in timings), strict=True)]
     result: dict[str, Any] = {"samples_s": samples, "median_s": statistics.median(samples)}
-    if not all(timing.is_counted for timing in timings):
+    meters = [timing.counted for timing in timings if timing.counted is not None]
+    if len(meters) < len(timings):
         return result
-    # The rank that computes longest sets the pace. The others' wait for it is not communication.
-    working = [
-        [max(0.0, e - b) for e, b in zip(t.elapsed_s, t.blocked_s, strict=True)] for t in timings
-    ]
-    compute = statistics.median(max(sample) for sample in zip(*working, strict=True))
-    busiest = max(timings, key=lambda t: (t.counted.wire_bytes, t.counted.payload_bytes))
-    return result | {
-        "compute_s": compute,
-        "decode_s": min(compute, max(t.counted.decode_s / t.steps for t in timings)),
-        "send_rounds": _whole(busiest.counted.send_rounds / busiest.steps),
-        "comm_s": result["median_s"] - compute,
-        "operations": _operations(busiest),
-        "payload_bytes": _whole(busiest.counted.payload_bytes / busiest.steps),
-        "wire_bytes": _whole(busiest.counted.wire_bytes / busiest.steps),
-    }
+    if all(timing.blocked_s is not None for timing in timings):
+        result |= _split(timings, result["median_s"])
+    busiest, steps = max(meters, key=lambda m: (m.wire_bytes, m.payload_bytes)), timings[0].steps
+    totals = ("send_rounds", "payload_bytes", "wire_bytes")
+    result |= {key: _whole(getattr(busiest, key) / steps) for key in totals}
+    return result | {"operations": _operations(busiest, timings[0])}

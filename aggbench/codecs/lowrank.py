@@ -18,7 +18,8 @@ def orthonormalize(rows: Tensor) -> None:
 def random_rows(count: int, length: int, seed: int, like: Tensor) -> Tensor:
     """The same on every rank and device."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(count, length, generator=generator, dtype=like.dtype, device="cpu").to(like)
+    rows = torch.randn(count, length, generator=generator, dtype=like.dtype, device="cpu")
+    return rows.to(like, non_blocking=like.is_cuda)
 
 
 class LowRank(FusedCodec):

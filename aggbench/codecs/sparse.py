@@ -1,12 +1,11 @@
 """Codecs that send some of the elements."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from aggbench.codecs.base import CodecState, FusedCodec, Message
 from aggbench.errors import InputError, number_in, whole_number
-from aggbench.kernels import sparse
+from aggbench.kernels import draws, sparse
 
 
 def _flat(data: Tensor) -> Tensor:
@@ -69,16 +68,10 @@ class RandomK(FusedCodec):
         self.ratio = number_in("ratio", ratio, "(0, 1]")
 
     def draw(self, data: Tensor, seed: int) -> Tensor:
-        """The first `size % k` stretches are one element longer than the rest."""
         size = len(_flat(data))
-        k = _count(size, self.ratio)
-        length, longer = divmod(size, k)
-        generator = np.random.default_rng(seed)
-        indices = np.arange(0, k * length, length, dtype=np.int32)
-        indices[:longer] += np.arange(longer, dtype=np.int32)
-        indices[:longer] += generator.integers(length + 1, size=longer, dtype=np.int32)
-        indices[longer:] += generator.integers(longer, longer + length, k - longer, dtype=np.int32)
-        return torch.from_numpy(indices).to(data.device)
+        indices = torch.empty(_count(size, self.ratio), dtype=torch.int32, device=data.device)
+        draws.one_from_each(indices, size, seed % 2**62)
+        return indices
 
     def values(self, data: Tensor, indices: Tensor, state: CodecState, subtract: bool) -> Tensor:
         values = sparse.take(data.view(-1), indices, subtract)
@@ -90,7 +83,7 @@ class RandomK(FusedCodec):
 
     def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
         indices = self.draw(data, state.shared_seed)
-        seed = torch.tensor(state.shared_seed, device=data.device)
+        seed = torch.full([], state.shared_seed, device=data.device)
         return self.values(data, indices, state, subtract), seed
 
     def _add(self, message: Message, target: Tensor, alpha: float) -> None:

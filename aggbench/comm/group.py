@@ -1,8 +1,6 @@
 """The `aggbench` backend: a process group that counts calls and passes them to a transport."""
 
-import time
 import warnings
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -16,6 +14,7 @@ from aggbench.comm.gloo import GlooTransport
 from aggbench.comm.shm.mailbox import ANYONE
 from aggbench.comm.shm.segment import UnavailableError
 from aggbench.comm.shm.transport import ShmTransport
+from aggbench.comm.staging import After, copy_back, is_plain, room_for, staged
 from aggbench.comm.work import Work
 from aggbench.errors import InputError
 
@@ -24,7 +23,6 @@ NAME = "aggbench"
 #: `auto`, `shm` or `gloo`, for the groups that this process makes from now on.
 preference = "auto"
 
-After = Callable[[], None]
 _ENDED = Work(None, [])
 
 
@@ -44,27 +42,6 @@ def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Glo
             if rank == 0:
                 warnings.warn(f"aggbench is using gloo, since {error}", stacklevel=2)
     return GlooTransport(store, rank, size, timeout)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether a transport can take the tensor's memory as it lies."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
-        return False
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    if _is_plain(tensor):
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor], then: After | None = None) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        if target is not source:
-            target.copy_(source.reshape(target.shape))
-    if then is not None:
-        then()
 
 
 def _both(first: After | None, second: After) -> None:
@@ -117,20 +94,20 @@ class Group(dist.ProcessGroup):
         """Count an operation, put its tensors where a transport can reach them, and start it."""
         if (counter := meter.active) is not None:
             counter.end_decoding()
-        start, blocking = time.perf_counter(), opts is not None and not opts.asyncOp
+        start, blocking = counter.now() if counter else 0, opts is not None and not opts.asyncOp
         if self._transport is None:
             if operation in ("send", "recv"):
                 raise ValueError("a group of one has no other rank to send to or receive from")
-            job, after = None, partial(_copy, outputs, inputs[: len(outputs)], after)
+            job, after = None, partial(copy_back, outputs, inputs[: len(outputs)], after)
         else:
             call = counted or (operation, sum([t.nbytes for t in inputs]), self._size - 1)
             if counter is not None and operation != "recv":
                 counter.operations[call] += 1
             targets, sources = outputs, inputs
-            if not all(map(_is_plain, outputs)):
-                targets = [*map(_plain, outputs)]
-                after = partial(_copy, outputs, targets, after)
-            sources = targets if inputs is outputs else [*map(_plain, inputs)]
+            if not all(map(is_plain, outputs)):
+                targets = [*map(staged if inputs is outputs else room_for, outputs)]
+                after = partial(copy_back, outputs, targets, after)
+            sources = targets if inputs is outputs else [*map(staged, inputs)]
             begin, port = getattr(self._transport, operation), emulation.active
             if port is None or self._emulator is None:
                 job = begin(targets, sources, blocking, *arguments)
@@ -172,12 +149,12 @@ class Group(dist.ProcessGroup):
 
         This is the short way for the commonest call, whose time is mostly Python's.
         """
-        if self._shm is None or emulation.active or not all(map(_is_plain, tensors)):
+        if self._shm is None or emulation.active or not all(map(is_plain, tensors)):
             return False
         if (counter := meter.active) is None:
             return self._shm.reduce_now(tensors, op) is not None
         counter.end_decoding()
-        start = time.perf_counter()
+        start = counter.now()
         if (size := self._shm.reduce_now(tensors, op)) is not None:
             counter.operations["all_reduce", size, self._size - 1] += 1
             counter.unblock(start)
@@ -205,9 +182,9 @@ class Group(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         if output.dtype != input.dtype or output.numel() != self._size * input.numel():
             raise ValueError(f"the output must hold {self._size} inputs, and have their dtype")
-        joined = _plain(output)
+        joined = output if self._transport is None and output.is_contiguous() else room_for(output)
         parts = list(joined.detach().view(self._size, input.numel()))
-        after = None if joined is output else partial(_copy, [output], [joined])
+        after = None if joined is output else partial(copy_back, [output], [joined])
         work = self._start("all_gather", parts, [input], opts, after=after)
         return Work(work, [output])
 
@@ -239,7 +216,7 @@ class Group(dist.ProcessGroup):
         receives, sends = ([tensor.numel() for tensor in side] for side in (outputs, inputs))
         joined = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
         received = outputs[0].new_empty(sum(receives))
-        after = partial(_copy, outputs, list(received.split(receives)))
+        after = partial(copy_back, outputs, list(received.split(receives)))
         work = self.all_to_all_single(received, joined, receives, sends, opts, after)
         return Work(work, outputs)
 
@@ -249,7 +226,7 @@ class Group(dist.ProcessGroup):
         joined = [torch.cat([tensor.detach().reshape(-1) for tensor in inputs[0]])]
         mine = joined[0].split([tensor.numel() for tensor in inputs[0]])[self._rank]
         counted = ("reduce_scatter", joined[0].nbytes, self._size - 1)
-        after = partial(_copy, outputs, [mine])
+        after = partial(copy_back, outputs, [mine])
         op = opts.reduceOp.op
         work = self._start("all_reduce", joined, joined, opts, op, counted=counted, after=after)
         return Work(work, outputs)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
+import torch
+
 from aggbench.network import wire_bytes
 
 
@@ -14,12 +16,14 @@ class Meter:
     """The calls on all groups of this process.
 
     Attributes:
+        device: a GPU that is waited for whenever the time is read.
         operations: counts (kind, bytes, peers).
         decode_s: the time from the end of a gather or a receive to the next call, or to the end
             of the bucket. It is the work that grows with the number of messages.
         send_rounds: sends that began with no other in flight. The rest hide their latency.
     """
 
+    device: torch.device | None = None
     operations: Counter[tuple[str, int, int]] = field(default_factory=Counter)
     blocked_s: float = 0.0
     decode_s: float = 0.0
@@ -36,6 +40,11 @@ class Meter:
     def wire_bytes(self) -> float:
         return sum(wire_bytes(*call) * count for call, count in self.operations.items())
 
+    def now(self) -> float:
+        if self.device is not None and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return perf_counter()
+
     def begin_send(self) -> None:
         self.send_rounds += not self._sending
         self._sending += 1
@@ -48,7 +57,7 @@ class Meter:
         self._has_arrived = True
 
     def unblock(self, since: float) -> None:
-        now = perf_counter()
+        now = self.now()
         self.blocked_s += now - since
         if self._decoding_since is not None:
             self._decoding_since += now - since
@@ -58,7 +67,7 @@ class Meter:
 
     def end_decoding(self) -> None:
         if self._decoding_since is not None:
-            self.decode_s += perf_counter() - self._decoding_since
+            self.decode_s += self.now() - self._decoding_since
             self._decoding_since = None
 
 

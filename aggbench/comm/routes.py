@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench.comm import staging
 from aggbench.comm.group import Group
-from aggbench.comm.joining import resolve
+from aggbench.comm.joining import backend_of, resolve
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class Swap:
         resolved = resolve(group)
         self._receives = self._landing = receives
         tensors = [*sends.values(), *receives.values()]
-        if tensors and tensors[0].is_cuda and "nccl" in dist.get_backend_config(resolved):
+        if tensors and tensors[0].is_cuda and backend_of(resolved) == "nccl":
             # NCCL deadlocks if neighbours that exchange both ways do not batch their calls.
             calls = [dist.P2POp(dist.isend, t, group=group, group_peer=p) for p, t in sends.items()]
             calls += [
@@ -81,8 +82,8 @@ class Swap:
             self._works = dist.batch_isend_irecv(calls)
             return
         # Stock gloo sends and receives host tensors only.
-        self._sends = {peer: tensor.cpu() for peer, tensor in sends.items()}
-        self._landing = {peer: tensor.cpu() for peer, tensor in receives.items()}
+        self._sends = {peer: staging.staged(tensor) for peer, tensor in sends.items()}
+        self._landing = {peer: staging.room_for(tensor) for peer, tensor in receives.items()}
         self._works = [resolved.recv([t], peer, _TAG) for peer, t in self._landing.items()]
         self._works += [resolved.send([t], peer, _TAG) for peer, t in self._sends.items()]
 
@@ -90,7 +91,5 @@ class Swap:
         """What was received from each rank."""
         for work in self._works:
             work.wait()
-        for peer, tensor in self._receives.items():
-            if tensor is not self._landing[peer]:
-                tensor.copy_(self._landing[peer])
+        staging.copy_back([*self._receives.values()], [*self._landing.values()])
         return self._receives

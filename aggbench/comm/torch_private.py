@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode: Any = TorchDispatchMode
 
 
 def initialize_group(group: Any, rank: int, size: int) -> None:
@@ -33,6 +36,16 @@ def twin_of(group: Any) -> dist.ProcessGroup:
         ranks, timeout, backend, use_local_synchronization=partial
     )
     return twin
+
+
+def named_arguments(op: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    """The positional arguments of an op of the dispatcher."""
+    return {each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}
+
+
+def unboxed_group(boxed: Any) -> dist.ProcessGroup:
+    """A group as the dispatcher passes it."""
+    return dist.ProcessGroup.unbox(boxed)
 
 
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:

@@ -1,7 +1,6 @@
 """The handles of operations in flight."""
 
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -87,7 +86,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self._settled and self._after is None:
             return True
-        counter, start = meter.active, time.perf_counter()
+        counter = meter.active
+        start = counter.now() if counter else 0
         self._settle(timeout)
         if counter is not None:
             counter.unblock(start)
@@ -138,7 +138,8 @@ class _TimedFuture(Future[Any]):
             self.set_exception(error)
 
     def wait(self) -> Any:
-        counter, start = meter.active, time.perf_counter()
+        counter = meter.active
+        start = counter.now() if counter else 0
         value = super().wait()
         if counter is not None:
             counter.unblock(start)

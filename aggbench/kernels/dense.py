@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.flags import Flag, is_finite
 from aggbench.kernels.jit import bits_of, inline, kernel, pointer, scratch
 
 _BLOCK = 1024
@@ -24,11 +25,6 @@ def table(layers: list[Tensor]) -> "array[int]":
     return array("q", [field for layer in layers for field in (layer.data_ptr(), layer.numel())])
 
 
-def is_finite(tensor: Tensor) -> bool:
-    """Without the temporary that `isfinite` makes."""
-    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
-
-
 @Operation
 def clear(tensor: Tensor) -> Tensor:
     return tensor.zero_()
@@ -42,12 +38,11 @@ def _clear_fused(tensor: Tensor) -> Tensor:
 
 
 @Operation
-def accumulate(target: Tensor, layers: list[Tensor], keep: float) -> bool:
+def accumulate(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     """target = keep · target + layers, and whether that is finite. A `keep` of 0 overwrites."""
     if keep not in (0, 1):
         target.mul_(keep)
-    for part, layer in zip(parts(target, layers), layers, strict=True):
-        part.add_(layer) if keep else part.copy_(layer)
+    (torch._foreach_add_ if keep else torch._foreach_copy_)(parts(target, layers), layers)
     return is_finite(target)
 
 
@@ -79,7 +74,7 @@ def _accumulate(target_at: int, table_at: int, count: int, keep: float) -> bool:
 
 
 @accumulate.fused()
-def _accumulate_fused(target: Tensor, layers: list[Tensor], keep: float) -> bool:
+def _accumulate_fused(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     fields = table(layers)
     return bool(_accumulate(target.data_ptr(), fields.buffer_info()[0], len(layers), keep))
 
@@ -90,8 +85,7 @@ def weighted_sum(layers: list[Tensor], sources: list[Tensor], weights: list[floa
     total = sources[0].to(torch.promote_types(sources[0].dtype, torch.float32)) * weights[0]
     for source, weight in zip(sources[1:], weights[1:], strict=True):
         total.add_(source, alpha=weight)
-    for layer, part in zip(layers, parts(total, layers), strict=True):
-        layer.copy_(part)
+    torch._foreach_copy_(layers, parts(total, layers))
 
 
 @kernel("void(i8, i8, i8, i8, i8)")

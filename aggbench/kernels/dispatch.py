@@ -1,15 +1,25 @@
-"""Chooses between an operation's plain torch reference and its fused CPU version."""
+"""Chooses among an operation's plain torch reference and its fused versions for CPU and GPU."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
+
+from aggbench.errors import summarize
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 KINDS = ("fused", "torch")
+
+#: A further kind, which treats host tensors as a GPU's. Triton's interpreter can then run them.
+AS_IF_GPU = "as if on a GPU"
+
 _kind = "fused"
 
 
@@ -22,6 +32,28 @@ def using(kind: str) -> Iterator[None]:
         yield
     finally:
         _kind = outer
+
+
+def is_remote(device: torch.device) -> bool:
+    """Whether to read a value that is there would make the host wait."""
+    return device.type != "cpu" or _kind == AS_IF_GPU
+
+
+@cache
+def has_triton(device: torch.device) -> bool:
+    """Whether the GPU kernels work there. If Triton is installed and they do not, it warns."""
+    if find_spec("triton") is None:
+        return False
+    try:
+        trial = torch.zeros(1, device=device)
+        import_module("aggbench.kernels.gpu").filling.fill_unless_set(trial, trial.bool(), 1)
+    except Exception as error:
+        cause = summarize(error).splitlines()[0]
+        warnings.warn(
+            f"aggbench is using plain torch ops, since Triton fails: {cause}", stacklevel=2
+        )
+        return False
+    return True
 
 
 def _float32(*arguments: Any) -> bool:
@@ -39,6 +71,7 @@ class Operation(Generic[P, R]):
     def __init__(self, reference: Callable[P, R]) -> None:
         self.reference = self._fused = reference
         self._suits: Callable[..., bool] = _float32
+        self._on_gpu: Callable[P, R] | None = None
         self.__doc__ = reference.__doc__
 
     def fused(
@@ -52,8 +85,22 @@ class Operation(Generic[P, R]):
 
         return register
 
+    def on_gpu(self, function: Callable[P, R]) -> Callable[P, R]:
+        """Decorates the version for float32 CUDA tensors that are not empty."""
+        self._on_gpu = function
+        return function
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0][0] if isinstance(args[0], list) else args[0]
-        if _kind == "fused" and first.is_cpu and self._suits(*args):
-            return self._fused(*args, **kwargs)
+        if _kind == "fused" and first.is_cpu:
+            return (self._fused if self._suits(*args) else self.reference)(*args, **kwargs)
+        is_gpus = _kind == AS_IF_GPU or (_kind == "fused" and first.is_cuda)
+        if is_gpus and has_triton(first.device) and self._on_gpu and _suits_gpu(args):
+            # Triton launches on the current device, whatever the tensors'.
+            with torch.cuda.device(first.device if first.is_cuda else -1):
+                return self._on_gpu(*args, **kwargs)
         return self.reference(*args, **kwargs)
+
+
+def _suits_gpu(arguments: tuple[Any, ...]) -> bool:
+    return _float32(*arguments) and all(a.numel() for a in arguments if isinstance(a, torch.Tensor))

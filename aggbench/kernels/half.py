@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import dense, jit
+from aggbench.kernels import dense, flags, jit
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import kernel, pointer
 
@@ -76,7 +76,7 @@ def _widen_fused(half: Tensor, layers: list[Tensor], scale: float, add: bool) ->
 @Operation
 def is_finite(half: Tensor) -> bool:
     """Whether there is no infinity and no NaN."""
-    return dense.is_finite(half)
+    return bool(flags.is_finite(half))
 
 
 @kernel("b1(i8, i8, u2, u2)")

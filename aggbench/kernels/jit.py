@@ -19,6 +19,11 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 _I16, _I32 = ir.IntType(16), ir.IntType(32)
+_GOLDEN, _FIRST_MIX, _SECOND_MIX = SPLITMIX = (
+    0x9E3779B97F4A7C15,
+    0xBF58476D1CE4E5B9,
+    0x94D049BB133111EB,
+)
 
 #: For the small functions that kernels call; each is compiled into its caller.
 inline: Callable[..., Any] = partial(numba.njit, error_model="numpy", forceinline=True)
@@ -116,6 +121,15 @@ from_float16 = _conversion(
 to_float16 = _conversion(
     types.float32, types.uint16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), _I16)
 )
+
+
+@inline
+def splitmix(counter: int) -> np.uint64:
+    """The hash of SplitMix64."""
+    x = np.uint64(counter) * np.uint64(_GOLDEN)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(_FIRST_MIX)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(_SECOND_MIX)
+    return x ^ x >> np.uint64(31)
 
 
 @inline

@@ -11,12 +11,17 @@ from torch import Tensor
 
 from aggbench.kernels import blocks
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import bits_of, float_of, inline, kernel, pointer, scratch
+from aggbench.kernels.jit import bits_of, float_of, kernel, pointer, scratch, splitmix
 
 BLOCK = 512
 
 # Below this a scale's inverse could overflow, so the block is sent as zeros.
-_SMALLEST = 1e-35
+SMALLEST = 1e-35
+
+
+def counter_of(seed: int) -> int:
+    """What the fused kernels add to an element's place. It needs 64 bits, and never wraps."""
+    return 2**61 + seed % 2**61
 
 
 def _sections(size: int, bits: int) -> list[tuple[slice, slice, int]]:
@@ -43,8 +48,8 @@ def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract:
     scales, packed = blocks.fields(message, len(data), BLOCK)
     levels, rows = 2 ** (bits - 1) - 1, blocks.rows(data, BLOCK)
     scales.copy_(rows.abs().amax(1))
-    scales.masked_fill_(scales < _SMALLEST, 0)
-    steps = rows * torch.where(scales > 0, scales.new_tensor(levels) / scales, 0)[:, None]
+    scales.masked_fill_(scales < SMALLEST, 0)
+    steps = rows * torch.where(scales > 0, torch.full_like(scales, levels) / scales, 0)[:, None]
     if seed is None:
         steps += levels + 0.5
     else:
@@ -71,15 +76,6 @@ def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) 
         part.add_(values.view(-1)[: len(part)]) if add else part.copy_(values.view(-1)[: len(part)])
 
 
-@inline
-def _hash(counter: int) -> np.uint64:
-    """SplitMix64."""
-    x = np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
-
-
 @kernel("void(i8, i8, i8, i8, i8, b1)")
 def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subtract: bool) -> None:
     scales, packed_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
@@ -91,7 +87,7 @@ def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subt
         for i in range(length):
             largest = max(largest, np.int32(bits_of(data[i]) & 0x7FFFFFFF))
         scale = float_of(np.uint32(largest))
-        scales[start // BLOCK] = scale = np.float32(0) if scale < _SMALLEST else scale
+        scales[start // BLOCK] = scale = np.float32(0) if scale < SMALLEST else scale
         inverse = levels / scale if scale > 0 else np.float32(0)
         if seed < 0:
             for i in range(length):
@@ -99,7 +95,7 @@ def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subt
         else:
             # Equal steps round a circle, from a random start and of a random length. Each draw
             # is uniform and any two are independent, which is all that mean and variance need.
-            drawn = _hash(seed + start)
+            drawn = splitmix(seed + start)
             first, stride = np.uint32(drawn), np.uint32(drawn >> np.uint64(32))
             for i in range(length):
                 angle = np.uint32(first + np.uint32(np.uint32(i) * stride))
@@ -142,7 +138,7 @@ def _decode(target_at: int, size: int, message_at: int, bits: int, alpha: float,
 def _encode_fused(
     data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
 ) -> None:
-    counter = -1 if seed is None else seed % 2**62
+    counter = -1 if seed is None else counter_of(seed)
     _encode(data.data_ptr(), data.numel(), message.data_ptr(), bits, counter, subtract)
 
 

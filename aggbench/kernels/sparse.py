@@ -121,15 +121,27 @@ def _top_k(
     _add_ties(bits, size, limit, out, _scan(data_at, size, limit, out_at, k), k)
 
 
-@top_k.fused()
-def _top_k_fused(data: Tensor, k: int) -> Tensor:
-    size, out = data.numel(), _indices(k)
+def plan_search(size: int, k: int) -> tuple[int, int, int]:
+    """The size of a sample, which of it bounds the search, and the room for what is above that.
+
+    No room means that a sample would not pay.
+    """
     sample = min(_LARGEST_SAMPLE, max(256, size // 128))
     # Four standard deviations of the sample's count on each side make a second search rare.
     expected = k / size * sample
     nth = math.ceil(expected + 4 * math.sqrt(expected) + 4)
     room = max(sample, math.ceil((nth + 4 * math.sqrt(nth) + 4) / sample * size))
-    room = room if 4 * room <= size else 0
+    return sample, nth, room if 4 * room <= size else 0
+
+
+def bits_of_magnitude(magnitude: float) -> int:
+    return int(np.float32(min(magnitude, 3.4e38)).view(np.int32))
+
+
+@top_k.fused()
+def _top_k_fused(data: Tensor, k: int) -> Tensor:
+    size, out = data.numel(), _indices(k)
+    sample, nth, room = plan_search(size, k)
     work = _indices(2 * room)
     _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, sample, nth)
     return out
@@ -142,7 +154,7 @@ def _above(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
 
 @above.fused()
 def _above_fused(data: Tensor, magnitude: float) -> Tensor:
-    limit = int(np.float32(min(magnitude, 3.4e38)).view(np.int32))
+    limit = bits_of_magnitude(magnitude)
     out = _indices(data.numel() // 16)
     count = _above(data.data_ptr(), data.numel(), limit, out.data_ptr(), len(out))
     if count > len(out):
@@ -156,7 +168,7 @@ def take(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     """The elements at distinct indices; with `clear`, zeros are left in their place."""
     values = data[indices]
     if clear:
-        data[indices] = 0
+        data.index_fill_(0, indices.long(), 0)
     return values
 
 

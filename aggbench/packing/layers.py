@@ -28,6 +28,22 @@ def _store(target: Tensor, value: Tensor) -> None:
     target.copy_(value)
 
 
+def _store_all(targets: list[Tensor], values: list[Tensor]) -> None:
+    """On a GPU, the ordinary copies go as one multi-tensor operation."""
+    ordinary: list[tuple[Tensor, Tensor]] = []
+    for target, value in zip(targets, values, strict=True):
+        if target is value:
+            continue
+        alike = target.dtype == value.dtype and target.stride() == value.stride()
+        if alike and target.data_ptr() != value.data_ptr() and target.is_contiguous():
+            ordinary.append((target, value))
+        else:
+            _store(target, value)
+    if ordinary:
+        targets, values = map(list, zip(*ordinary, strict=True))
+        torch._foreach_copy_(targets, values)
+
+
 class Layers:
     """`sources` are the model's own memory. A copy is made only when a form needs one."""
 
@@ -63,8 +79,7 @@ class Layers:
         return self._output
 
     def _fill(self) -> Tensor:
-        for view, source in zip(self.pack.views, self.sources, strict=True):
-            _store(view, source)
+        _store_all(self.pack.views, self.sources)
         return self.pack.buffer
 
     def results(self, result: Tensor | None) -> list[Tensor]:
@@ -83,9 +98,7 @@ class Layers:
 
     def store(self, result: Tensor | None) -> None:
         """Copy a result to the sources."""
-        for source, value in zip(self.sources, self.results(result), strict=True):
-            if value is not source:
-                _store(source, value)
+        _store_all(self.sources, self.results(result))
 
     def scale(self, factor: float) -> None:
         """Multiply the sources, before any form of them is taken or after a result is stored."""

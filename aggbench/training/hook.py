@@ -3,8 +3,11 @@
 DDP reads the hook's annotations, so this file must not postpone them.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,12 +32,35 @@ _workers: WeakKeyDictionary[Aggregation, ThreadPoolExecutor] = WeakKeyDictionary
 
 @dataclass(eq=False)
 class _Arrival:
-    """One of DDP's buckets. `views` are its gradients by their index in the model."""
+    """One of DDP's buckets. `views` are its gradients by their index in the model.
+
+    On a GPU, `filled` is the event after which the buffer holds them.
+    """
 
     buffer: Tensor
     views: dict[int, Tensor]
     future: Future[Tensor]
     unfinished: int
+    filled: Any = None
+
+
+@cache
+def _stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _on_own_stream(arrival: _Arrival) -> Iterator[None]:
+    """Beside the backward pass. A future that is completed here makes DDP wait for this stream."""
+    if arrival.filled is None:
+        yield
+        return
+    stream = _stream(arrival.buffer.device)
+    stream.wait_event(arrival.filled)
+    for dense in arrival.views.values() if arrival.buffer.is_sparse else ():
+        dense.record_stream(stream)
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def _as_the_parameter(view: Tensor, parameter: Tensor) -> Tensor:
@@ -75,6 +101,7 @@ class _Hook:
         any_order = routes.shared_memory(agg.group) or dist.get_world_size(agg.group) <= 2
         self._keeps_ddp_buckets = agg._is_elementwise() and bool(any_order)
         self._error: Exception | None = None
+        self._scale = 1.0
 
     def _look_into(
         self, bucket: dist.GradBucket, buffer: Tensor
@@ -98,10 +125,11 @@ class _Hook:
         buffer = bucket.buffer()
         views, whole = self._look_into(bucket, buffer)
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
-        scale = self._agg._loss_scale(self._scaler)
-        self._worker.submit(
-            self._take, _Arrival(buffer, views, future, len(views)), whole, scale, bucket.is_last()
-        )
+        if bucket.index() == 0:  # To read the scale makes the host wait for a GPU.
+            self._scale = self._agg._loss_scale(self._scaler)
+        filled = torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
+        arrival = _Arrival(buffer, views, future, len(views), filled)
+        self._worker.submit(self._take, arrival, whole, self._scale, bucket.is_last())
         # An error raised in a callback reaches DDP; one that is set on a future does not.
         return future.then(lambda done: done.value())
 
@@ -111,10 +139,7 @@ class _Hook:
         try:
             if self._error is not None:
                 raise self._error
-            with (
-                torch.no_grad(),
-                torch.cuda.device(arrival.buffer.device if arrival.buffer.is_cuda else -1),
-            ):
+            with torch.no_grad(), _on_own_stream(arrival):
                 self._aggregate_ready(arrival, whole, scale, last)
         except Exception as error:
             self._error = error

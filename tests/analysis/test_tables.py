@@ -6,35 +6,7 @@ from pathlib import Path
 import pytest
 
 from aggbench.analysis import formats, results
-
-SHARED = {
-    "model": "mlp",
-    "layout": "packed",
-    "target": "grads",
-    "op": "avg",
-    "world_size": 4,
-    "device": "cpu",
-    "backend": "shm",
-    "dtype": "float32",
-    "link": "local",
-    "tensors": 6,
-    "elements": 10**6,
-    "status": "ok",
-    "period": 1,
-    "options": {},
-}
-
-
-def case(spec, samples_ms, **more):
-    samples = [sample / 1000 for sample in samples_ms]
-    times = {"samples_s": samples, "median_s": sorted(samples)[len(samples) // 2]}
-    return SHARED | times | {"strategy": spec, "spec": spec} | more
-
-
-def document(*cases):
-    return results.new_document("run", "aggbench run", machine_info={"cores": 8}) | {
-        "cases": [*cases]
-    }
+from tests.analysis.cases import case, document
 
 
 def flowing(*cases):

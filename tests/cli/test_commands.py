@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,12 +9,19 @@ import aggbench
 from aggbench.aggregators.registry import BUILT_IN
 
 
-def test_help_version_and_topologies_do_not_import_torch():
+def test_commands_that_measure_nothing_do_not_import_torch(tmp_path):
+    saved = Path(__file__).parents[1] / "analysis/files/run-1.json"
+    lines = ["--help", "run --help", "--version", "list topologies"]
+    lines += [
+        f"compare {saved}",
+        f"predict {saved}",
+        f"report {saved} --chart time --output {tmp_path}/a.csv",
+    ]
     program = (
         "import sys, aggbench_cli\n"
-        "for line in '--help', 'run --help', 'check -h', '--version', 'list topologies':\n"
+        f"for line in {lines}:\n"
         "    aggbench_cli.main(line.split(), standalone_mode=False)\n"
-        "assert 'torch' not in sys.modules"
+        "assert not {'torch', 'matplotlib'} & sys.modules.keys()"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

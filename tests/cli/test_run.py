@@ -38,6 +38,7 @@ def test_a_run_measures_prints_and_saves(cli):
         None,
     )
     assert "topk:ratio=0.1 " in result.stdout
+    assert "break-even" in result.stdout.splitlines()[3]
     assert "complete graph" in result.stdout
     assert "fewer than allreduce" in " ".join(result.stdout.split())
     assert max(map(len, result.stdout.splitlines())) <= 100
@@ -52,7 +53,10 @@ def test_a_users_subclass_gets_every_column_on_both_backends(cli):
     assert json.loads(result.stdout) == result.document
     assert [case["backend"] for case in result.cases] == ["shm", "shm", "gloo", "gloo"]
     for case in result.cases:
-        assert [key for key in MEASURED_KEYS if case[key] is None] == ["consensus"]
+        assert [key for key in MEASURED_KEYS if case[key] is None] == [
+            "peak_device_memory_bytes",
+            "consensus",
+        ]
         assert case["wire_bytes"] == pytest.approx((4 * 1020 + 20) * 4 / 3)
         assert case["relative_error"] < 1e-6
         assert case["median_s"] == pytest.approx(case["compute_s"] + case["comm_s"])
@@ -99,7 +103,7 @@ def test_a_size_sweep_shows_bus_bandwidth(cli):
     result = cli(f"run --size 4k..64KiB --strategy qsgd --kernels torch --op custom_avg {QUICK}")
     assert [case["model"] for case in result.cases[::2]] == ["4KiB", "16KiB", "64KiB"]
     assert all(0 < case["relative_error"] < 0.03 for case in result.cases[1::2])
-    assert all(words in result.stdout for words in ("bus GB/s", "synthetic", "plain torch"))
+    assert all(words in result.stdout for words in ("bus GB/s", "synthetic", "torch kernels"))
 
 
 def test_periodic_and_gossip_strategies_are_measured_fairly(cli):
@@ -142,7 +146,7 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
         ("--strategy gossip:topology=lost.csv", "cannot read lost.csv"),
         ("--world-size 0", "1<=x<=1024"),
         ("--layout layers", "Did you mean 'layer'?"),
-        ("--timeout nan", "not a number above 0"),
+        ("--timeout nan", "must be a number above 0"),
         ("--model resnet5", "Did you mean 'resnet50'?"),
         ("--model mine.py", "write file.py:factory"),
         ("--model mine.py:wrong", "must return a torch.nn.Module"),
@@ -151,6 +155,9 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
         ("--size 4TB", "of memory"),
         ("--size 2", "less than one element"),
         ("--size lots", "cannot read the size"),
+        ("--link 100mb", "100mbit, or 100MB/s"),
+        ("--link 1gbit --backend nccl", "cannot be emulated on NCCL"),
+        ("--link 1gbit --sample 0.1", "give the link to aggbench predict"),
         ("--backend nccl", "add --device cuda"),
         ("--output mine.py", "add --force"),
         ("--output .", "not a regular file"),
@@ -158,7 +165,7 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
     ],
 )
 def test_bad_input_is_refused_before_any_process_starts(cli, monkeypatch, options, message):
-    monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
+    monkeypatch.setattr("aggbench.bench.site.Pool", None)
     result = cli(f"run {options}", status=2)
     assert message in result.stderr
     assert not result.stdout

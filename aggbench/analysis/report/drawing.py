@@ -76,7 +76,7 @@ def looks_of(strategies: Iterable[str]) -> Looks:
 
 
 def _short(label: str, most: int = 34) -> str:
-    label = printable(label)
+    label = re.sub(r"^[^:]*/(?=[^/:]*\.py:)", "", printable(label))
     return label if len(label) <= most else f"{label[: most // 2 - 3]}…{label[-most // 2 - 2 :]}"
 
 

@@ -39,7 +39,7 @@ def _run_findings(rows: list[Row]) -> list[str]:
     return found
 
 
-def _findings(sources: list[Source], rows: list[Row]) -> list[str]:
+def findings_of(sources: list[Source], rows: list[Row]) -> list[str]:
     found = _run_findings([row for row in rows if not row.is_training])
     for source in sources:
         found += training.verdicts(source.document) if source.document["kind"] == "train" else []
@@ -147,7 +147,7 @@ def render(sources: list[Source], rows: list[Row], looks: drawing.Looks) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    lead, *others = _findings(sources, rows)
+    lead, *others = findings_of(sources, rows)
     succeeded = sum(case["status"] == "ok" for each in sources for case in each.document["cases"])
     notes = findings.cautions([row for row in rows if not row.is_training])
     notes += ["Where files have the same case, the charts show the last."] * (succeeded > len(rows))

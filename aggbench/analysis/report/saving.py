@@ -14,7 +14,7 @@ _PAGES, _CHARTS = ("html", "htm"), ("pdf", "svg", "png", "csv")
 _MOST_SERIES = 400
 
 
-def _drawable(sources: list[Source]) -> list[Row]:
+def drawable(sources: list[Source]) -> list[Row]:
     """Those that succeeded. Of cases that are alike, the last counts."""
     rows = (Row(case) for source in sources for case in source.document["cases"])
     latest = {(Entry([r]).key(), r.is_training and r["seed"]): r.case for r in rows if r.ok}
@@ -22,13 +22,13 @@ def _drawable(sources: list[Source]) -> list[Row]:
 
 
 def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:
-    rows = _drawable(sources)
+    rows = drawable(sources)
     panels = list(MAKERS[chart].panels(rows)) if chart else []
     if chart and not panels:
-        drawable = [name for name, maker in MAKERS.items() if any(maker.panels(rows))]
+        others = [name for name, maker in MAKERS.items() if any(maker.panels(rows))]
         raise InputError(
             f"the chart {chart} needs a result of {MAKERS[chart].needs}. These files support: "
-            f"{', '.join(drawable) or 'none'}"
+            f"{', '.join(others) or 'none'}"
         )
     if suffix == "csv":
         return text.comma_separated([each for panel in panels for each in panel.records()]).encode()

@@ -64,6 +64,7 @@ class Examiner:
     pool: Pool
     patience_s: float
     claims: set[str]
+    device: str = "cpu"
     example: str = ""
     _known: dict[str, bool] = field(default_factory=dict)
 
@@ -84,6 +85,7 @@ class Examiner:
         usual: dict[str, Any] = {
             "target": self.target,
             "op": self.op,
+            "device": self.device,
             "denom": 4.0 if self.op == "custom_avg" else None,
         }
         return Trial(parameters, **usual | options)

@@ -13,6 +13,7 @@ from aggbench.bench import memory
 from aggbench.bench.check.examiner import Examiner, FailedError, holds, show
 from aggbench.bench.check.models import MODELS
 from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
+from aggbench.bench.choices import device_of
 from aggbench.comm.worker import report
 from aggbench.units import format_bytes
 
@@ -20,9 +21,10 @@ _EXCHANGES = 24
 _LONG_RUN = 150
 
 
-def _generator_states() -> dict[str, Any]:
+def _generator_states(device: str) -> dict[str, Any]:
     numpy = pickle.dumps(np.random.get_state())
-    return {"torch": torch.get_rng_state().tolist(), "numpy": numpy, "random": random.getstate()}
+    states = {"torch": torch.get_rng_state().tolist(), "numpy": numpy, "random": random.getstate()}
+    return states | ({"CUDA": torch.cuda.get_rng_state().tolist()} if device == "cuda" else {})
 
 
 def _disturbed(rank: int, recipe: Recipe, trial: Trial) -> list[str]:
@@ -30,9 +32,12 @@ def _disturbed(rank: int, recipe: Recipe, trial: Trial) -> list[str]:
     torch.default_generator.seed()
     np.random.seed()
     random.seed()
-    before = _generator_states()
+    device_of(trial.device)
+    before = _generator_states(trial.device)
     play(rank, recipe, trial)
-    return [name for name, state in _generator_states().items() if state != before[name]]
+    return [
+        name for name, state in _generator_states(trial.device).items() if state != before[name]
+    ]
 
 
 @holds(

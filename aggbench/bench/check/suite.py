@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.registry import Recipe, claims_of
 from aggbench.analysis.text import paragraph
+from aggbench.bench import choices
 from aggbench.bench.check import claims, habits, models, numbers
 from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, Property
 from aggbench.bench.compiling import compile_kernels
 from aggbench.comm.pool import Pool, RankError
-from aggbench.errors import InputError
+from aggbench.errors import InputError, choose
+from aggbench.network import LOCAL
 
 PASSED, FAILED, NOT_APPLICABLE = "passed", "failed", "not applicable"
 DEFAULT_TIMEOUT_S = 10.0
+_COMPILING_S = 30
 
 _HANG_HINT = "Every rank must make the same calls in the same order, whatever its data."
 _NO_MEAN_HINT = (
@@ -50,8 +53,8 @@ class Finding:
         return "\n".join([paragraph(self.name, indent, f"{'FAILED':16}"), *lines])
 
 
-def start_pool(size: int, timeout_s: float) -> Pool:
-    pool = Pool(size, timeout_s=timeout_s, threads=1, quiet_stdout=True, use_gpus=False)
+def start_pool(size: int, timeout_s: float, device: str = "cpu") -> Pool:
+    pool = Pool(size, timeout_s=timeout_s, threads=1, quiet_stdout=True, use_gpus=device == "cuda")
     compile_kernels(pool, ["float32", "float64", "float16", "bfloat16"])
     return pool
 
@@ -64,7 +67,12 @@ class Suite:
         spec: str | type,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         pool_of: Callable[[int], Pool] | None = None,
+        device: str = "cpu",
     ) -> None:
+        self._device = choose("device", device, ("cpu", "cuda"))
+        choices.backend("auto", self._device, 2, 2, LOCAL)
+        # A GPU compiles kernels during the trials.
+        timeout_s += _COMPILING_S * (self._device == "cuda")
         self.recipe = Recipe.of(spec)
         self._strategy = self.recipe.preview()
         self._timeout_s, self._pool_of = timeout_s, pool_of
@@ -93,12 +101,12 @@ class Suite:
         known = self._examiners.get(size)
         if known is None or not known.pool.alive:
             if self._pool_of is None:
-                pool = start_pool(size, self._timeout_s)
+                pool = start_pool(size, self._timeout_s, self._device)
                 self._pools.callback(pool.kill)
             else:
                 pool = self._pool_of(size)
             self._examiners[size] = Examiner(
-                self.recipe, self._strategy, pool, self._timeout_s + 2, self._claims
+                self.recipe, self._strategy, pool, self._timeout_s + 2, self._claims, self._device
             )
         return self._examiners[size]
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.registry import Recipe
+from aggbench.bench.choices import device_of
 from aggbench.comm.worker import report
 
 LAYOUTS = ("packed", "layer", "bucketed")
@@ -46,6 +47,7 @@ class Trial:
     buffers: dict[str, Tensor] = field(default_factory=dict)
     freeze: bool = False
     backward: bool = False
+    device: str = "cpu"
 
     def __str__(self) -> str:
         tensors = ", ".join(
@@ -78,11 +80,12 @@ class Player:
 
     def __init__(self, recipe: Recipe, trial: Trial) -> None:
         self.trial, self.model = trial, nn.Module()
-        made = {id(t): nn.Parameter(t.clone()) for t in trial.parameters.values()}
+        self._device = device_of(trial.device)
+        made = {id(t): nn.Parameter(self._placed(t)) for t in trial.parameters.values()}
         for name, like in trial.parameters.items():
             self.model.register_parameter(name, made[id(like)])
         for name, like in trial.buffers.items():
-            self.model.register_buffer(name, like.clone())
+            self.model.register_buffer(name, self._placed(like))
         self.members: dict[str, Tensor] = {
             name: getattr(self.model, name) for name in trial.tensors()
         }
@@ -93,6 +96,9 @@ class Player:
         aggregate = bind(trial.layout == "layer", **options)
         self.call = partial(aggregate, self.model, trial.op, trial.denom)
 
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, copy=True)
+
     def load(self, values: Values) -> None:
         self.model.zero_grad(set_to_none=not self.trial.backward)
         for name, value in values.items():
@@ -101,17 +107,17 @@ class Player:
                 member.data.copy_(value)
             elif self.trial.backward:
                 for _ in range(2):
-                    (member * value / 2).sum().backward()
+                    (member * self._placed(value) / 2).sum().backward()
             else:
                 member.requires_grad_(value is not None or not self.trial.freeze)
-                member.grad = None if value is None else value.clone()
+                member.grad = None if value is None else self._placed(value)
 
     def values(self) -> Values:
         grads = self.trial.target == "grads"
         found = {
             name: member.grad if grads else member.data for name, member in self.members.items()
         }
-        return {name: None if value is None else value.clone() for name, value in found.items()}
+        return {name: None if v is None else v.to("cpu", copy=True) for name, v in found.items()}
 
     def exchange(self, values: Values | None) -> Values:
         """One whole period, on new inputs or on what is there, and what its exchange gave."""

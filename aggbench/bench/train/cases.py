@@ -181,7 +181,9 @@ def plan(
     for world_size, asked, link, (recipe, target, _) in product(
         world_sizes, backends, links, aimed
     ):
-        backend = choices.backend(asked, settings.device, site.ranks_here(world_size), link)
+        backend = choices.backend(
+            asked, settings.device, world_size, site.ranks_here(world_size), link
+        )
         threads = site.threads(settings.threads, world_size)
         for lr, seed in product(rates or [about["lr"]], seeds):
             case = Case(

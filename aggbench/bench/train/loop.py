@@ -2,7 +2,7 @@
 
 import copy
 import math
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench.aggregators.allreduce import AllReduceAggregation
+from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.topk import SparsifiedAggregation
 from aggbench.bench import choices
 from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.task import Task
-from aggbench.comm import emulation, meter, routes
+from aggbench.comm import emulation, meter, routes, watching
 from aggbench.comm.worker import report
 from aggbench.errors import InputError
 from aggbench.network import Link
@@ -68,7 +69,7 @@ def _evaluate(
     loss, accuracy = Average(), TopKAccuracy(1)
     # Whole batches are shared out, so that a loss with padding does not depend on the ranks.
     everything = batches.in_batches(range(len(task.validation_data)), _EVALUATION_BATCH)
-    with torch.no_grad(), torch.random.fork_rng([]):
+    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         for indices in DistributedSamplerWrapper(everything, shuffle=False, pad=False):
             inputs, targets = batches.fetch(task.validation_data, indices, device)
             output = average(inputs)
@@ -111,48 +112,59 @@ def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer
     )
 
 
-def _time_aggregation(optimizer: AggregatingOptimizer, spent: _Spent, device: torch.device) -> None:
+def _time_aggregation(
+    optimizer: AggregatingOptimizer, spent: _Spent, now: Callable[[], float]
+) -> None:
     aggregate = optimizer._aggregate
 
     def timed(*arguments: Any) -> None:
-        start = _now(device)
+        start = now()
         aggregate(*arguments)
-        spent.aggregating_s += _now(device) - start
+        spent.aggregating_s += now() - start
 
     optimizer._aggregate = timed  # type: ignore[method-assign,assignment]
 
 
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
+    """Steps on a spare model, so that the first run does not pay for imports and page faults.
 
-
-def _warm_up(task: Task, case: Case, device: torch.device) -> None:
-    """Steps on a spare model, so that the first run does not pay for imports and page faults."""
+    On NCCL, which is too slow to watch in timed steps, it returns the wire bytes of a mean one.
+    """
     model = copy.deepcopy(task.model).to(device).train()
     optimizer = _optimizer(task, model, case)
     indices = [index % len(task.train_data) for index in range(case.about["batch_size"])]
     inputs, targets = batches.fetch(task.train_data, indices, device)
-    for _ in range(3):
-        optimizer.zero_grad()
-        task.loss(model(inputs), targets).backward()
-        optimizer.step()
-        report()
+
+    def steps(count: int) -> None:
+        for _ in range(count):
+            optimizer.zero_grad()
+            task.loss(model(inputs), targets).backward()
+            optimizer.step()
+            report()
+
+    steps(3)
+    if not watching.is_needed():
+        return None
+    period, counted = optimizer.agg.period, meter.Meter()
+    steps(period * warm_up_periods(optimizer.agg))
+    with watching.recording(counted):
+        steps(period)
+    return counted.wire_bytes / period
 
 
 def train(rank: int, case: Case) -> dict[str, Any]:
     """The measured keys of the run's entry. The clock and the meter stop for evaluations."""
     (task, digest), steps = _built[case.seed], case.about["steps"]
     device = choices.device_of(case.settings.device)
-    _warm_up(task, case, device)
+    watched = _warm_up(task, case, device)
     torch.manual_seed(case.seed * 65_537 + rank)
     model, average = (
         copy.deepcopy(task.model).to(device).train(),
         copy.deepcopy(task.model).to(device).eval(),
     )
     optimizer, spent, counted = _optimizer(task, model, case), _Spent(), meter.Meter()
-    _time_aggregation(optimizer, spent, device)
+    now = meter.Meter(device).now
+    _time_aggregation(optimizer, spent, now)
     schedule = _schedule(optimizer, steps)
     stream = batches.stream(
         task.train_data, case.about["batch_size"], case.seed, case.settings.skew
@@ -161,7 +173,7 @@ def train(rank: int, case: Case) -> dict[str, Any]:
     done = 0
     for stop in sorted({steps * point // _POINTS for point in range(_POINTS + 1)}):
         dist.barrier()
-        start = _now(device)
+        start = now()
         with meter.recording(counted), emulation.over(Link.parse(case.link)):
             for step in range(done, stop):
                 inputs, targets = batches.fetch(task.train_data, next(stream), device)
@@ -174,9 +186,10 @@ def train(rank: int, case: Case) -> dict[str, Any]:
                     if rank == 0
                     else None
                 )
-        spent.seconds += _now(device) - start if stop else 0
+        spent.seconds += now() - start if stop else 0
+        mine = counted.wire_bytes if watched is None else watched * stop
         seconds, aggregating, sent = zip(
-            *routes.gather_objects((spent.seconds, spent.aggregating_s, counted.wire_bytes), None),
+            *routes.gather_objects((spent.seconds, spent.aggregating_s, mine), None),
             strict=True,
         )
         spent.seconds, done = max(seconds), stop
@@ -186,7 +199,7 @@ def train(rank: int, case: Case) -> dict[str, Any]:
         if curve and not scores["loss"] < _RUNAWAY * max(1, abs(curve[0]["loss"])):
             error = f"its validation loss was {scores['loss']:.3g} at step {stop}"
             return {"status": "diverged", "error": error, "curve": curve, "data_sha256": digest}
-        known = choices.all_counted()
+        known = watched is not None or choices.all_counted()
         curve.append(
             {
                 "step": stop,

@@ -1,0 +1,32 @@
+"""Conditions that stay on the device where they were found, so that the host need not wait."""
+
+import torch
+from torch import Tensor
+
+from aggbench.kernels.dispatch import Operation, is_remote
+
+#: A bool for data on the host, and otherwise a tensor of one bool.
+Flag = bool | Tensor
+
+
+def of(condition: Tensor) -> Flag:
+    return condition if is_remote(condition.device) else bool(condition)
+
+
+def is_finite(tensor: Tensor) -> Flag:
+    """Without the temporary that `isfinite` makes."""
+    return not tensor.numel() or of(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:
+    """`target`, which is contiguous."""
+    if isinstance(flag, Tensor):
+        fill_unless_set(target, flag, value)
+    elif not flag:
+        target.fill_(value)
+    return target
+
+
+@Operation
+def fill_unless_set(target: Tensor, flag: Tensor, value: float) -> None:
+    target.masked_fill_(~flag, value)

@@ -1,0 +1,111 @@
+"""The kernels on one GPU, on gradients of GPT-2 small's shapes."""
+
+import statistics
+import time
+from functools import cache, partial
+
+import pytest
+import torch
+
+import aggbench
+from aggbench.bench.models.gpt import gpt_small
+from aggbench.kernels import blocks, dispatch, qsgd, sign, sparse
+from aggbench.packing.layers import Layers
+from aggbench.packing.layout import Layout
+from aggbench.packing.model import Gradients
+from aggbench.units import format_seconds
+from tests.gpu.conftest import needs_gpu
+
+pytestmark = needs_gpu
+
+
+@cache
+def gradients():
+    with torch.device("cuda"):
+        model, _ = gpt_small()
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return model, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def race(*steps, refill=lambda: None):
+    samples = [[] for _ in steps]
+    for _ in range(23):
+        for step, times in zip(steps, samples, strict=True):
+            refill()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            step()
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+    return [times[3:] for times in samples]
+
+
+def test_topk(versus):
+    flat = gradients()[1]
+    data, output = torch.empty_like(flat), torch.empty_like(flat)
+
+    def step():
+        indices = sparse.top_k(data, len(data) // 100)
+        sparse.scatter_add(output.zero_(), indices, sparse.take(data, indices, True), 1.0)
+
+    steps, norms = (step, dispatch.using("torch")(step)), []
+    for each in steps:
+        data.copy_(flat)
+        each()
+        norms.append(output.double().norm().item())
+    assert norms[0] == pytest.approx(norms[1], rel=1e-9)
+    samples = race(*steps, refill=partial(data.copy_, flat))
+    versus("topk, encode and decode; torch.topk", *samples, times_faster=5)
+
+
+@pytest.mark.parametrize("name", ["sign", "qsgd"])
+def test_quantizers(versus, figure, name):
+    flat, (module, bits, options) = (
+        gradients()[1],
+        {"sign": (sign, 1, ()), "qsgd": (qsgd, 8, (8,))}[name],
+    )
+    message = flat.new_zeros(blocks.message_bytes(len(flat), module.BLOCK, bits), dtype=torch.uint8)
+    output = torch.empty_like(flat)
+
+    def step():
+        module.encode(flat, message, *options, *[1] * len(options), False)
+        module.decode(output, message, *options, 1.0, False)
+
+    step()
+    assert (output - flat).norm() < (0.61 if bits == 1 else 0.02) * flat.norm()
+    ours, plain, copy = race(step, dispatch.using("torch")(step), partial(output.copy_, flat))
+    versus(f"{name}, encode and decode; plain torch", ours, plain, times_faster=4)
+    ours, copy = statistics.median(ours), statistics.median(copy)
+    share = (1 + message.nbytes / flat.nbytes) * copy / ours
+    figure(
+        f"{name}'s bandwidth; a device copy's", *map(format_seconds, (ours, copy)), share, least=0.6
+    )
+
+
+def test_packing(versus):
+    model, flat = gradients()
+    (pack,) = Layout().packs(dict(enumerate(Gradients(model).entries)), lambda device: device)
+    grads, spare = [parameter.grad for parameter in model.parameters()], torch.empty_like(flat)
+
+    def there_and_back():
+        layers = Layers(pack, grads)
+        layers.store(layers.packed())
+
+    samples = race(there_and_back, lambda: [spare.copy_(flat) for _ in range(2)])
+    assert torch.equal(pack.buffer, flat)
+    versus("packing and unpacking; two device copies", *samples, times_slower=1.5)
+
+
+@pytest.mark.parametrize(("spec", "target"), [("topk", 5), ("sign", 4), ("qsgd", 4)])
+def test_whole_steps(versus, spec, target):
+    model, _ = gradients()
+    ours, plain = (partial(aggbench.create(spec).agg_grad(), model) for _ in range(2))
+
+    def refill():
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+
+    with aggbench.comm.joining.group_of_one():
+        samples = race(ours, dispatch.using("torch")(plain), refill=refill)
+    versus(f"{spec}, a whole step; --kernels torch", *samples, times_faster=target)

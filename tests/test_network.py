@@ -1,0 +1,79 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aggbench import network, specs, units
+from aggbench.analysis.compare.gate import Limit
+from aggbench.errors import InputError
+from aggbench.network import Link, Load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1gbit",
+        "1Gbit",
+        "1gbps",
+        "1 Gb/s",
+        "125MB/s",
+        "125 MBps",
+        "1000mbit/s",
+        "1e9bit",
+        " 1GBIT,0",
+    ],
+)
+def test_spellings_of_a_gigabit(text):
+    assert Link.parse(text) == Link(1e9)
+
+
+def test_latencies_and_the_canonical_spelling():
+    assert {str(Link.parse(f"100 Mbps, {t}")) for t in ("5ms", "5000us", "5000 µs", "0.005s")} == {
+        "100mbit,5ms"
+    }
+    assert Link.parse("1MiB/s") == Link(8 * 2**20)
+    assert Link.parse("Local") is None
+
+
+@pytest.mark.parametrize("text", ["100mb", "100MB", "100m", "100mb/s", "100 MBPS"])
+def test_an_ambiguous_unit_gets_both_readings(text):
+    with pytest.raises(InputError, match=r"100mbit, or 100MB/s"):
+        Link.parse(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "fast", "0gbit", "-1gbit", "1gbit,5", "1gbit,", "1,5gbit", "1e99gbit", 5]
+)
+def test_bad_links(text):
+    with pytest.raises(InputError):
+        Link.parse(text)
+
+
+@settings(max_examples=400)
+@given(st.text() | st.text("0123456789.,e- kmgtKMGiİ\u0131\u017fbBps/()[]=:%µ", max_size=14))
+def test_parsers_give_a_value_or_a_clear_error(text):
+    for parse in (
+        units.parse_sizes,
+        units.parse_seconds,
+        specs.parse,
+        specs.expand,
+        specs.literal,
+        Limit.parse,
+    ):
+        with suppress(InputError):
+            parse(text)
+    with suppress(InputError):
+        link = Link.parse(text)
+        assert link is None or str(Link.parse(str(link))) == str(link)
+
+
+def test_ring_costs():
+    assert network.load("all_reduce", 800, 7) == Load(1400, 14)
+    assert network.load("all_gather", 800, 7) == Load(5600, 7)
+    assert network.load("all_to_all", 800, 7) == Load(700, 7)
+    assert Link(8000, 0.01).seconds(Load(1400, 14)) == pytest.approx(1.54)
+    # Two hosts of four: one sum crosses, four messages come in, and sixteen parts go out.
+    kinds = ("all_reduce", "all_gather", "all_to_all")
+    assert [network.load(kind, 800, 7, 4).bytes for kind in kinds] == [800, 3200, 1600]
+    assert {network.load(kind, 800, 7, 8) for kind in kinds} == {Load()}
