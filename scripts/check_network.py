@@ -2,9 +2,11 @@
 
     python scripts/check_network.py FOLDER
 
-Result files that are in the folder already are used as they are.
+Each emulated and predicted link is the one that `aggbench probe` finds between the hosts, since
+headers take a part of the nominal rate. Files that are in the folder already are used as they are.
 """
 
+import json
 import statistics
 import subprocess
 import sys
@@ -38,6 +40,18 @@ def measure(path: Path, model: str, options: list[str], hosts: int = 0) -> dict[
     return {case["spec"]: case["median_s"] for case in reading.read(path)["cases"]}
 
 
+def probe(path: Path, hosts: int) -> Link:
+    if not path.exists():
+        arguments = ["probe", "--backend", "gloo", "--format", "json"]
+        commands = [namespaces.torchrun(host, hosts, arguments) for host in range(hosts)]
+        started = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
+        outputs = [process.communicate()[0] for process in started]
+        path.write_text(json.loads(outputs[0])["link"] + "\n")
+    link = Link.parse(path.read_text().strip())
+    assert link is not None
+    return link
+
+
 def predict(path: Path, size: int, link: Link) -> dict[str, float]:
     rankings = forecast(reading.read(path), Scenario([size], [link]))
     return {each.row["spec"]: each.step_s for ranking in rankings for each in ranking}
@@ -46,26 +60,27 @@ def predict(path: Path, size: int, link: Link) -> dict[str, float]:
 def main(folder: Path) -> None:
     rows, emulation, prediction, winners = [], [], [], []
     for name, model in MODELS.items():
-        link, local = Link.parse(name), folder / f"local-{model}.json"
-        assert link is not None
+        nominal, local = Link.parse(name), folder / f"local-{model}.json"
+        assert nominal is not None
         measure(local, model, [])
         for size in WORLD_SIZES:
-            with namespaces.hosts(size, link.bits_per_s):
+            with namespaces.hosts(size, nominal.bits_per_s):
+                link = probe(folder / f"probed-{name}-{size}.txt", size)
                 path = folder / f"real-{name}-{size}.json"
                 real = measure(path, model, ["--backend", "gloo"], size)
             path = folder / f"emulated-{name}-{size}.json"
-            emulated = measure(path, model, ["--link", name, "--world-size", str(size)])
+            emulated = measure(path, model, ["--link", str(link), "--world-size", str(size)])
             predicted = predict(local, size, link)
             for spec, seconds in real.items():
                 emulation.append(emulated[spec] / seconds - 1)
                 prediction.append(predicted[spec] / seconds - 1)
                 cells = [format_seconds(seconds), format_seconds(emulated[spec])]
                 cells += [f"{emulation[-1]:+.0%}", format_seconds(predicted[spec])]
-                rows.append([f"{name}, {model}", spec, str(size), *cells, f"{prediction[-1]:+.0%}"])
+                rows.append([str(link), spec, str(size), *cells, f"{prediction[-1]:+.0%}"])
             best, second, *_ = sorted(real, key=real.__getitem__)
             if real[second] > CLEAR_LEAD * real[best]:
                 winners.append(min(predicted, key=predicted.__getitem__) == best)
-    header = ["link", "strategy", "ranks", "real", "emulated", "off", "predicted", "off"]
+    header = ["probed link", "strategy", "ranks", "real", "emulated", "off", "predicted", "off"]
     close = sum(abs(error) <= TOLERANCE for error in emulation)
     summary = (
         f"Emulated: {close} of {len(rows)} within {TOLERANCE:.0%}. Predicted from two local ranks: "

@@ -1,5 +1,8 @@
 """The transport that hands tensors to stock gloo."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +22,25 @@ def _bytes(tensors: list[Tensor]) -> list[Tensor]:
     ]  # fmt: skip
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start in this block do not take a core from another when they wake.
+
+    gloo's event thread would take it from the thread whose lock it needs, and then spin for a
+    whole time slice. With no core to spare, that adds milliseconds to a call.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # Only Linux has the policy.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class GlooTransport:
     """The operations that the backend is built from.
 
@@ -28,7 +50,9 @@ class GlooTransport:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size = rank, size
-        self.gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)
+        store = dist.PrefixStore("gloo", store)
+        with _starting_patient_threads():
+            self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def close(self) -> None:
         """gloo ends its threads when the last reference to it goes."""

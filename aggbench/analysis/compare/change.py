@@ -71,4 +71,5 @@ def between(old: Times, new: Times) -> Change:
             old.variance_of_median + new.variance_of_median + 2 * ASSUMED_LUCK**2
         )
     ratio, factor = new.median_s / old.median_s, math.exp(reach) if reach < 50 else math.inf
-    return Change(ratio, ratio / factor, ratio * factor, freedom > 0)
+    middle = math.exp(means[1] - means[0])
+    return Change(ratio, min(ratio, middle / factor), max(ratio, middle * factor), freedom > 0)

@@ -30,7 +30,7 @@ class Request:
 
 def _order(sort: str, pair: matching.Pair) -> object:
     if sort == "change":
-        return -pair.change.ratio if pair.change else -float("inf")
+        return -pair.change.ratio if pair.change else 0
     return ORDERS[sort](pair.entry)
 
 
