@@ -67,5 +67,10 @@ def run_and_save(
         finally:
             click.echo(formats.render(document, style), nl=False)
             click.echo(f"Saved {file.saved} of {len(cases)} cases to {file.path}", err=True)
-    if file.saved < len(cases) or any(case["status"] == "failed" for case in document["cases"]):
+            if file.is_behind and style != "json":
+                whole = results.to_json(document)
+                click.echo(
+                    f"Here is the file that could not be saved:\n{whole}", err=True, nl=False
+                )
+    if file.is_behind or any(case["status"] == "failed" for case in document["cases"]):
         sys.exit(1)

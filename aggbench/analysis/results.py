@@ -70,7 +70,7 @@ class ResultFile:
 
     def __init__(self, path: Path | None, document: dict[str, Any]) -> None:
         self.document = document
-        self.saved = 0
+        self.saved, self.is_behind = 0, False
         self.path = path or Path("results")
         try:
             if path is None:
@@ -99,8 +99,9 @@ class ResultFile:
         raise AssertionError
 
     def _write(self) -> None:
+        self.is_behind = True
         replace_whole(self.path, to_json(self.document).encode())
-        self.saved = len(self.document["cases"])
+        self.saved, self.is_behind = len(self.document["cases"]), False
 
     def put(self, index: int, case: dict[str, Any]) -> str | None:
         """Save a new case or a newer entry. If that fails, try elsewhere and return a warning."""
@@ -113,6 +114,8 @@ class ResultFile:
                 self.path = self._new_name(Path(tempfile.gettempdir()))
                 self._write()
             except OSError:
+                if self.path != wanted:
+                    self.path.unlink(missing_ok=True)
                 self.path = wanted
                 return f"{problem}. Free some space: the next case tries again"
             return f"{problem}. The results go to {self.path} instead"

@@ -3,14 +3,16 @@
 import atexit
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
 
-from aggbench.comm import emulation, group
+from aggbench.comm import emulation, group, torch_private
 from aggbench.errors import InputError, choose, number_in
 from aggbench.network import Link
 
@@ -37,13 +39,32 @@ def usable_gpus() -> int:
     return torch.cuda.device_count() if dist.is_nccl_available() else 0
 
 
+@cache
+def _counting_backend(warns: bool) -> str:
+    """This package's backend, or stock gloo under a torch that cannot host it."""
+    fits, version = torch_private.can_host_backend(), f"torch {torch.__version__}"
+    if warns and not fits:
+        problem = f"is using stock gloo, since {version} lacks what its backend needs"
+        warnings.warn(f"aggbench {problem}: upgrade aggbench", stacklevel=3)
+    elif warns and not torch_private.is_known():
+        problem = f"is untested on {version}, and would not count a call that is new in it"
+        warnings.warn(f"aggbench {problem}: upgrade aggbench", stacklevel=3)
+    return group.NAME if fits else "gloo"
+
+
 def join(backend: str, link: Link | None, timeout_s: float, **rendezvous: object) -> None:
     """Make the default group. Under NCCL, tensors on the host go through gloo."""
     if backend == "nccl":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     else:
         group.preference = backend
-    name = "cpu:gloo,cuda:nccl" if backend == "nccl" else group.NAME
+    name = (
+        "cpu:gloo,cuda:nccl"
+        if backend == "nccl"
+        else _counting_backend(os.environ.get("RANK", "0") == "0")
+    )
+    if link and name != group.NAME:
+        raise InputError("a link cannot be emulated under this torch: upgrade aggbench")
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(name, timeout=timeout, **rendezvous)  # type: ignore[arg-type]
     emulation.active = emulation.Port(link) if link else None
@@ -83,7 +104,7 @@ def leave() -> None:
 def group_of_one() -> Iterator[None]:
     """A default group for the length of a block, so that code written for many ranks runs."""
     excepthook = sys.excepthook  # torch replaces it, and does not put it back.
-    dist.init_process_group(group.NAME, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(_counting_backend(False), store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield
     finally:

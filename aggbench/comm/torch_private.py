@@ -8,6 +8,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 DispatchMode: Any = TorchDispatchMode
 
+_NEWEST_TESTED = (2, 14)
+
+
+def is_known() -> bool:
+    """Whether the tests have run on this version of torch, or on older and newer ones."""
+    return tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST_TESTED
+
+
+def can_host_backend() -> bool:
+    """Whether torch still has what a process group that is written in Python needs."""
+    needs = [(dist.ProcessGroup, n) for n in ("_register_backend", "_set_default_backend")]
+    return all(hasattr(*need) for need in [*needs, (dist.AllreduceOptions, "asyncOp")])
+
 
 def initialize_group(group: Any, rank: int, size: int) -> None:
     """Run the constructor of a `ProcessGroup` whose methods are written in Python."""

@@ -2,14 +2,19 @@
 
 import ctypes
 from array import array
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.flags import Flag, is_finite
 from aggbench.kernels.jit import bits_of, inline, kernel, pointer, scratch
+
+T = TypeVar("T")
 
 _BLOCK = 1024
 
@@ -20,9 +25,30 @@ def parts(flat: Tensor, layers: list[Tensor]) -> list[Tensor]:
     return [piece.view(layer.shape) for piece, layer in zip(pieces, layers, strict=True)]
 
 
-def table(layers: list[Tensor]) -> "array[int]":
-    """Each layer's address and length, for a kernel. Keep it alive during the call."""
-    return array("q", [field for layer in layers for field in (layer.data_ptr(), layer.numel())])
+def over_layers(layers: list[Tensor], work: Callable[[int, int, int], T]) -> list[T]:
+    """`work(table_at, count, start)` in each thread, on its stretch of float32 layers.
+
+    The table has an address and a length for each of `count` pieces, which begin at the element
+    `start` of all the layers.
+    """
+    whole = array("q", [field for layer in layers for field in (layer.data_ptr(), layer.numel())])
+    size = sum(whole[1::2])
+
+    def stretch(start: int, stop: int) -> T:
+        table = whole if stop - start == size else _clipped(whole, start, stop)
+        return work(table.buffer_info()[0], len(table) // 2, start)
+
+    return threads.spread(stretch, size, 64)
+
+
+def _clipped(table: "array[int]", start: int, stop: int) -> "array[int]":
+    clipped, offset = array("q"), 0
+    for address, length in zip(table[::2], table[1::2], strict=True):
+        first, last = max(0, start - offset), min(length, stop - offset)
+        if first < last:
+            clipped.extend((address + 4 * first, last - first))
+        offset += length
+    return clipped
 
 
 @Operation
@@ -33,7 +59,8 @@ def clear(tensor: Tensor) -> Tensor:
 @clear.fused()
 def _clear_fused(tensor: Tensor) -> Tensor:
     # The C library writes large blocks without reading them into the cache first.
-    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    at, width = tensor.data_ptr(), tensor.itemsize
+    threads.spread(lambda a, b: ctypes.memset(at + a * width, 0, (b - a) * width), tensor.numel())
     return tensor
 
 
@@ -75,8 +102,8 @@ def _accumulate(target_at: int, table_at: int, count: int, keep: float) -> bool:
 
 @accumulate.fused()
 def _accumulate_fused(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
-    fields = table(layers)
-    return bool(_accumulate(target.data_ptr(), fields.buffer_info()[0], len(layers), keep))
+    at = target.data_ptr()
+    return all(over_layers(layers, lambda table, n, i: _accumulate(at + 4 * i, table, n, keep)))
 
 
 @Operation
@@ -88,11 +115,12 @@ def weighted_sum(layers: list[Tensor], sources: list[Tensor], weights: list[floa
     torch._foreach_copy_(layers, parts(total, layers))
 
 
-@kernel("void(i8, i8, i8, i8, i8)")
-def _weighted_sum(table_at: int, count: int, sources_at: int, weights_at: int, terms: int) -> None:
+@kernel("void(i8, i8, i8, i8, i8, i8)")
+def _weighted_sum(
+    table_at: int, count: int, offset: int, sources_at: int, weights_at: int, terms: int
+) -> None:
     layers, sources = pointer(table_at, np.int64), pointer(sources_at, np.int64)
     weights, total = pointer(weights_at, np.float32), scratch(_BLOCK, np.float32)
-    offset = 0
     for layer in range(count):
         for start in range(0, layers[2 * layer + 1], _BLOCK):
             size = min(_BLOCK, layers[2 * layer + 1] - start)
@@ -111,6 +139,6 @@ def _weighted_sum(table_at: int, count: int, sources_at: int, weights_at: int, t
 
 @weighted_sum.fused()
 def _weighted_sum_fused(layers: list[Tensor], sources: list[Tensor], weights: list[float]) -> None:
-    arrays = table(layers), array("q", [s.data_ptr() for s in sources]), array("f", weights)
-    table_at, sources_at, weights_at = (each.buffer_info()[0] for each in arrays)
-    _weighted_sum(table_at, len(layers), sources_at, weights_at, len(sources))
+    addresses, factors = array("q", [s.data_ptr() for s in sources]), array("f", weights)
+    terms = addresses.buffer_info()[0], factors.buffer_info()[0], len(sources)
+    over_layers(layers, lambda table, n, start: _weighted_sum(table, n, 4 * start, *terms))

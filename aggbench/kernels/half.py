@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import dense, flags, jit
+from aggbench.kernels import dense, flags, jit, threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import kernel, pointer
 
@@ -59,8 +59,8 @@ def _convert(half_at: int, table_at: int, count: int, scale: float, brain: bool,
 
 
 def _run(half: Tensor, layers: list[Tensor], scale: float, way: int) -> None:
-    fields, brain = dense.table(layers), half.dtype == torch.bfloat16
-    _convert(half.data_ptr(), fields.buffer_info()[0], len(layers), scale, brain, way)
+    at, how = half.data_ptr(), (scale, half.dtype == torch.bfloat16, way)
+    dense.over_layers(layers, lambda table, count, i: _convert(at + 2 * i, table, count, *how))
 
 
 @narrow.fused(_suits)
@@ -90,4 +90,5 @@ def _is_finite(half_at: int, size: int, exponent: int, unit: int) -> bool:
 @is_finite.fused(_suits)
 def _is_finite_fused(half: Tensor) -> bool:
     unit = 0x80 if half.dtype == torch.bfloat16 else 0x400
-    return bool(_is_finite(half.data_ptr(), half.numel(), 0x8000 - unit, unit))
+    at, bits = half.data_ptr(), (0x8000 - unit, unit)
+    return all(threads.spread(lambda a, b: _is_finite(at + 2 * a, b - a, *bits), half.numel()))

@@ -6,6 +6,7 @@ dtypes that numpy does not have. numba notices edits only to a kernel's own file
 """
 
 import platform
+import warnings
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar
@@ -29,6 +30,16 @@ _GOLDEN, _FIRST_MIX, _SECOND_MIX = SPLITMIX = (
 inline: Callable[..., Any] = partial(numba.njit, error_model="numpy", forceinline=True)
 
 
+@cache
+def _warn_of_no_cache() -> None:
+    # Local ranks fork from a server that has given the warning already.
+    warnings.warn(
+        "aggbench has nowhere to keep its compiled kernels, so every start is slow: set "
+        "NUMBA_CACHE_DIR to a folder that it may write to",
+        stacklevel=2,
+    )
+
+
 def compile_cached(decorator: Any, signature: str, function: Any, **options: Any) -> Any:
     """Compile for one signature, through the disk cache unless there is nowhere to write it.
 
@@ -38,6 +49,7 @@ def compile_cached(decorator: Any, signature: str, function: Any, **options: Any
     try:
         return decorator(signature, cache=True, error_model="numpy", **options)(function)
     except (RuntimeError, OSError):
+        _warn_of_no_cache()
         return decorator(signature, error_model="numpy", **options)(function)
 
 

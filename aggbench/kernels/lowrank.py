@@ -3,12 +3,14 @@
 Factors are kept as rows: for an n × m matrix of rank r, `left` is r × n and `right` is r × m.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import inline, kernel, pointer
 
@@ -79,10 +81,12 @@ def _combine(target: Any, length: int, rows: Any, weights: Any, add: bool) -> No
             target[j] = w * a[j] + x * b[j] + y * c[j] + z * d[j]
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8)", fastmath=_MATH)
-def _find_left(matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int) -> None:
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, i8)", fastmath=_MATH)
+def _find_left(
+    matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int, start: int, stop: int
+) -> None:
     left = pointer(left_at, np.float32)
-    for i in range(n):
+    for i in range(start, stop):
         row = pointer(matrix_at + 4 * i * m, np.float32)
         for first in range(0, rank, 4):
             a, b, c, d = _four_rows(right_at, m, first, rank)
@@ -96,22 +100,34 @@ def _find_left(matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank
                 left[(first + k) * n + i] = (w, x, y, z)[k]
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8)", fastmath=_MATH)
-def _find_right(matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int) -> None:
-    left = pointer(left_at, np.float32)
-    for i in range(0, n, 4):
-        rows = _four_rows(matrix_at, m, i, n)
-        for k in range(rank):
-            weights = _four_weights(left, k * n + i, 1, n - i, np.float32(1))
-            _combine(pointer(right_at + 4 * k * m, np.float32), m, rows, weights, i > 0)
-
-
-@kernel("void(i8, i8, i8, i8, i8, i8, f4, b1)", fastmath=_MATH)
-def _expand(
-    matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int, alpha: float, add: bool
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, i8)", fastmath=_MATH)
+def _find_right(
+    matrix_at: int, left_at: int, right_at: int, n: int, m: int, rank: int, start: int, stop: int
 ) -> None:
     left = pointer(left_at, np.float32)
-    for i in range(n):
+    for i in range(0, n, 4):
+        rows = _four_rows(matrix_at + 4 * start, m, i, n)
+        for k in range(rank):
+            weights = _four_weights(left, k * n + i, 1, n - i, np.float32(1))
+            target = pointer(right_at + 4 * (k * m + start), np.float32)
+            _combine(target, stop - start, rows, weights, i > 0)
+
+
+@kernel("void(i8, i8, i8, i8, i8, i8, f4, b1, i8, i8)", fastmath=_MATH)
+def _expand(
+    matrix_at: int,
+    left_at: int,
+    right_at: int,
+    n: int,
+    m: int,
+    rank: int,
+    alpha: float,
+    add: bool,
+    start: int,
+    stop: int,
+) -> None:
+    left = pointer(left_at, np.float32)
+    for i in range(start, stop):
         row = pointer(matrix_at + 4 * i * m, np.float32)
         for first in range(0, rank, 4):
             weights = _four_weights(left, first * n + i, n, rank - first, alpha)
@@ -120,14 +136,17 @@ def _expand(
 
 @find_left.fused(_suits)
 def _find_left_fused(matrix: Tensor, left: Tensor, right: Tensor) -> None:
-    _find_left(*_arguments(matrix, left, right))
+    work = partial(_find_left, *_arguments(matrix, left, right))
+    threads.spread(work, len(matrix), weight=matrix.shape[1])
 
 
 @find_right.fused(_suits)
 def _find_right_fused(matrix: Tensor, left: Tensor, right: Tensor) -> None:
-    _find_right(*_arguments(matrix, left, right))
+    work = partial(_find_right, *_arguments(matrix, left, right))
+    threads.spread(work, matrix.shape[1], 256, weight=len(matrix))
 
 
 @expand.fused(_suits)
 def _expand_fused(matrix: Tensor, left: Tensor, right: Tensor, alpha: float, add: bool) -> None:
-    _expand(*_arguments(matrix, left, right), alpha, add)
+    work = partial(_expand, *_arguments(matrix, left, right), alpha, add)
+    threads.spread(work, len(matrix), weight=matrix.shape[1])

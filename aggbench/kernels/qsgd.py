@@ -5,11 +5,13 @@ A block of p bytes keeps element i in byte i % p, from bit (i // p) · bits: eac
 elements is then one vector loop.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks
+from aggbench.kernels import blocks, threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import bits_of, float_of, kernel, pointer, scratch, splitmix
 
@@ -76,12 +78,21 @@ def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) 
         part.add_(values.view(-1)[: len(part)]) if add else part.copy_(values.view(-1)[: len(part)])
 
 
-@kernel("void(i8, i8, i8, i8, i8, b1)")
-def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subtract: bool) -> None:
+@kernel("void(i8, i8, i8, i8, i8, b1, i8, i8)")
+def _encode(
+    data_at: int,
+    size: int,
+    message_at: int,
+    bits: int,
+    seed: int,
+    subtract: bool,
+    first: int,
+    stop: int,
+) -> None:
     scales, packed_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
     levels, codes = np.float32((1 << (bits - 1)) - 1), scratch(BLOCK, np.int32)
     top, middle = np.int32(2 * levels), levels + np.float32(0.5)
-    for start in range(0, size, BLOCK):
+    for start in range(first, stop, BLOCK):
         data, length = pointer(data_at + 4 * start, np.float32), min(BLOCK, size - start)
         largest = np.int32(0)
         for i in range(length):
@@ -114,11 +125,20 @@ def _encode(data_at: int, size: int, message_at: int, bits: int, seed: int, subt
             packed[i] = codes[i]
 
 
-@kernel("void(i8, i8, i8, i8, f4, b1)")
-def _decode(target_at: int, size: int, message_at: int, bits: int, alpha: float, add: bool) -> None:
+@kernel("void(i8, i8, i8, i8, f4, b1, i8, i8)")
+def _decode(
+    target_at: int,
+    size: int,
+    message_at: int,
+    bits: int,
+    alpha: float,
+    add: bool,
+    first: int,
+    stop: int,
+) -> None:
     scales, packed_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
     levels, mask = np.float32((1 << (bits - 1)) - 1), np.uint8((1 << bits) - 1)
-    for start in range(0, size, BLOCK):
+    for start in range(first, stop, BLOCK):
         length, step = min(BLOCK, size - start), scales[start // BLOCK] / levels * alpha
         width, packed = -(-length * bits // 8), pointer(packed_at + start * bits // 8, np.uint8)
         for plane in range(8 // bits):
@@ -139,9 +159,11 @@ def _encode_fused(
     data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
 ) -> None:
     counter = -1 if seed is None else counter_of(seed)
-    _encode(data.data_ptr(), data.numel(), message.data_ptr(), bits, counter, subtract)
+    arguments = data.data_ptr(), data.numel(), message.data_ptr(), bits, counter, subtract
+    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
 
 
 @decode.fused()
 def _decode_fused(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
-    _decode(target.data_ptr(), target.numel(), message.data_ptr(), bits, alpha, add)
+    arguments = target.data_ptr(), target.numel(), message.data_ptr(), bits, alpha, add
+    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)

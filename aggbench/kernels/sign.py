@@ -3,11 +3,13 @@
 Element i is bit i % 8 of byte i // 8, set if it is negative.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, masks
+from aggbench.kernels import blocks, masks, threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import bits_of, inline, kernel, pointer
 from aggbench.kernels.masks import LANES
@@ -51,10 +53,12 @@ def _put(target_at: int, size: int, codes_at: int, value: float, add: bool) -> N
         target[i] = target[i] + signed if add else signed
 
 
-@kernel("void(i8, i8, i8, b1)", fastmath={"reassoc", "nsz"})
-def _encode(data_at: int, size: int, message_at: int, subtract: bool) -> None:
+@kernel("void(i8, i8, i8, b1, i8, i8)", fastmath={"reassoc", "nsz"})
+def _encode(
+    data_at: int, size: int, message_at: int, subtract: bool, first: int, stop: int
+) -> None:
     scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
-    for start in range(0, size, BLOCK):
+    for start in range(first, stop, BLOCK):
         at, length = data_at + 4 * start, min(BLOCK, size - start)
         data, codes = pointer(at, np.float32), pointer(codes_at + start // 8, np.uint8)
         scale, share = np.float32(0), np.float32(1 / length)
@@ -70,19 +74,23 @@ def _encode(data_at: int, size: int, message_at: int, subtract: bool) -> None:
             _put(at, length, codes_at + start // 8, -scale, True)
 
 
-@kernel("void(i8, i8, i8, f4, b1)")
-def _decode(target_at: int, size: int, message_at: int, alpha: float, add: bool) -> None:
+@kernel("void(i8, i8, i8, f4, b1, i8, i8)")
+def _decode(
+    target_at: int, size: int, message_at: int, alpha: float, add: bool, first: int, stop: int
+) -> None:
     scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
-    for start in range(0, size, BLOCK):
+    for start in range(first, stop, BLOCK):
         value = alpha * scales[start // BLOCK]
         _put(target_at + 4 * start, min(BLOCK, size - start), codes_at + start // 8, value, add)
 
 
 @encode.fused()
 def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
-    _encode(data.data_ptr(), data.numel(), message.data_ptr(), subtract)
+    arguments = data.data_ptr(), data.numel(), message.data_ptr(), subtract
+    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
 
 
 @decode.fused()
 def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    _decode(target.data_ptr(), target.numel(), message.data_ptr(), alpha, add)
+    arguments = target.data_ptr(), target.numel(), message.data_ptr(), alpha, add
+    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)

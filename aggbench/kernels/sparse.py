@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import masks
+from aggbench.kernels import masks, threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import inline, kernel, pointer, scratch
 from aggbench.kernels.masks import LANES, MAGNITUDE
@@ -86,22 +86,26 @@ def _add_ties(bits: Any, size: int, magnitude: int, out: Any, count: int, k: int
     return count
 
 
+@kernel("i8(i8, i8, i8, i8, i8)")
+def _bound(data_at: int, size: int, values_at: int, sample: int, nth: int) -> int:
+    """The `nth` magnitude of a sample, with one element from each stretch at no regular place."""
+    bits, values = pointer(data_at, np.int32), pointer(values_at, np.int32)
+    for j in range(sample):
+        values[j] = bits[j * size // sample + (j * 2654435761 >> 11) % (size // sample)]
+    return int(_kth_largest(values, sample, nth))
+
+
 @kernel("void(i8, i8, i8, i8, i8, i8, i8, i8)")
 def _top_k(
-    data_at: int, size: int, k: int, out_at: int, work_at: int, room: int, sample: int, nth: int
+    data_at: int, size: int, k: int, out_at: int, work_at: int, room: int, limit: int, count: int
 ) -> None:
-    """A sample's `nth` magnitude bounds the search, and the few above it are ranked exactly.
+    """Rank exactly the `count` elements above `limit`, or all the data if that bound misleads.
 
-    If the sample misleads, all the data is ranked. `work` has room for twice `room` integers.
+    `work` has `room` integers for their indices, and as many again to spare.
     """
     bits, out = pointer(data_at, np.int32), pointer(out_at, np.int32)
     if room:
         found, values = pointer(work_at, np.int32), pointer(work_at + 4 * room, np.int32)
-        stride = size // sample
-        for j in range(sample):
-            values[j] = bits[j * size // sample + (j * 2654435761 >> 11) % stride]
-        limit = _kth_largest(values, sample, nth)
-        count = _scan(data_at, size, limit, work_at, room)
         if count <= k:
             for j in range(count):
                 out[j] = found[j]
@@ -142,8 +146,11 @@ def bits_of_magnitude(magnitude: float) -> int:
 def _top_k_fused(data: Tensor, k: int) -> Tensor:
     size, out = data.numel(), _indices(k)
     sample, nth, room = plan_search(size, k)
-    work = _indices(2 * room)
-    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, sample, nth)
+    work, limit, count = _indices(2 * room), 0, 0
+    if room:
+        limit = _bound(data.data_ptr(), size, work.data_ptr(), sample, nth)
+        count = _find_above(data, limit, work, room)
+    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, limit, count)
     return out
 
 
@@ -152,14 +159,30 @@ def _above(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
     return int(_scan(data_at, size, limit, out_at, room))
 
 
+def _find_above(data: Tensor, limit: int, out: Tensor, room: int) -> int:
+    """As `_scan`, in threads. All but the first write to memory of their own, at first."""
+
+    def scan(start: int, stop: int) -> tuple[int, int, Tensor]:
+        mine = _indices(room) if start else out
+        return (
+            start,
+            _above(data.data_ptr() + 4 * start, stop - start, limit, mine.data_ptr(), room),
+            mine,
+        )
+
+    (_, total, _), *others = threads.spread(scan, data.numel(), LANES)
+    for start, count, found in others:
+        if total + count <= room:
+            torch.add(found[:count], start, out=out[total : total + count])
+        total += count
+    return total
+
+
 @above.fused()
 def _above_fused(data: Tensor, magnitude: float) -> Tensor:
-    limit = bits_of_magnitude(magnitude)
-    out = _indices(data.numel() // 16)
-    count = _above(data.data_ptr(), data.numel(), limit, out.data_ptr(), len(out))
-    if count > len(out):
-        out = _indices(count)
-        _above(data.data_ptr(), data.numel(), limit, out.data_ptr(), count)
+    limit, out = bits_of_magnitude(magnitude), _indices(data.numel() // 16)
+    if (count := _find_above(data, limit, out, len(out))) > len(out):
+        _find_above(data, limit, out := _indices(count), count)
     return out[:count]
 
 

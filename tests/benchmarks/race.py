@@ -25,19 +25,19 @@ def subject(model):
     )
 
 
-def race(steps, refill, rounds, repeats=1):
+def race(steps, refill, rounds, repeats=1, group=None):
     """Each step's seconds in each round. `refill(round)` comes before a step, and is not timed."""
     samples = [[] for _ in steps]
     for index in range(WARM_UP_ROUNDS + rounds):
         for step, times in zip(steps, samples, strict=True):
             fresh = refill(index)
-            dist.barrier()
-            dist.barrier()
+            dist.barrier(group)
+            dist.barrier(group)
             start = time.perf_counter()
             for _ in range(repeats):
                 step()
             times.append((time.perf_counter() - start) / repeats)
-            dist.barrier()
+            dist.barrier(group)
             del fresh
     slowest = torch.tensor(samples, dtype=torch.float64)[:, WARM_UP_ROUNDS:]
     dist.all_reduce(slowest, dist.ReduceOp.MAX)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -19,19 +20,36 @@ def wrapped(group=None, width=1024, depth=24):
     )
 
 
-def attached(spec):
-    attach(model := wrapped(), spec)
+def attached(spec, group=None):
+    attach(model := wrapped(group), spec)
     return model
 
 
-def hooked(state, hook):
-    (model := wrapped()).register_comm_hook(state, hook)
+def pytorchs(spec):
+    """DDP with PyTorch's own hook for that method."""
+    model = wrapped()
+    if spec == "fp16":
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif spec != "allreduce":
+        state = powerSGD_hook.PowerSGDState(
+            None, matrix_approximation_rank=4, start_powerSGD_iter=2
+        )
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return model
 
 
-def torch_powersgd():
-    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
-    return hooked(state, powerSGD_hook.powerSGD_hook)
+def race_of(ours, theirs, group=None, rounds=30):
+    models, generator = (ours, theirs), torch.Generator().manual_seed(dist.get_rank())
+    sample = torch.randn(1, ours.module[0].in_features, generator=generator)
+    steps = [lambda model=model: model(sample).square().sum().backward() for model in models]
+    samples = race(steps, lambda _: [model.zero_grad() for model in models], rounds, group=group)
+    for model, step in zip(models, steps, strict=True):
+        model.zero_grad()
+        step()
+    # A bias travels whole under every hook.
+    first, second = (model.module[-1].bias.grad for model in models)
+    assert (first - second).norm() < 1e-2 * second.norm()
+    return samples
 
 
 RACES = {
@@ -48,12 +66,12 @@ RACES = {
     ),
     "DDP with fp16; PyTorch's hook": (
         lambda: attached("fp16"),
-        lambda: hooked(None, default_hooks.fp16_compress_hook),
+        lambda: pytorchs("fp16"),
         {"times_slower": 1},
     ),
     "DDP with powersgd:rank=4; PyTorch's hook": (
         lambda: attached("powersgd:rank=4"),
-        torch_powersgd,
+        lambda: pytorchs("powersgd:rank=4"),
         {"times_slower": 1},
     ),
 }
@@ -61,19 +79,5 @@ RACES = {
 
 @pytest.mark.parametrize("work", RACES)
 def test_ddp_step(ranks, versus, work):
-    def run(rank):
-        models = [make() for make in RACES[work][:2]]
-        sample = torch.randn(
-            1, models[0].module[0].in_features, generator=torch.Generator().manual_seed(rank)
-        )
-        steps = [lambda model=model: model(sample).square().sum().backward() for model in models]
-        samples = race(steps, lambda _: [model.zero_grad() for model in models], 30)
-        for model, step in zip(models, steps, strict=True):
-            model.zero_grad()
-            step()
-        # A bias travels whole under every hook.
-        ours, theirs = (model.module[-1].bias.grad for model in models)
-        assert (ours - theirs).norm() < 1e-2 * theirs.norm()
-        return samples
-
-    versus(work, *ranks(2, run)[0], **RACES[work][2])
+    ours, theirs, target = RACES[work]
+    versus(work, *ranks(2, lambda rank: race_of(ours(), theirs()))[0], **target)

@@ -213,3 +213,18 @@ def test_only_what_is_aggregated_counts_and_never_the_first_call(cli):
     )
     assert [case["elements"] for case in result.cases] == [1020, 1026, 1026]
     assert result.cases[0]["payload_bytes"] == 4 * 1020 + 20
+
+
+def test_a_full_disk_loses_no_measurement(cli, monkeypatch):
+    def write_only_an_empty_result(path, content):
+        if b"samples_s" in content:
+            raise OSError(28, "No space left on device")
+        path.write_bytes(content)
+
+    monkeypatch.setattr("aggbench.analysis.results.replace_whole", write_only_an_empty_result)
+    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
+    result = cli(f"run {TINY} --strategy allreduce --world-size 1", status=1)
+    assert "No space left on device" in result.stderr
+    (case,) = json.loads(result.stderr.partition("could not be saved:")[2])["cases"]
+    assert len(case["samples_s"]) == 3
+    assert [path.name for path in Path().glob("*.json")] == []

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from aggbench.kernels import blocks, dense, dispatch, half, lowrank, qsgd, sign, sparse
+import aggbench
+from aggbench.kernels import blocks, dense, dispatch, half, lowrank, qsgd, sign, sparse, threads
 
 AWKWARD = [1, 2, 7, 8, 31, 33, 63, 64, 65, 511, 512, 513, 2047, 2049, 4133, 70_001]
 lengths = pytest.mark.parametrize("size", AWKWARD)
@@ -192,3 +193,26 @@ def test_low_rank_products(n, m, rank):
         assert_close(matrix, noise(n, m) - left.T @ right, **close)
 
     on_both(run)
+
+
+@pytest.mark.parametrize(
+    "spec", ["fp16", "topk", "threshold", "sign", "qsgd:bits=4", "powersgd:rank=4"]
+)
+def test_threads_leave_no_trace(monkeypatch, spec):
+    def results(count):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+        model = torch.nn.ParameterList([noise(7), noise(301, 1003), noise(5), noise(999, 64)])
+        aggregate = aggbench.create(spec).agg_grad()
+        for step in range(2):
+            for parameter in model:
+                parameter.grad = noise(*parameter.shape, seed=step)
+            aggregate(model)
+        mixed = [torch.empty_like(parameter) for parameter in model]
+        flat = torch.cat([parameter.grad.flatten() for parameter in model])
+        dense.weighted_sum(mixed, [flat, flat.flip(0)], [0.3, 0.7])
+        return torch.cat([each.flatten() for each in mixed])
+
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1000)
+    assert torch.equal(results(3), results(1))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert threads.spread(lambda *ends: ends, 9001, 512) == [(0, 2560), (2560, 5632), (5632, 9001)]
