@@ -45,9 +45,10 @@ gpu:
 	@mkdir -p "$(GPU_RESULTS)" build/path && ln -sfn ../../cli build/path/aggbench_cli
 	PYTHONPATH="$(CURDIR):$(CURDIR)/build/path$${PYTHONPATH:+:$$PYTHONPATH}" \
 	AGGBENCH_GPU_RESULTS="$(GPU_RESULTS)" $(PYTHON) -m pytest -q -o addopts= --tb=short \
-		--continue-on-collection-errors --session-timeout=450 --junitxml="$(GPU_RESULTS)/tests.xml" \
+		--continue-on-collection-errors --session-timeout=340 --timeout=130 --junitxml="$(GPU_RESULTS)/tests.xml" \
 		--benchmark-json="$(GPU_RESULTS)/benchmarks.json" --benchmark-columns=median,iqr \
-		tests/benchmarks/test_gpu.py tests/gpu
+		tests/gpu/test_kernels.py tests/gpu/test_strategies.py tests/benchmarks/test_gpu.py \
+		tests/gpu/test_cuda.py tests/gpu/test_carriers.py
 
 # numba keeps compiled kernels beside the bytecode.
 clean:

@@ -89,14 +89,15 @@ class Load:
 def load(kind: str, payload_bytes: float, peers: int, ranks_per_host: int = 1) -> Load:
     """One collective of a rank with `peers` others, by ring algorithms.
 
-    The ranks of a host share its link, and combine their data first where the collective allows.
+    The ranks of a host share its link and are neighbours in the ring, which leaves each host once.
     """
     ranks = peers + 1
     others, remote = -(-ranks // ranks_per_host) - 1, max(0, ranks - ranks_per_host)
-    share, once = others / (others + 1), min(others, 1)
+    once = min(others, 1)
+    share = once * peers / ranks
     factors = {
         "all_reduce": 2 * share,
-        "all_gather": remote,
+        "all_gather": once * peers,
         "all_to_all": ranks_per_host * remote / ranks,
         "reduce_scatter": share,
         "scatter": remote / ranks,

@@ -35,9 +35,11 @@ def compare(**options: Any) -> None:
 
     A folder stands for its files, oldest first. Options marked * can be repeated.
     """
-    output, regressions = command.compare(command.Request(**options))
-    click.echo(output, nl=False)
-    if regressions:
+    answer = command.compare(command.Request(**options))
+    click.echo(answer.output, nl=False)
+    for warning in answer.warnings if options["style"] == "csv" else ():
+        click.echo(printable(f"Warning: {warning}"), err=True)
+    if regressions := answer.regressions:
         more = f", and {len(regressions) - 1:,} more" * (len(regressions) > 1)
         click.echo(printable(f"The gate tripped: {regressions[0]}{more}."), err=True)
         sys.exit(1)

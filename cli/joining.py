@@ -1,10 +1,12 @@
 """Finding out where a command's ranks run."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
+
+from aggbench.errors import InputError
 
 if TYPE_CHECKING:
     from aggbench.bench.site import Site
@@ -24,6 +26,14 @@ def joined() -> Iterator["Site"]:
         if option.name is not None and option.name not in _LEADERS_OWN
     }
     spelt = {k: ", ".join(map(str, v)) if isinstance(v, tuple) else v for k, v in options.items()}
-    with closing(site.find()) as found:
+    found, is_early = site.find(), False
+    try:
         found.require_same({"the command": context.command.name} | spelt)
         yield found
+    except (InputError, click.ClickException, SystemExit):  # All processes end like this at once.
+        raise
+    except BaseException:
+        is_early = True
+        raise
+    finally:
+        found.close(is_early)

@@ -6,6 +6,7 @@ import click
 
 from aggbench.analysis import sources
 from aggbench.analysis.report import charts, saving
+from aggbench.analysis.rows import Row
 from aggbench.analysis.text import printable
 from aggbench_cli.options import FILE, Name, reading_results
 
@@ -29,10 +30,11 @@ def report(
 ) -> None:
     """Draw result files as one page that opens offline, or save one of its charts.
 
-    A folder stands for its files. Options marked * can be repeated.
+    A folder stands for its files, and allreduce is always kept. Options marked * can be repeated.
     """
     found = sources.load(files)
-    saving.save(
-        sources.narrowed(found, sources.selection(found, strategies, models)), chart, output
-    )
+    keep = sources.selection(found, strategies, models)
+    with_baseline = sources.selection(found, [], models)
+    found = sources.narrowed(found, lambda c: keep(c) or (Row(c).is_baseline and with_baseline(c)))
+    saving.save(found, chart, output)
     click.echo(printable(f"Saved {output}"), err=True)

@@ -66,6 +66,7 @@ def main(folder: Path) -> None:
         "1)."
     )
     print(f"Slowed by {SLOWDOWN:.0%}: tripped in {catches} of {COMPARISONS} (target: at least 19).")
+    sys.exit(0 if false_alarms <= 1 and catches >= COMPARISONS - 1 else "A target is missed.")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,8 @@ def probe(path: Path, hosts: int) -> Link:
         commands = [namespaces.torchrun(host, hosts, arguments) for host in range(hosts)]
         started = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
         outputs = [process.communicate()[0] for process in started]
+        if not outputs[0]:
+            sys.exit("The probe failed: see the errors above.")
         path.write_text(json.loads(outputs[0])["link"] + "\n")
     link = Link.parse(path.read_text().strip())
     assert link is not None
@@ -88,6 +90,8 @@ def main(folder: Path) -> None:
         f"{sum(winners)} of the {len(winners)} settings that have a clear one."
     )
     print(text.lay_out([text.Table("", header, rows, 2), summary], "markdown"), end="")
+    predicts = statistics.median(map(abs, prediction)) < TOLERANCE and all(winners)
+    sys.exit(0 if predicts and close == len(rows) else "A target is missed.")
 
 
 if __name__ == "__main__":

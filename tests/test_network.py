@@ -73,7 +73,7 @@ def test_ring_costs():
     assert network.load("all_gather", 800, 7) == Load(5600, 7)
     assert network.load("all_to_all", 800, 7) == Load(700, 7)
     assert Link(8000, 0.01).seconds(Load(1400, 14)) == pytest.approx(1.54)
-    # Two hosts of four: one sum crosses, four messages come in, and sixteen parts go out.
+    # Two hosts of four: the ring leaves each once, and sixteen parts of an all-to-all do.
     kinds = ("all_reduce", "all_gather", "all_to_all")
-    assert [network.load(kind, 800, 7, 4).bytes for kind in kinds] == [800, 3200, 1600]
+    assert [network.load(kind, 800, 7, 4).bytes for kind in kinds] == [1400, 5600, 1600]
     assert {network.load(kind, 800, 7, 8) for kind in kinds} == {Load()}

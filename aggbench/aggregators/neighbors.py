@@ -141,6 +141,7 @@ class NeighborAggregation(DirectAggregation):
                 mine = ("matrix", hashlib.sha256(matrices.tobytes()).hexdigest())
             except InputError as error:
                 mine = ("error", str(error))
+        routes.connect(self.group)
         everyone = routes.gather_objects(mine, self.group)
         for kind, content in everyone:
             if kind == "error":

@@ -1,6 +1,7 @@
 """A case of a result file, with the figures that follow from it and from its baseline."""
 
 import json
+import re
 import statistics
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,7 +55,7 @@ class Row:
     @cached_property
     def method(self) -> tuple[Any, ...]:
         """The strategy, its options and its layout."""
-        options = json.dumps(self["options"], sort_keys=True)
+        options = re.sub(r"(?<=\d)\.0\b", "", json.dumps(self["options"], sort_keys=True))
         return self["strategy"], options, self["layout"], self["bucket_mb"]
 
     @cached_property
@@ -96,14 +97,10 @@ class Row:
         return bool(large and self.quartiles_s[1] < other.quartiles_s[0])
 
 
-def with_baselines(cases: list[dict[str, Any]]) -> list[Row]:
+def rows_of(document: dict[str, Any]) -> list[Row]:
     def conditions(row: Row) -> tuple[Any, ...]:
-        return row.is_training, *(row[key] for key in CONDITIONS)
+        return tuple(row[key] for key in CONDITIONS)
 
-    bare = [Row(case) for case in cases]
+    bare = [Row(case) for case in document["cases"]]
     baselines = {conditions(row): row for row in bare if row.ok and row.is_baseline}
     return [Row(row.case, baselines.get(conditions(row))) for row in bare]
-
-
-def rows_of(document: dict[str, Any]) -> list[Row]:
-    return with_baselines(document["cases"])

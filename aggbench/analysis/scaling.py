@@ -84,6 +84,7 @@ class Scaling:
 
     rows: list[Row]
     timed: list[Row] | None = None
+    failed_sizes: frozenset[int] = frozenset()
 
     @cached_property
     def _measured(self) -> dict[int, dict[Key, Flow]]:
@@ -166,6 +167,17 @@ class Scaling:
         """Whether its error depends on a graph, which a small group says nothing about."""
         return any(("send", None) in flows for flows in self._measured.values())
 
+    @property
+    def is_exact(self) -> bool:
+        """At any size. A run fails if that claim is false, but three ranks are all neighbours."""
+        claims = self.rows[0].is_baseline or "exact" in (self.rows[0]["claims"] or ())
+        return claims and (not self.mixes_with_neighbors or max(self._measured) > 3)
+
+    def is_guesswork(self, size: int) -> bool:
+        """Whether it sends to ranks by a rule of its own that was seen at one other size only."""
+        unknown = self.mixes_with_neighbors and not self._sends(2)
+        return unknown and len(self.rows) == 1 and size not in self._measured
+
     def assumptions(self, size: int, ranks_per_host: int) -> list[str]:
         """What is taken on trust at this size, each as the end of a sentence on the strategy."""
         found, base = [], self.timed_rows(size)[0]
@@ -174,8 +186,10 @@ class Scaling:
             found.append("every send leaves the host")
         if size in self._measured and base["world_size"] == size:
             return found
-        if unknown_graph and len(self.rows) == 1:
-            found.append("a rank sends to as many neighbours as it did in the run")
+        if self.is_guesswork(size):
+            found.append(
+                "a rank sends to as many neighbours as it did in the run, which is a guess"
+            )
         if any(peers is not None for _, peers in self.flows(size)):
             found.append("subgroups keep their size")
         if self._decoded_bytes(size) > 1.2 * self._decoded_bytes(base["world_size"]):

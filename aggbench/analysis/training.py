@@ -153,14 +153,16 @@ def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
 def _verdict(comparison: Comparison) -> str:
     target, baseline = comparison.target, comparison.baseline
     if not target:
-        return "There is no target without a finished run of allreduce: pass --target-loss."
+        return (
+            "There is no target without a finished run of the baseline: give train a --target-loss."
+        )
     seconds = {
         i: s
         for i, runs in enumerate(comparison.best)
         if (s := runs.to_target(target, "seconds")) is not None
     }
     if not seconds:
-        return "No strategy reached the target: raise --steps or --target-loss."
+        return "None of these reached the target: raise the --steps or --target-loss of train."
     if min(seconds.values()) == 0:
         return (
             "The untrained model is at the target already: lower --target-loss, or raise --steps."
@@ -201,7 +203,9 @@ def ranked(
     """As `train` shows it, but sorted, narrowed, and against any baseline."""
     everything = Comparison.all_in(document, is_baseline)
     shown = [c for each in everything if (c := each.narrowed(keep, sort or "time")).best]
-    document = document | {"cases": [*filter(keep, document["cases"])]}
+    specs = dict.fromkeys(runs.rows[0]["spec"] for each in shown for runs in each.best)
+    cases = sorted(filter(keep, document["cases"]), key=lambda case: [*specs].index(case["spec"]))
+    document = document | {"cases": cases}
     if style == "json":
         return (
             json.dumps({"comparisons": records(document, shown), "warnings": []}, indent=2) + "\n"

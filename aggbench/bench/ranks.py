@@ -25,7 +25,7 @@ def _explained(summary: str) -> str:
     if "CUDA out of memory" not in summary:
         return summary
     remedy = "use fewer ranks on each GPU, a 16-bit dtype, or --sample"
-    return f"{'.'.join(summary.split('.')[:2])}: {remedy}"
+    return f"{'. '.join(summary.split('. ')[:2])}: {remedy}"
 
 
 class Ranks:

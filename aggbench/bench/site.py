@@ -49,8 +49,8 @@ class Site:
     def require_same(self, facts: dict[str, Any]) -> None:
         """Refuse to go on unless every process of the command has these facts."""
 
-    def close(self) -> None:
-        """Wait for the command's other processes."""
+    def close(self, is_early: bool) -> None:
+        """Wait for the command's other processes, or tell them that this one ends early."""
 
 
 class ClusterSite(Site):
@@ -99,8 +99,8 @@ class ClusterSite(Site):
         python = {"the version of Python": info["python"].rpartition(".")[0]}
         self._cluster.require_same(versions | python | facts)
 
-    def close(self) -> None:
-        self._cluster.leave()
+    def close(self, is_early: bool) -> None:
+        self._cluster.leave(is_early)
 
 
 def find() -> Site:

@@ -19,6 +19,7 @@ from aggbench.comm import emulation, meter, watching
 from aggbench.comm.worker import report
 from aggbench.network import Link
 
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _BUDGET_S = 1.5
 _CACHE_BYTES = 2**27
 _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
@@ -107,6 +108,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         watch.sample(batch, link, counting())
     periods = len(blocked)
     split = [statistics.median(blocked)] * len(elapsed) if apart else blocked
+    split = [0.0] * len(elapsed) if case.world_size == 1 else split
     if is_stock:
         # NCCL launches a batch of sends and receives at its end, out of the meter's sight.
         sends = any(kind == "send" for kind, _, _ in counted.operations)
@@ -162,4 +164,10 @@ def summarize(timings: list[Timing]) -> dict[str, Any]:
     busiest, steps = max(meters, key=lambda m: (m.wire_bytes, m.payload_bytes)), timings[0].steps
     totals = ("send_rounds", "payload_bytes", "wire_bytes")
     result |= {key: _whole(getattr(busiest, key) / steps) for key in totals}
-    return result | {"operations": _operations(busiest, timings[0])}
+    operations = [o for o in _operations(busiest, timings[0]) if o["kind"] not in _ROOTED]
+    everyones = [_operations(each, timings[0]) for each in meters]
+    for kind in _ROOTED:
+        # One end of such a call hands nothing over, and yet its link carries all of it.
+        calls = ([o for o in each if o["kind"] == kind] for each in everyones)
+        operations += max(calls, key=lambda some: sum(o["bytes"] * o["count"] for o in some))
+    return result | {"operations": operations}

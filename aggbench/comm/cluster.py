@@ -85,7 +85,7 @@ class Cluster:
                 if (latest := store.add(f"beats/{watched}", 0)) != beats:
                     beats, heard_at = latest, time.monotonic()
                 if time.monotonic() - heard_at > SILENCE_S:
-                    store.compare_set("lost", "", f"rank {watched}")
+                    store.compare_set("lost", "", f"rank {watched} has stopped answering")
                 if store.check(["lost"]):
                     self._loss = store.get("lost").decode()
                 self._has_failed = store.add("failed", 0)
@@ -96,18 +96,21 @@ class Cluster:
             self._loss = self._master
         if self._loss is not None:
             raise LostError(
-                f"{self._loss} has stopped answering, so the run ends here: look at that host's "
-                "log and network"
+                f"{self._loss}, so the run ends here: look at that host's log and network"
             )
 
     @property
     def _master(self) -> str:
-        return f"the master, {self._address[0]},"
+        return f"the master, {self._address[0]}, has stopped answering"
 
     def gather(self, mine: T) -> list[T]:
-        """Each supervisor's value. A thread waits, since a lost store never answers."""
+        """Each supervisor's value."""
         self._round += 1
-        keys, found = [f"{self._round}/{rank}" for rank in range(self.world_size)], list[bytes]()
+        return self._exchange(str(self._round), mine)
+
+    def _exchange(self, name: str, mine: T) -> list[T]:
+        """A thread does the waiting, since a store that is lost never answers."""
+        keys, found = [f"{name}/{rank}" for rank in range(self.world_size)], list[bytes]()
         message = cloudpickle.dumps(mine)
 
         def exchange() -> None:
@@ -150,13 +153,17 @@ class Cluster:
                         "on every host"
                     )
 
-    def leave(self) -> None:
+    def leave(self, is_early: bool) -> None:
         """Wait for the others, since `torchrun` ends a host's processes when one of them fails."""
+        if is_early and self._loss is None:
+            self._loss = f"rank {self.rank} was interrupted or has failed"
+            with suppress(RuntimeError):
+                self._store.compare_set("lost", "", self._loss)
         with suppress(LostError):
-            self.gather(None)
+            self._exchange("farewell", None)
         self._leaving.set()
         # The store may end with rank 0, and rank 0 may still be printing what it has.
-        time.sleep(3.0 * (self.rank > 0) if self._loss else 0.2 * (self.rank == 0))
+        time.sleep(1 + 2 * (self.rank > 0) if self._loss else 0.2 * (self.rank == 0))
 
     def venue(self) -> Venue:
         """Where the next generation of ranks meets."""

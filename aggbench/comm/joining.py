@@ -126,4 +126,5 @@ def backend_of(process_group: dist.ProcessGroup | None = None) -> str:
     if isinstance(resolved, group.Group):
         alone = resolved.size() == 1 and group.preference != "gloo"
         return "shm" if resolved.shares_memory or alone else "gloo"
-    return "nccl" if "nccl" in dist.get_backend(resolved) else str(dist.get_backend(resolved))
+    config = dist.get_backend_config(resolved)
+    return "nccl" if "nccl" in config else config.rpartition(":")[2]

@@ -55,6 +55,12 @@ def gather_rows(mine: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     return rows
 
 
+def connect(group: dist.ProcessGroup | None) -> None:
+    """Have NCCL make its communicator now, since all ranks must join its first call."""
+    if backend_of(group) == "nccl":
+        dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+
+
 def shared_memory(group: dist.ProcessGroup | None) -> Group | None:
     """The group, if it can reduce many tensors where they lie."""
     resolved = resolve(group)

@@ -39,6 +39,11 @@ def is_remote(device: torch.device) -> bool:
     return device.type != "cpu" or _kind == AS_IF_GPU
 
 
+def _current(device: torch.device) -> Any:
+    """Triton launches on the current device, whatever the tensors'."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 @cache
 def has_triton(device: torch.device) -> bool:
     """Whether the GPU kernels work there. If Triton is installed and they do not, it warns."""
@@ -46,7 +51,8 @@ def has_triton(device: torch.device) -> bool:
         return False
     try:
         trial = torch.zeros(1, device=device)
-        import_module("aggbench.kernels.gpu").filling.fill_unless_set(trial, trial.bool(), 1)
+        with _current(device):
+            import_module("aggbench.kernels.gpu").filling.fill_unless_set(trial, trial.bool(), 1)
     except Exception as error:
         cause = summarize(error).splitlines()[0]
         warnings.warn(
@@ -96,8 +102,7 @@ class Operation(Generic[P, R]):
             return (self._fused if self._suits(*args) else self.reference)(*args, **kwargs)
         is_gpus = _kind == AS_IF_GPU or (_kind == "fused" and first.is_cuda)
         if is_gpus and has_triton(first.device) and self._on_gpu and _suits_gpu(args):
-            # Triton launches on the current device, whatever the tensors'.
-            with torch.cuda.device(first.device if first.is_cuda else -1):
+            with _current(first.device):
                 return self._on_gpu(*args, **kwargs)
         return self.reference(*args, **kwargs)
 

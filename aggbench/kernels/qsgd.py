@@ -107,9 +107,9 @@ def _encode(
             # Equal steps round a circle, from a random start and of a random length. Each draw
             # is uniform and any two are independent, which is all that mean and variance need.
             drawn = splitmix(seed + start)
-            first, stride = np.uint32(drawn), np.uint32(drawn >> np.uint64(32))
+            phase, stride = np.uint32(drawn), np.uint32(drawn >> np.uint64(32))
             for i in range(length):
-                angle = np.uint32(first + np.uint32(np.uint32(i) * stride))
+                angle = np.uint32(phase + np.uint32(np.uint32(i) * stride))
                 noise = np.float32(np.int32(angle >> 8)) * np.float32(2**-24)
                 codes[i] = min(np.int32(data[i] * inverse + (levels + noise)), top)
         if subtract:

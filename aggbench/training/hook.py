@@ -243,6 +243,7 @@ def attach(
         raise InputError(f"{name} is on other ranks than DDP is: leave out its group")
     if agg not in _workers:
         _move_to(agg, torch_private.twin_of(ddp_model.process_group))
+        routes.connect(agg.group)
         _workers[agg] = ThreadPoolExecutor(1, "aggbench-hook")
     ddp_model.register_comm_hook(_Hook(ddp_model, agg, bucket_mb, scaler), _hook)
     return agg

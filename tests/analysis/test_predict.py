@@ -39,8 +39,8 @@ def test_times_and_break_even_by_hand(cli):
 def test_hosts_step_time_and_compute_scale(cli):
     options = "--world-size 16 --ranks-per-host 8 --link 1gbit --step-time 30ms --compute-scale 0.5"
     exact = predicted(cli, options, EXACT)["allreduce"]
-    assert exact["step_s"] == pytest.approx(0.001 + 0.032)
-    assert (exact["serial_s"], exact["overlapped_s"]) == pytest.approx((0.063, 0.043))
+    assert exact["step_s"] == pytest.approx(0.001 + 0.060)
+    assert (exact["serial_s"], exact["overlapped_s"]) == pytest.approx((0.091, 0.071))
     assert predicted(cli, "--ranks-per-host 2", EXACT)["allreduce"]["comm_s"] == 0
 
 
@@ -109,3 +109,15 @@ def test_bad_input(cli, options, message):
     save("in.json", EXACT)
     save("one.json", counted("topk", 1, world_size=1))
     assert message in " ".join(cli(f"predict {options}", status=2).stderr.split())
+
+
+def test_what_failed_at_a_size_is_not_recommended_there(cli):
+    failed = HALF | {"world_size": 4, "status": "failed"}
+    assert "since the run on 4 ranks failed: fp16" in flowing(
+        cli, "--world-size 4", EXACT, HALF, failed
+    )
+
+
+def test_a_strategy_that_only_ties_with_an_absent_allreduce_wins_on_no_device(cli):
+    found = predicted(cli, "--link 1gbit", GOSSIP)["recommendations"][0]
+    assert (found["strategy"], found["depends_on_device"]) == ("allreduce", False)

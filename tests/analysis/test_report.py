@@ -49,7 +49,7 @@ def test_a_sweep_is_one_curve_and_the_front_leaves_out_what_is_beaten(cli):
     ]
     beaten = counted("sign", 1, ("all_gather", 200), relative_error=0.5)
     found = points(cli, "error", save("in.json", *sweep, beaten))
-    assert [(p["series"], p["sent per step (B)"]) for p in found] == [
+    assert [(p["series"], p["x"]) for p in found] == [
         *[(name, size) for name in ("Pareto front", "topk") for size in ("10", "100")],
         ("sign", "200"),
     ]
@@ -61,7 +61,7 @@ def test_measured_and_predicted_points_are_told_apart(cli):
         counted("fp16", 6, ("all_reduce", 2e6)),
     )
     found = points(cli, "bandwidth", save("in.json", exact, half, half | {"link": "1gbit"}))
-    others = {p["kind"]: float(p["bandwidth (bit/s)"]) for p in found if p["kind"] != "predicted"}
+    others = {p["kind"]: float(p["x"]) for p in found if p["kind"] != "predicted"}
     assert others == {"emulated": 1e9, "break-even": pytest.approx(4e9)}
 
 

@@ -142,7 +142,8 @@ def inexact(resnet, central, decentral):
     steps = {"aggbench": resnet.ours("gossip"), "mlbench": partial(ring, resnet.model, "avg_world")}
     record("ring gossip", resnet.race(steps, {}, "weights"), "mlbench", 15)
     for spec, most_error in (("topk", 0.5), ("sign", 0.8), ("qsgd", 0.02)):
-        assert resnet.error(step := resnet.ours(spec)) < most_error
+        step = resnet.ours(spec)
+        assert resnet.error(step) < most_error
         record(spec, resnet.race({"aggbench": step}, {"floor": resnet.floor}), "floor", most=6)
     theirs = central.PowerAggregation(resnet.model, reuse_query=True, rank=4).agg_grad()
     ours, theirs = resnet.ours("powersgd:rank=4"), partial(theirs, resnet.model, "avg")

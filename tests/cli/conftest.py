@@ -18,6 +18,13 @@ class Mean(Aggregation):
         dist.all_reduce(data)
         return data / dist.get_world_size()
 
+class Server(Aggregation):
+    def _agg(self, data, op, denom=None):
+        rows = data.new_zeros(dist.get_world_size(), len(data))
+        dist.gather(data, None if dist.get_rank() else list(rows), dst=0)
+        dist.broadcast(mean := rows.mean(0), 0)
+        return mean
+
 class Needy(Mean):
     def __init__(self, model, world_size, label="x"):
         assert world_size == dist.get_world_size() and list(model.parameters())

@@ -138,7 +138,7 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--task mine.py:bare", "return an aggbench.Task"),
         ("--task mine.py:spoilt_task", "loss of mine.py:spoilt_task is not finite"),
         ("--task mine.py", "say which function"),
-        ("--lr 0", "not a number above 0"),
+        ("--lr 0", "must be a number above 0"),
         ("--target-loss nan", "finite"),
         ("--strategy topk:ratio=2", "ratio must be"),
     ],

@@ -66,7 +66,7 @@ def test_training(command):
 
 
 def test_the_conformance_suite():
-    aggbench.testing.check("fp16", device="cuda")
+    aggbench.testing.check("allreduce", device="cuda")
 
 
 @pytest.mark.parametrize("spec", [name for name in BUILT_IN if name not in ("threshold", "diloco")])

@@ -9,6 +9,11 @@ from aggbench.analysis.rows import SMALLEST_CHANGE
 #: How much launches are taken to differ where neither side was launched twice.
 ASSUMED_LUCK = 0.03
 
+# How much a step is taken to vary where there is only one.
+_ONE_STEP = 0.1
+# Launches on each side from which their order alone gives an interval.
+_ENOUGH_TO_RANK = 4
+
 
 @dataclass(frozen=True)
 class Times:
@@ -26,7 +31,7 @@ class Times:
     def variance_of_median(self) -> float:
         """Of its logarithm, from the interquartile range, so that stray slow steps do not count."""
         if len(self.samples) < 2:
-            return math.inf
+            return _ONE_STEP**2
         low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
         return math.pi / 2 * (math.log(high / low) / 1.349) ** 2 / len(self.samples)
 
@@ -48,28 +53,38 @@ class Change:
 
 
 def student(freedom: int) -> float:
-    """The 97.5th percentile of Student's t: exact up to 2 degrees, then by Cornish and Fisher."""
-    if freedom <= 2:
-        return 12.706 if freedom == 1 else 4.303
+    """The 97.5th percentile of Student's t from 3 degrees on, by Cornish and Fisher's series."""
     return sum(
         term / freedom**power for power, term in enumerate((1.96, 2.372, 2.823, 2.556, 1.59))
     )
 
 
-def between(old: Times, new: Times) -> Change:
-    """The interval is Student's on the launches' log medians: one launch's steps share its luck."""
+def _by_rank(old: list[float], new: list[float]) -> tuple[float, float]:
+    """Mann and Whitney's interval, which one stalled launch cannot stretch."""
+    gaps = sorted(after - before for before in old for after in new)
+    outside = int(len(gaps) / 2 - 1.96 * math.sqrt(len(gaps) * (len(old) + len(new) + 1) / 12))
+    return gaps[outside - 1], gaps[-outside]
+
+
+def _by_spread(old: Times, new: Times) -> tuple[float, float]:
+    """Student's interval. The assumed luck counts as two launches, since few may agree by chance."""
     sides = old.logs, new.logs
-    means = [statistics.fmean(side) for side in sides]
-    freedom = len(sides[0]) + len(sides[1]) - 2
-    if freedom:
+    means, freedom = [statistics.fmean(side) for side in sides], len(sides[0]) + len(sides[1])
+    if freedom > 2:
         squares = sum(
             (x - mean) ** 2 for side, mean in zip(sides, means, strict=True) for x in side
         )
-        reach = student(freedom) * math.sqrt(squares / freedom * sum(1 / len(s) for s in sides))
+        variance = (squares + 2 * ASSUMED_LUCK**2) / freedom
+        reach = student(freedom) * math.sqrt(variance * sum(1 / len(side) for side in sides))
     else:
-        reach = 1.96 * math.sqrt(
-            old.variance_of_median + new.variance_of_median + 2 * ASSUMED_LUCK**2
-        )
-    ratio, factor = new.median_s / old.median_s, math.exp(reach) if reach < 50 else math.inf
-    middle = math.exp(means[1] - means[0])
-    return Change(ratio, min(ratio, middle / factor), max(ratio, middle * factor), freedom > 0)
+        steps = old.variance_of_median + new.variance_of_median
+        reach = 1.96 * math.sqrt(steps + 2 * ASSUMED_LUCK**2)
+    return means[1] - means[0] - reach, means[1] - means[0] + reach
+
+
+def between(old: Times, new: Times) -> Change:
+    """The interval comes from the launches' medians, since one launch's steps share its luck."""
+    fewest, ratio = min(len(old.launches), len(new.launches)), new.median_s / old.median_s
+    ends = _by_rank(old.logs, new.logs) if fewest >= _ENOUGH_TO_RANK else _by_spread(old, new)
+    low, high = (math.exp(min(end, 200)) for end in ends)
+    return Change(ratio, min(ratio, low), max(ratio, high), fewest > 1)

@@ -28,44 +28,60 @@ class Request:
     style: str = "table"
 
 
+@dataclass(frozen=True)
+class Answer:
+    """`output` has the warnings too, unless it is CSV."""
+
+    output: str
+    warnings: Sequence[str] = ()
+    regressions: Sequence[str] = ()
+
+
 def _order(sort: str, pair: matching.Pair) -> object:
     if sort == "change":
         return -pair.change.ratio if pair.change else 0
     return ORDERS[sort](pair.entry)
 
 
-def compare(request: Request) -> tuple[str, list[str]]:
-    """The text to print, and the regressions."""
-    found = sources.load(request.files)
-    keep = sources.selection(found, request.strategies, request.models)
-    is_ranking, limits = len(found) == 1 and not request.across, list(request.limits)
-    if is_ranking:
-        if limits:
-            raise InputError("--fail-if needs something to compare with: add a file, or --across")
-        document, is_baseline = found[0].document, partial(sources.is_strategy, wanted="allreduce")
-        if request.baseline:
-            is_baseline = sources.require_some("strategy", request.baseline, document["cases"])  # type: ignore[assignment]
-        pairs = matching.against_baseline(found[0], is_baseline)
-        if not (pairs := [pair for pair in pairs if keep(pair.entry.row.case)]):
-            raise InputError(f"{found[0].name} has no such case: pass another file or filter")
-        if document["kind"] == "train":
-            return training.ranked(document, request.style, is_baseline, keep, request.sort), []
-    elif request.baseline:
-        raise InputError("--baseline ranks one file: leave it out to compare files, or --across")
-    else:
-        found = sources.narrowed(found, keep)
-        pairs = (
-            matching.across(found, request.across)
-            if request.across
-            else matching.between_files(found)
+def _sorted(pairs: list[matching.Pair], sort: str) -> list[matching.Pair]:
+    """Tables stay in the order of the file, and their rows are sorted."""
+    places = {key: i for i, key in enumerate(dict.fromkeys(p.entry.conditions() for p in pairs))}
+    return sorted(pairs, key=lambda pair: (places[pair.entry.conditions()], _order(sort, pair)))
+
+
+def _rank(source: sources.Source, keep: training.Test, request: Request) -> Answer:
+    if request.limits:
+        raise InputError("--fail-if needs something to compare with: add a file, or --across")
+    cases = source.document["cases"]
+    if not any(map(keep, cases)):
+        raise InputError(f"{source.name} has no case to show: pass another file or filter")
+    is_baseline: training.Test = partial(sources.is_strategy, wanted="allreduce")
+    if request.baseline:
+        is_baseline = sources.require_some("strategy", request.baseline, cases)
+    if source.document["kind"] == "train":
+        if request.sort == "memory":
+            raise InputError("train does not compare memory: sort by time, bytes, error or name")
+        return Answer(
+            training.ranked(source.document, request.style, is_baseline, keep, request.sort)
         )
-        gate.require_testable(pairs, limits)
-    if sort := request.sort or ("time" if is_ranking else None):
-        # Tables stay in the order of the file, and their rows are sorted.
-        places = {pair.entry.key()[2:]: None for pair in pairs}
-        place = {key: index for index, key in enumerate(places)}
-        pairs.sort(key=lambda pair: (place[pair.entry.key()[2:]], _order(sort, pair)))
-    varied = matching.ACROSS.get(request.across or "", ())
-    outcome = Outcome(pairs, is_ranking, varied, limits, differences.warnings(found, pairs))
+    pairs = [p for p in matching.against_baseline(source, is_baseline) if keep(p.entry.row.case)]
+    warnings = differences.warnings([source], pairs, is_ranking=True)
+    outcome = Outcome(_sorted(pairs, request.sort or "time"), True, (), [], warnings)
+    return Answer(outcome.render(request.style), warnings)
+
+
+def compare(request: Request) -> Answer:
+    found, limits = sources.load(request.files), list(request.limits)
+    keep = sources.selection(found, request.strategies, request.models)
+    if len(found) == 1 and not request.across:
+        return _rank(found[0], keep, request)
+    if request.baseline:
+        raise InputError("--baseline ranks one file: leave it out to compare files, or --across")
+    found, way = sources.narrowed(found, keep), request.across
+    pairs = matching.across(found, way) if way else matching.between_files(found)
+    gate.require_testable(pairs, limits)
+    pairs = _sorted(pairs, request.sort) if request.sort else pairs
+    warnings = differences.warnings(found, pairs, is_ranking=False)
+    outcome = Outcome(pairs, False, matching.ACROSS[way] if way else (), limits, warnings)
     regressions = [f"{pair.entry.row['spec']} {what}" for pair, what in outcome.regressions]
-    return outcome.render(request.style), regressions
+    return Answer(outcome.render(request.style), warnings, regressions)

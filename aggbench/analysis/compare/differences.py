@@ -12,16 +12,17 @@ _ABOUT_FILES = {
 }
 _ABOUT_CASES = {
     "data": ("seed", "elements", "synthetic", "data_sha256"),
+    "options": ("options",),
     "thread counts": ("threads",),
 }
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any], keys: tuple[str, ...]) -> str:
     found = (key for key in keys if old.get(key) != new.get(key))
-    return ", ".join(f"{key} {old.get(key)!s:.60} against {new.get(key)!s:.60}" for key in found)
+    return ", ".join(f"{key} {old.get(key)!s:.100} against {new.get(key)!s:.100}" for key in found)
 
 
-def warnings(sources: list[Source], pairs: list[Pair]) -> list[str]:
+def between_machines(sources: list[Source]) -> list[str]:
     found, first = [], sources[0]
     for source in sources[1:]:
         for what, keys in _ABOUT_FILES.items():
@@ -31,10 +32,15 @@ def warnings(sources: list[Source], pairs: list[Pair]) -> list[str]:
                     f"The {what} of {first.name} and {source.name} differ ({difference}), which "
                     "may explain a change. Measure both under the same conditions."
                 )
+    return found
+
+
+def warnings(sources: list[Source], pairs: list[Pair], is_ranking: bool) -> list[str]:
+    found = between_machines(sources)
     matched = [(p, p.old.row, p.new.row) for p in pairs if p.change and p.old and p.new]
     for what, keys in _ABOUT_CASES.items():
         examples: dict[str, str] = {}
-        for pair, old, new in matched if pairs and pairs[0].before != "baseline" else ():
+        for pair, old, new in () if is_ranking else matched:
             if pair.after not in examples and (difference := _differing(old.case, new.case, keys)):
                 examples[pair.after] = (
                     f"The {what} of {pair.before} and {pair.after} differ ({difference}, as for "
@@ -44,7 +50,7 @@ def warnings(sources: list[Source], pairs: list[Pair]) -> list[str]:
     if lone := [old for pair, old, _ in matched if pair.change and not pair.change.from_launches]:
         remedy = "train --seeds 3" if lone[0].is_training else "run --repeat 5"
         found.append(
-            f"With one launch on each side, launches are assumed to differ by {ASSUMED_LUCK:.0%}, "
+            f"Where a side has one launch, launches are assumed to differ by {ASSUMED_LUCK:.0%}, "
             f"and a busy machine does worse. Have that measured with {remedy}."
         )
     return found

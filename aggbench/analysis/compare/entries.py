@@ -32,9 +32,17 @@ class Entry:
     def ok(self) -> bool:
         return self.row.ok
 
+    def conditions(self, without: tuple[str, ...] = ()) -> tuple[Any, ...]:
+        return tuple(self.row[key] for key in IDENTITY if key not in without)
+
     def key(self, without: tuple[str, ...] = ()) -> tuple[Any, ...]:
-        conditions = (self.row[key] for key in IDENTITY if key not in without)
-        return *self.row.method[:2], *conditions
+        strategy, options, *_ = self.row.method
+        return strategy, options, self.conditions(without)
+
+    @property
+    def seeds(self) -> set[int]:
+        """Of a training run."""
+        return {row["seed"] for row in self.rows if row.is_training}
 
     @cached_property
     def times(self) -> Times:

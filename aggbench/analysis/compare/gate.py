@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from aggbench.analysis.compare.matching import Pair
 from aggbench.errors import InputError, choose
-from aggbench.units import NUMBER
+from aggbench.units import NUMBER, format_bytes
 
-# Each figure, and a rise that is too small to count: rounding, or the interpreter's own memory.
-_FIGURES = {
-    "median": 0,
+#: Each figure, and a rise that is too small to count: rounding, or the interpreter's own memory.
+FIGURES = {
+    "median_s": 0,
     "wire_bytes": 0,
     "relative_error": 1e-6,
     "accumulated_error": 1e-6,
@@ -32,27 +32,30 @@ class Limit:
             raise InputError(
                 f"cannot read {text!r}: write a figure and a percentage, as median:10%"
             )
-        return cls(choose("figure", match[1].removesuffix("_s"), _FIGURES), float(match[2]) / 100)
+        names = {name.removesuffix("_s"): name for name in FIGURES}
+        return cls(
+            names[choose("figure", match[1].removesuffix("_s"), names)], float(match[2]) / 100
+        )
 
     def __str__(self) -> str:
-        return f"{self.figure}:{100 * self.share:g}%"
+        return f"{self.figure.removesuffix('_s')}:{100 * self.share:g}%"
 
     def applies_to(self, pair: Pair) -> bool:
         """Whether the earlier side has the figure, and the later one a case to hold to it."""
-        figure = "median_s" if self.figure == "median" else self.figure
-        return bool(pair.old and pair.new and pair.old.figure(figure) is not None)
+        return bool(pair.old and pair.new and pair.old.figure(self.figure) is not None)
 
     def breach(self, pair: Pair) -> str | None:
         if not (pair.old and pair.new and pair.change and self.applies_to(pair)):
             return None
-        if self.figure == "median":
+        if self.figure == "median_s":
             real = pair.change.low > 1 and pair.change.ratio > 1 + self.share
             return f"is {pair.change.ratio - 1:.0%} slower, beyond {self}" if real else None
         old, new = pair.old.figure(self.figure) or 0, pair.new.figure(self.figure)
         if new is None:
             return f"no longer has a known {self.figure}"
-        if new - old > max(self.share * abs(old), _FIGURES[self.figure]):
-            return f"went from {old:.4g} to {new:.4g}, beyond {self}"
+        if new - old > max(self.share * abs(old), FIGURES[self.figure]):
+            show = format_bytes if self.figure.endswith("bytes") else "{:.4g}".format
+            return f"went from {show(old)} to {show(new)}, beyond {self}"
         return None
 
 
@@ -61,8 +64,25 @@ def regressions(pair: Pair, limits: list[Limit]) -> list[str]:
     if not limits or pair.old is None or not pair.old.ok:
         return []
     if pair.new is None or not pair.new.ok:
-        return [f"passed, and is now {pair.new.row['status'] if pair.new else 'missing'}"]
+        return [
+            "passed before, and its status is now "
+            f"{pair.new.row['status'] if pair.new else 'missing'}"
+        ]
+    if gone := sorted(pair.old.seeds - pair.new.seeds):
+        return [f"passed before with the seeds {gone}, which are now missing"]
     return [found for limit in limits if (found := limit.breach(pair))]
+
+
+def doubts(pair: Pair, limits: list[Limit]) -> list[str]:
+    """Where the gate has not tripped, and has not shown that all is well either."""
+    found = []
+    for limit in limits if pair.change else ():
+        if not limit.applies_to(pair):
+            found.append(f"has no known {limit.figure} in {pair.before}")
+        elif limit.figure == "median_s" and pair.change and not limit.breach(pair):
+            noisy = f"is {pair.change.ratio - 1:.0%} slower, but within the noise; raise --repeat"
+            found += [noisy] * (pair.change.ratio > 1 + limit.share)
+    return found
 
 
 def require_testable(pairs: list[Pair], limits: list[Limit]) -> None:

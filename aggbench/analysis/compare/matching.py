@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from aggbench.analysis.compare import change
-from aggbench.analysis.compare.entries import Entry, entries_of
-from aggbench.analysis.conditions import describe
+from aggbench.analysis.compare.entries import IDENTITY, Entry, entries_of
+from aggbench.analysis.conditions import describe, varying
 from aggbench.analysis.sources import Case, Source
 from aggbench.errors import InputError
 
@@ -17,7 +17,7 @@ ACROSS = {
     "device": ("device", "backend"),
     "backend": ("backend",),
     "layout": ("layout", "bucket_mb"),
-    "link": ("link", "hosts"),
+    "link": ("link", "hosts", "backend"),
     "world_size": ("world_size", "hosts"),
     "dtype": ("dtype",),
     "kernels": ("kernels",),
@@ -58,11 +58,17 @@ def _keyed(entries: list[Entry], without: tuple[str, ...]) -> dict[object, Entry
 
 def _match(sides: dict[str, list[Entry]], without: tuple[str, ...] = ()) -> list[Pair]:
     (before, first), *others = ((name, _keyed(each, without)) for name, each in sides.items())
-    return [
-        Pair(before, after, first.get(key), later.get(key))
-        for after, later in others
-        for key in first | later
-    ]
+    pairs = []
+    for after, later in others:
+        # A spec stays the same case when a new version gives it one more option.
+        lone = {
+            (e.row["spec"], e.conditions(without)): k for k, e in first.items() if k not in later
+        }
+        for key in [key for key in later if key not in first]:
+            if twin := lone.pop((later[key].row["spec"], later[key].conditions(without)), None):
+                later[twin] = later.pop(key)
+        pairs += [Pair(before, after, first.get(key), later.get(key)) for key in first | later]
+    return pairs
 
 
 def _has_match(pairs: list[Pair]) -> bool:
@@ -75,7 +81,9 @@ def between_files(sources: list[Source]) -> list[Pair]:
     if not _has_match(pairs := _match(sides)):
         ways = sorted(ACROSS, key=lambda way: len(ACROSS[way]))
         way = next((way for way in ways if _has_match(_match(sides, ACROSS[way]))), None)
-        remedy = f"add --across {way}" if way else "run the same command for each"
+        rows = [entry.row for entries in sides.values() for entry in entries[:1]]
+        apart = ", ".join(varying(rows, IDENTITY)) or "strategies"
+        remedy = f"add --across {way}" if way else f"their {apart} differ; run one command for all"
         raise InputError(f"{sources[0].name} has no case in common with the others: {remedy}")
     return pairs
 
@@ -83,10 +91,11 @@ def between_files(sources: list[Source]) -> list[Pair]:
 def across(sources: list[Source], way: str) -> list[Pair]:
     """Each later value of one condition against the first."""
     found: defaultdict[str, dict[str, list[Entry]]] = defaultdict(dict)
-    for source in sources:
-        for entry in entries_of(source.document):
-            value = describe(entry.row, ACROSS[way]) or str(entry.row[way])
-            found[value].setdefault(source.name, []).append(entry)
+    everything = [(source.name, e) for source in sources for e in entries_of(source.document)]
+    keys = varying([entry.row for _, entry in everything], ACROSS[way])
+    for name, entry in everything if way in keys or "hosts" in keys else ():
+        value = describe(entry.row, keys) or str(entry.row[way])
+        found[value].setdefault(name, []).append(entry)
     sides: dict[str, list[Entry]] = {}
     for value, by_file in found.items():
         entries = [entry for each in by_file.values() for entry in each]
@@ -106,5 +115,5 @@ def against_baseline(source: Source, is_baseline: Callable[[Case], bool]) -> lis
     baselines: dict[Any, Entry] = {}
     for entry in sorted(entries, key=lambda entry: not entry.row.is_baseline):
         if entry.ok and is_baseline(entry.row.case):
-            baselines.setdefault(entry.key()[2:], entry)
-    return [Pair("baseline", source.name, baselines.get(e.key()[2:]), e) for e in entries]
+            baselines.setdefault(entry.conditions(), entry)
+    return [Pair("baseline", source.name, baselines.get(e.conditions()), e) for e in entries]

@@ -1,7 +1,6 @@
 """The output of `aggbench compare`."""
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,14 +15,6 @@ from aggbench.analysis.conditions import describe
 from aggbench.analysis.text import Table
 from aggbench.units import format_bytes, format_seconds
 
-_FIGURES = (
-    "median_s",
-    "wire_bytes",
-    "relative_error",
-    "accumulated_error",
-    "peak_memory_bytes",
-    "loss",
-)
 _LEGEND = (
     "change: in time, with its 95% confidence interval. It is called faster or slower only if it "
     "is over 5% and the interval leaves out zero."
@@ -38,7 +29,7 @@ def _change_cells(change: Change | None) -> list[str]:
     if change is None:
         return ["", "", ""]
     interval = f"{_percent(change.low)} to {_percent(change.high)}"
-    return [_percent(change.ratio), "?" if math.isinf(change.high) else interval, change.verdict]
+    return [_percent(change.ratio), interval, change.verdict]
 
 
 def _time(entry: Entry | None) -> str:
@@ -91,15 +82,17 @@ class Outcome:
     def _sides(self, title: str, pairs: list[Pair]) -> Table:
         first = pairs[0]
         names = [first.before, first.after] if self.varied else ["before", "after"]
-        names = names if max(map(len, names)) <= 14 else ["first", "second"]
+        names = names if sum(map(len, names)) <= 32 else ["first", "second"]
         quality = "loss" if first.entry.row.is_training else "error"
+        shown = {"sent": "wire_bytes", quality: "error"}
+        shown |= {each.figure: each.figure for each in self.limits if "_memory" in each.figure}
         body = [
             [pair.entry.row["spec"], _time(pair.old), _time(pair.new), *_change_cells(pair.change)]
-            + [_both(pair, name) for name in ("wire_bytes", "error")]
+            + [_both(pair, name) for name in shown.values()]
             for pair in pairs
         ]
         title = "; ".join(filter(None, [f"From {first.before} to {first.after}", title]))
-        return Table(title, ["strategy", *names, "change", "interval", "", "sent", quality], body)
+        return Table(title, ["strategy", *names, "change", "interval", "", *shown], body)
 
     def blocks(self) -> list[Table | str]:
         rows, keys = (
@@ -124,7 +117,7 @@ class Outcome:
             *findings.about_workloads(rows),
             *findings.about_ranks(rows),
             *(f"Warning: {warning}" for warning in self.warnings),
-            *self._verdicts(name, around),
+            *self._verdicts(name),
         ]
 
     def _troubles(self, name: Callable[[Pair], str]) -> list[str]:
@@ -136,7 +129,7 @@ class Outcome:
                     found.append(f"{status} in {side}: {name(pair)}: {entry.row.reason}")
         return list(dict.fromkeys(found))
 
-    def _verdicts(self, name: Callable[[Pair], str], around: list[str]) -> list[str]:
+    def _verdicts(self, name: Callable[[Pair], str]) -> list[str]:
         if self.is_ranking:
             ahead = [p for p in self.pairs if p.change and p.change.verdict == "faster"]
             best = min(
@@ -151,9 +144,14 @@ class Outcome:
                 f"faster than {best.old.row['spec']}, at an error of {_figure(best.new, 'error')}."
             ]
         tally = ", ".join(f"{n:,} {what}" for what, n in Counter(map(_status, self.pairs)).items())
-        found = [f"Cases: {tally}."]
+        found = [f"In time: {tally}."]
         found += [f"Regression in {p.after}: {name(p)} {what}." for p, what in self.regressions]
-        if self.limits and len(found) == 1:
+        passed = self.limits and len(found) == 1
+        for pair in self.pairs:
+            found += [
+                f"Not shown to pass: {name(pair)} {d}." for d in gate.doubts(pair, self.limits)
+            ]
+        if passed:
             found.append(f"The gate passed: {', '.join(map(str, self.limits))}.")
         return found
 
@@ -168,12 +166,12 @@ class Outcome:
             "error": pair.new.row["error"] if pair.new else None,
             **{
                 p + name: e.figure(name) if e else None
-                for name in _FIGURES
+                for name in gate.FIGURES
                 for p, e in sides.items()
             },
             "ratio": change.ratio if change else None,
             "ratio_low": change.low if change else None,
-            "ratio_high": change.high if change and math.isfinite(change.high) else None,
+            "ratio_high": change.high if change else None,
             "verdict": _status(pair),
             "regression": "; ".join(gate.regressions(pair, self.limits)) or None,
         }

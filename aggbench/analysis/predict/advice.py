@@ -1,5 +1,6 @@
 """What to use, and what a reader should know about the predictions, in sentences."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -16,22 +17,19 @@ _TIE = 1.1
 
 
 def choose(ranking: list[Prediction], seconds: Callable[[Prediction], float]) -> Prediction | None:
-    """The most faithful of the candidates that are about as fast as the fastest."""
-    candidates = [each for each in ranking if each.is_candidate]
-    best = min(map(seconds, candidates), default=0)
+    """The most faithful of the candidates that are about as fast as the fastest.
+
+    None stands for plain all-reduce, whether it was run or not.
+    """
+    candidates = [each for each in ranking if each.is_candidate and not each.row.is_baseline]
+    best = min(map(seconds, candidates), default=math.inf)
     near = [each for each in candidates if seconds(each) <= _TIE * best]
-    return min(
-        near,
-        key=lambda each: (not each.row.is_baseline, each.best_known_error or 0, seconds(each)),
-        default=None,
-    )
+    ahead = [each for each in near if _TIE * seconds(each) < seconds(each.plain)]
+    return min(ahead, key=lambda each: (each.best_known_error or 0, seconds(each)), default=None)
 
 
 def recommended(ranking: list[Prediction]) -> Prediction | None:
-    """None stands for plain all-reduce, whether it was run or not."""
-    best = choose(ranking, lambda each: each.total_s(False))
-    worthwhile = best and best.total_s(False, best.exact) > _TIE * best.total_s(False)
-    return best if best and worthwhile and not best.row.is_baseline else None
+    return choose(ranking, lambda each: each.total_s(False))
 
 
 def _fidelity(best: Prediction) -> str:
@@ -49,13 +47,10 @@ def _rival(
     ranking: list[Prediction], seconds: Callable[[Prediction], float], label: Label
 ) -> str | None:
     """The winner by another measure, if the recommended one is clearly behind it there."""
-    best = recommended(ranking) or next((each for each in ranking if each.row.is_baseline), None)
-    other = choose(ranking, seconds)
-    if other is None or other is best:
+    best, other = recommended(ranking), choose(ranking, seconds)
+    if other is best or (best and other and seconds(best) <= _TIE * seconds(other)):
         return None
-    if best is not None and not other.row.is_baseline and seconds(best) <= _TIE * seconds(other):
-        return None
-    return label(other.row)
+    return label(other.row) if other else "allreduce"
 
 
 def depends_on_device(ranking: list[Prediction], label: Label) -> str | None:
@@ -63,11 +58,21 @@ def depends_on_device(ranking: list[Prediction], label: Label) -> str | None:
     return _rival(ranking, lambda each: (each.scenario.step_time_s or 0) + each.comm_s, label)
 
 
+def _objection(each: Prediction) -> str:
+    if each.world_size in each.scaling.failed_sizes:
+        return f"since the run on {each.world_size:,} ranks failed"
+    if each.best_known_error is None:
+        return f"since the error on {each.world_size:,} ranks is unknown"
+    return "for a measured error above --max-error"
+
+
 def recommendation(ranking: list[Prediction], label: Label) -> str:
     best, scenario = recommended(ranking), ranking[0].scenario
+    if ranking[0].world_size <= scenario.ranks_per_host:
+        return "All these ranks are on one host, so no link is used: raise --world-size."
     if best is None:
-        limit = "" if scenario.max_error is None else " within --max-error"
-        sentences = [f"Don't compress: nothing{limit} is predicted to beat allreduce by 10%."]
+        which = "nothing" if all(each.is_candidate for each in ranking) else "no candidate"
+        sentences = [f"Don't compress, use allreduce: {which} is predicted to beat it by 10%."]
     else:
         whole = " end to end" * (scenario.step_time_s is not None)
         sentences = [
@@ -78,11 +83,11 @@ def recommendation(ranking: list[Prediction], label: Label) -> str:
         sentences.append(f"It depends on the device: with free encoding, {other} wins.")
     if scenario.step_time_s and (other := _rival(ranking, lambda each: each.total_s(True), label)):
         sentences.append(f"If traffic overlaps the backward pass, {other} is the choice.")
-    if unknown := [label(each.row) for each in ranking if each.best_known_error is None]:
-        sentences.append(
-            f"Not considered, since the error on {ranking[0].world_size} ranks is unknown: "
-            f"{', '.join(unknown)}."
-        )
+    excluded = defaultdict(list)
+    for each in ranking:
+        if not each.is_candidate:
+            excluded[_objection(each)].append(label(each.row))
+    sentences += [f"Not considered, {why}: {listed(names)}." for why, names in excluded.items()]
     return " ".join(sentences)
 
 
@@ -100,9 +105,9 @@ def assumptions(predictions: list[Prediction]) -> list[str]:
             by_text[text].append(each.row["spec"])
     found += [f"Assumed for {listed(names)}: {text}." for text, names in by_text.items()]
     if not any(each.row.is_baseline for each in predictions):
-        found.append("allreduce was not run, so it is taken to need no compute time.")
+        found.append("With no allreduce to go by, it is taken to need no compute time.")
     if not any(each.row.is_half for each in predictions):
-        found.append("fp16 was not run, so 16-bit all-reduce is taken to convert in no time.")
+        found.append("With no fp16 to go by, 16-bit all-reduce is taken to convert in no time.")
     return found
 
 
@@ -128,11 +133,16 @@ def warnings(predictions: list[Prediction], document: dict[str, Any]) -> list[st
             f"One rank has no neighbours, so the compute time of {listed(idle)} is too short."
         )
     found += findings.about_workloads([each.row for each in predictions])
+    if failed := [each.row["spec"] for each in predictions if each.scaling.failed_sizes]:
+        found.append(f"The run of {listed(failed)} failed on some number of ranks: see the file.")
     shown = {(each.row.method, each.row["model"]) for each in predictions}
     if left := [
         row["spec"] for row in rows_of(document) if (row.method, row["model"]) not in shown
     ]:
+        twin = ", and of its like in the file of --compute-from" * bool(
+            predictions[0].scaling.timed
+        )
         found.append(
-            f"Left out, for want of a counted and timed run on two ranks or more: {listed(left)}."
+            f"Left out, for want of a counted run on two ranks or more{twin}: {listed(left)}."
         )
     return found

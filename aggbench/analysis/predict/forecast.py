@@ -61,14 +61,19 @@ class Prediction:
     def against(self, other: Cost) -> BreakEven:
         return self.cost.break_even(other, self.link.latency_s)
 
-    def total_s(self, overlapped: bool, cost: Cost | None = None) -> float:
+    @property
+    def plain(self) -> "Prediction":
+        """All-reduce in its place."""
+        return replace(self, cost=self.exact)
+
+    def total_s(self, overlapped: bool) -> float:
         """With the forward and backward pass. Only traffic overlaps, and only that of gradients."""
-        cost, passes_s = cost or self.cost, self.scenario.step_time_s or 0
+        cost, passes_s = self.cost, self.scenario.step_time_s or 0
         room_s = _BACKWARD_SHARE * passes_s * (overlapped and self.row["target"] == "grads")
         return passes_s + cost.compute_s + max(0, self.link.seconds(cost.load) - room_s)
 
     def total_speedup(self, overlapped: bool) -> float:
-        return self.total_s(overlapped, self.exact) / self.total_s(overlapped)
+        return self.plain.total_s(overlapped) / self.total_s(overlapped)
 
     @property
     def error(self) -> float | None:
@@ -76,8 +81,7 @@ class Prediction:
         for row in self.scaling.rows:
             if row["world_size"] == self.world_size:
                 return row.error
-        claims_exact = self.row.is_baseline or "exact" in (self.row["claims"] or ())
-        return 0.0 if claims_exact and not self.scaling.mixes_with_neighbors else None
+        return 0.0 if self.scaling.is_exact else None
 
     @property
     def error_elsewhere(self) -> float | None:
@@ -95,6 +99,8 @@ class Prediction:
     @property
     def is_candidate(self) -> bool:
         error, limit = self.best_known_error, self.scenario.max_error
+        if self.world_size in self.scaling.failed_sizes:
+            return False
         return self.row.is_baseline or (error is not None and (limit is None or error <= limit))
 
 
@@ -116,10 +122,15 @@ def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> l
         known = [row for row in rows_of(timed) if row.ok and row["compute_s"] is not None]
         twins = {_twin(rows[0]): _by_size(rows) for rows in grouped(known, _twin)}
         usable = [row for row in usable if _twin(row) in twins]
-    return [
-        [Scaling(_by_size(rows), twins.get(_twin(rows[0]))) for rows in strategies]
-        for strategies in (grouped(rows, lambda r: r.method) for rows in grouped(usable, WORKLOAD))
-    ]
+    failures = [row for row in rows_of(document) if row["status"] == "failed"]
+
+    def scaling(rows: list[Row]) -> Scaling:
+        failed = {row["world_size"] for row in failures if _twin(row) == _twin(rows[0])}
+        failed -= {row["world_size"] for row in rows}
+        return Scaling(_by_size(rows), twins.get(_twin(rows[0])), frozenset(failed))
+
+    workloads = grouped(usable, WORKLOAD)
+    return [[*map(scaling, grouped(rows, lambda row: row.method))] for rows in workloads]
 
 
 def _references(costs: list[tuple[Row, Cost]], size: int, ranks_per_host: int) -> tuple[Cost, Cost]:

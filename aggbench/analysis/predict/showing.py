@@ -14,7 +14,8 @@ from aggbench.units import format_bytes, format_seconds
 _LEGEND = (
     "step: predicted time to aggregate. free: the same if encoding took no time. link: bytes over "
     "a host's link. error: shown only where it was measured or is exact. beats: the break-even "
-    "bandwidth against allreduce and against 16-bit all-reduce."
+    "bandwidth against allreduce and against 16-bit all-reduce, which is the row with no entry "
+    "there."
 )
 
 
@@ -66,7 +67,19 @@ def _blocks(
         sharing = f", {scenario.ranks_per_host} to a host" * (scenario.ranks_per_host > 1)
         place = f"Predicted for {first.world_size:,} ranks{sharing}, on {first.link.in_words()}"
         title = "; ".join(filter(None, [place, describe(first.row, around)]))
-        found.append(Table(title, header, [[label(each.row), *_cells(each)] for each in ranking]))
+        found.append(
+            Table(
+                title,
+                header,
+                [
+                    [
+                        label(each.row) + " (a guess)" * each.scaling.is_guesswork(each.world_size),
+                        *_cells(each),
+                    ]
+                    for each in ranking
+                ],
+            )
+        )
         found += [_end_to_end(ranking, label)] if scenario.step_time_s else []
         found.append(advice.recommendation(ranking, label))
     return [*found, _LEGEND, *notes]

@@ -68,7 +68,9 @@ def pareto_front(points: list[Point]) -> list[Point]:
     front: list[Point] = []
     for point in sorted(points, key=lambda point: point[:2]):
         if not front or point.y < front[-1].y:
-            front.append(point)
+            # A few control bytes are no saving.
+            is_tie = front and (point.x or 0) < 1.01 * (front[-1].x or 0)
+            front[len(front) - bool(is_tie) :] = [point]
     return front
 
 
@@ -125,6 +127,7 @@ def bandwidths(rows: list[Row]) -> Iterator[Panel]:
         for latency_s in sorted({link.latency_s for link in links.values()} or {0}):
             rates = sorted({*_BANDWIDTHS, *(link.bits_per_s for link in links.values())})
             series, crossings = [], []
+            by_method = {alike[0].method: alike for alike in runs}
             for each in rank(
                 [Scaling(r[:1]) for r in runs], Scenario(links=[Link(1e9, latency_s)])
             )[0]:
@@ -132,10 +135,8 @@ def bandwidths(rows: list[Row]) -> Iterator[Panel]:
                 line = [Point(rate, each.cost.seconds(Link(rate, latency_s))) for rate in rates]
                 seen = [
                     Point(link.bits_per_s, row["median_s"])
-                    for row in group
-                    if row.method == each.row.method
-                    and (link := links.get(row["link"]))
-                    and link.latency_s == latency_s
+                    for row in by_method[each.row.method]
+                    if (link := links.get(row["link"])) and link.latency_s == latency_s
                 ]
                 series += [
                     Series(name, strategy, "predicted", line),
@@ -219,7 +220,7 @@ MAKERS = {
     "bandwidth": Maker(
         "Step time against bandwidth",
         "Dashed lines are predicted, and solid marks were measured on an emulated link. A ring "
-        "marks the predicted break-even against allreduce.",
+        "marks the predicted break-even against allreduce, and the legend gives its bandwidth.",
         "aggbench run on two ranks or more",
         bandwidths,
     ),

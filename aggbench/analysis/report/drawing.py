@@ -86,9 +86,12 @@ def _scale(axis: Any, about: Axis) -> None:
             re.sub(r"(\.\d*?[1-9])0+ |\.0+ ", r"\1 ", _UNITS[about.unit](value)) if value else "0"
         )
 
-    axis.set_label_text(str(about))
+    axis.set_label_text(about.label)  # The ticks carry the unit, with the prefix that suits each.
     if about.is_log:
         low, high = axis.get_view_interval()
+        if high < 2 * low:  # Or a trifle would fill the axis.
+            low, high = low / 1.5, high * 1.5
+            axis.axes.set(**{f"{axis.axis_name}lim": (low, high)})
         subs = (1,) if high > 60 * low else (1, 2, 5) if high > 4 * low else None
         spaced = ticker.LogLocator(subs=subs, numticks=7) if subs else ticker.MaxNLocator(5)
         axis.set_major_locator(spaced)
@@ -134,7 +137,15 @@ def _marks(series: Series, colour: str, marker: str, dashes: Any) -> dict[str, A
         "predicted": {"ls": "--" if dashes == "-" else dashes, "lw": 1.2},
         "emulated": {"marker": marker, "ls": "", "ms": 6, "zorder": 4},
         "break-even": {"marker": "o", "ls": "", "ms": 9, "mfc": "none", "mew": 1.4, "zorder": 5},
-        "front": {"lw": 5, "alpha": 0.5, "drawstyle": "steps-post", "zorder": 1},
+        "front": {
+            "lw": 5,
+            "alpha": 0.5,
+            "drawstyle": "steps-post",
+            "zorder": 1,
+            "marker": "o",
+            "ms": 13,
+            "mew": 0,
+        },
     }[series.kind] | {"color": colour}
 
 
@@ -145,13 +156,24 @@ def _lines(axes: Any, panel: Panel, looks: Looks) -> dict[str, Any]:
         seen = variants.setdefault(series.strategy, {})
         dashes = seen.setdefault(series.label, _VARIANTS[len(seen) % len(_VARIANTS)])
         marks = _marks(series, *looks[series.strategy], dashes)
-        xs, ys, _, lows, highs = zip(*series.points, strict=True)
+        if dashes != "-":
+            marks |= {"mfc": "none" if series.kind == "break-even" else "white"}
+        if series.strategy == "allreduce" and series.kind == "points":
+            marks |= {"ms": 10, "mfc": "none", "mew": 1.5}  # Exact strategies lie on top of it.
+        xs, ys, notes, lows, highs = zip(*series.points, strict=True)
         (line,) = axes.plot(xs, ys, **marks)
+        for x, y, note in (
+            zip(xs, ys, notes, strict=True) if series.kind == "points" and xs[1:] else ()
+        ):
+            text = _short(note.partition(":")[2], 22)
+            axes.annotate(text, (x, y), (0, -12), textcoords="offset points", ha="center", size=7)
         if lows != highs:
             axes.fill_between(xs, lows, highs, color=marks["color"], alpha=0.15, lw=0)
         if series.kind == "predicted":
             line = Line2D([], [], marker=looks[series.strategy][1], ms=5, **marks)
         keys.setdefault(series.label, line)
+    crossings = {s.label: s.points[0].note for s in panel.series if s.kind == "break-even"}
+    keys = {f"{_short(k, 20)}, {crossings[k]}" if k in crossings else k: v for k, v in keys.items()}
     meanings: dict[str, tuple[str, Any]] = {
         "predicted": ("line: predicted", {"ls": "--"}),
         "emulated": ("mark: measured, emulated link", {"marker": "o", "ls": ""}),
@@ -194,7 +216,7 @@ def _styled(salt: str) -> Iterator[None]:
 def draw(panels: list[Panel], looks: Looks, suffix: str) -> bytes:
     """The panels one below the other, as `svg`, `pdf` or `png`."""
     heights, output = [*map(_height_in, panels)], io.BytesIO()
-    with _styled(f"{panels[0].title} {panels[0].x}"):
+    with _styled(printable(f"{panels[0].title} {panels[0].x}")):
         figure = Figure((_WIDTH_IN, sum(heights)), layout="constrained")
         parts: Any = figure.subfigures(len(panels), height_ratios=heights, squeeze=False)
         for panel, part in zip(panels, parts.flat, strict=True):

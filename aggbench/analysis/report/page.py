@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from aggbench import __version__
 from aggbench.analysis import conditions, findings, tables, training
+from aggbench.analysis.compare import differences
 from aggbench.analysis.compare.entries import IDENTITY, Entry
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.report import charts, drawing
@@ -29,10 +30,7 @@ def _run_findings(rows: list[Row]) -> list[str]:
     keys = [key for key in CONDITIONS if key not in ("layout", "bucket_mb")]
     named = {"model", "sample", "world_size", "hosts", "link", *conditions.varying(rows, keys)}
     label, found = partial(conditions.label, conditions.varying(rows, ["layout"])), []
-    # What wins on a network says more than what wins on one host.
-    for group in sorted(
-        grouped(charts.without_sweeps(rows), keys), key=lambda g: g[0]["link"] == "local"
-    ):
+    for group in grouped(charts.without_sweeps(rows), keys):
         if verdict := findings.verdict(group, label, with_bytes=False):
             where = describe(group[0], [key for key in keys if key in named])
             found.append(conditions.prefixed(where, verdict))
@@ -40,9 +38,15 @@ def _run_findings(rows: list[Row]) -> list[str]:
 
 
 def findings_of(sources: list[Source], rows: list[Row]) -> list[str]:
-    found = _run_findings([row for row in rows if not row.is_training])
+    """Each comes from within one file, since another may be of another machine or day."""
+    found = []
     for source in sources:
-        found += training.verdicts(source.document) if source.document["kind"] == "train" else []
+        document, name = source.document, f" ({source.name})" * (len(sources) > 1)
+        is_run = document["kind"] == "run"
+        sentences = _run_findings(rows_of(document)) if is_run else training.verdicts(document)
+        found += [f"{sentence[:-1]}{name}." for sentence in sentences]
+    # What wins on a network says more than what wins on one host.
+    found.sort(key=lambda sentence: ", local" in sentence and " hosts" not in sentence)
     if found:
         return found
     if rows:
@@ -150,6 +154,7 @@ def render(sources: list[Source], rows: list[Row], looks: drawing.Looks) -> str:
     lead, *others = findings_of(sources, rows)
     succeeded = sum(case["status"] == "ok" for each in sources for case in each.document["cases"])
     notes = findings.cautions([row for row in rows if not row.is_training])
+    notes += differences.between_machines(sources)[:4]
     notes += ["Where files have the same case, the charts show the last."] * (succeeded > len(rows))
     return template.render(
         lead=lead,

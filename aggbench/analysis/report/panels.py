@@ -51,7 +51,8 @@ class Panel:
     def records(self) -> list[dict[str, Any]]:
         return [
             {"panel": self.title, "series": series.label, "kind": series.kind, "note": point.note}
-            | {str(self.x): point.x, str(self.y): point.y, "low": point.low, "high": point.high}
+            | {"x": point.x, "y": point.y, "low": point.low, "high": point.high}
+            | {"x_is": str(self.x), "y_is": str(self.y)}
             for series in self.series
             for point in series.points
         ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from aggbench.analysis import text
 from aggbench.analysis.compare.entries import Entry
 from aggbench.analysis.report.charts import MAKERS
-from aggbench.analysis.rows import Row, with_baselines
+from aggbench.analysis.rows import Row, rows_of
 from aggbench.analysis.sources import Source
 from aggbench.errors import InputError
 from aggbench.files import replace_whole
@@ -16,9 +16,8 @@ _MOST_SERIES = 400
 
 def drawable(sources: list[Source]) -> list[Row]:
     """Those that succeeded. Of cases that are alike, the last counts."""
-    rows = (Row(case) for source in sources for case in source.document["cases"])
-    latest = {(Entry([r]).key(), r.is_training and r["seed"]): r.case for r in rows if r.ok}
-    return with_baselines(list(latest.values()))
+    rows = (row for source in sources for row in rows_of(source.document) if row.ok)
+    return list({(Entry([r]).key(), r.is_training and r["seed"]): r for r in rows}.values())
 
 
 def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:

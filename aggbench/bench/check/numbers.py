@@ -28,7 +28,9 @@ def float16_limit(examiner: Examiner) -> None:
         raise NotApplicableError("it has no avg")
     # Scaling that removes a bias multiplies single elements, so there is only one.
     trial = examiner.trial(zeros((1,), dtype=torch.float16), edit=_all(40_000), exchanges=1)
-    if _has_own_arithmetic(examiner) and not examiner.run(play, trial)[0][0]["a"].isfinite():
+    # Only shared memory sums float16 in float32, and it takes host tensors.
+    may_overflow = _has_own_arithmetic(examiner) or examiner.device != "cpu"
+    if may_overflow and not examiner.run(play, trial)[0][0]["a"].isfinite():
         raise NotApplicableError(
             "it sums in float16, as a plain all-reduce does, so 40,000 on each rank overflows; "
             "divide first if you train in float16"

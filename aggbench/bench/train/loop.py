@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from aggbench import comm
 from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.topk import SparsifiedAggregation
@@ -142,11 +143,11 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
             optimizer.step()
             report()
 
-    steps(3)
+    period, counted = optimizer.agg.period, meter.Meter()
+    # A GPU compiles a kernel at its first use, which may be after the strategy's own warm-up.
+    steps(3 + period * (1 + warm_up_periods(optimizer.agg)) * (device.type == "cuda"))
     if not watching.is_needed():
         return None
-    period, counted = optimizer.agg.period, meter.Meter()
-    steps(period * warm_up_periods(optimizer.agg))
     with watching.recording(counted):
         steps(period)
     return counted.wire_bytes / period
@@ -157,6 +158,8 @@ def train(rank: int, case: Case) -> dict[str, Any]:
     (task, digest), steps = _built[case.seed], case.about["steps"]
     device = choices.device_of(case.settings.device)
     watched = _warm_up(task, case, device)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
     torch.manual_seed(case.seed * 65_537 + rank)
     model, average = (
         copy.deepcopy(task.model).to(device).train(),
@@ -208,10 +211,12 @@ def train(rank: int, case: Case) -> dict[str, Any]:
                 **scores,
             }
         )
+    held = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
     # The rank that waited least for the others.
     return {
         "status": "ok",
         "curve": curve,
         "aggregating_s": min(aggregating),
+        "peak_device_memory_bytes": held and comm.all_reduce(held, "max"),
         "data_sha256": digest,
     }
