@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aggbench.aggregators import ops
 from aggbench.aggregators.direct import DirectAggregation
-from aggbench.comm import routes
+from aggbench.comm import joining, routes
 from aggbench.errors import flag
 from aggbench.packing.layers import Layers
 
@@ -23,10 +23,17 @@ def all_reduce(
     divide_before: bool = False,
 ) -> Tensor | None:
     """Over shared memory the layers are reduced where they lie; otherwise they are packed."""
-    size = dist.get_world_size(group)
+    group = joining.resolve(group)
+    size = group.size()
     shared = routes.shared_memory(group) if layers.pack.device.type == "cpu" else None
-    tensors = layers.tensors() if shared or size == 1 else [layers.packed()]
     reduce_op, divisor = _REDUCE_OPS.get(op, dist.ReduceOp.SUM), ops.divisor(op, denom, size)
+    if shared or size == 1:
+        tensors = layers.tensors()
+    elif divisor == size and size.bit_count() == 1 and layers.pack.dtype == torch.float32:
+        # To divide by a power of two is exact, so it may as well be part of the packing copy.
+        tensors, divisor = [layers.packed(1 / size)], 1
+    else:
+        tensors = [layers.packed()]
     if divide_before and divisor != 1:
         torch._foreach_div_(tensors, divisor)
         divisor = 1

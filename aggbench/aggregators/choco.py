@@ -94,7 +94,7 @@ class ChocoAggregation(NeighborAggregation):
     def _reduce(self, layers: Layers, op: str, denom: Any) -> None:
         step, weights = self._round(), layers.tensors()
         if layers.pack.only_buffers:
-            return mix(weights, step, op, self.group)
+            return mix(weights, step, op, self.group, layers.pack)
         estimate, pull = self._kept("estimate", layers), self._kept("pull", layers)
         if self._begun():
             mine = self._correct(weights, estimate, layers)
@@ -104,7 +104,7 @@ class ChocoAggregation(NeighborAggregation):
             self.codec._add(mine, shaped, step.own - 1)
         else:
             dense.accumulate(estimate, weights, 0.0)
-            mix([pull.copy_(estimate)], step, op, self.group)
+            mix([pull.copy_(estimate)], step, op, self.group, layers.pack)
             pull -= estimate
             self._begin()
         torch._foreach_add_(weights, dense.parts(pull, weights), alpha=self.step_size)

@@ -55,4 +55,4 @@ class DecentralizedAggregation(NeighborAggregation):
 
     def _reduce(self, layers: Layers, op: str, denom: Any) -> None:
         for index in range(self.rounds):
-            mix(layers.tensors(), self._round(index, self.rounds), op, self.group)
+            mix(layers.tensors(), self._round(index, self.rounds), op, self.group, layers.pack)

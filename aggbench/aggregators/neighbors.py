@@ -17,10 +17,11 @@ from aggbench.aggregators.direct import DirectAggregation
 from aggbench.comm import routes
 from aggbench.errors import InputError, whole_number
 from aggbench.kernels import dense
+from aggbench.packing.layout import Pack
 from aggbench.topology.creation import name_or_file
 
 # Pieces this large are still in the cache when they are mixed.
-_PIECE_BYTES = 4 * 2**20
+_PIECE_BYTES = 2**21
 _GPU_PIECE_BYTES = 2**27
 _SMALLEST_PIECE_BYTES = 2**18
 _PIECES_IN_FLIGHT = 2
@@ -45,22 +46,25 @@ class Round:
 
 
 def _pieces(tensors: list[Tensor], length: int) -> Iterator[list[Tensor]]:
-    """The tensors end to end, cut into runs of `length` elements."""
-    piece: list[Tensor] = []
+    """Runs of at most `length` elements. Small tensors are joined, and others need no copy."""
+    small: list[Tensor] = []
     room = length
     for tensor in tensors:
-        rest = tensor.view(-1)
-        while rest.numel() >= room:
-            yield [*piece, rest[:room]]
-            piece, rest, room = [], rest[room:], length
-        if rest.numel():
-            piece.append(rest)
-            room -= rest.numel()
-    if piece:
-        yield piece
+        if (size := tensor.numel()) >= length // 4:
+            yield from ([part] for part in tensor.view(-1).chunk(-(-size // length)))
+            continue
+        if size > room:
+            yield small
+            small, room = [], length
+        small.append(tensor.view(-1))
+        room -= size
+    if small:
+        yield small
 
 
-def mix(tensors: list[Tensor], step: Round, op: str, group: dist.ProcessGroup | None) -> None:
+def mix(
+    tensors: list[Tensor], step: Round, op: str, group: dist.ProcessGroup | None, pack: Pack
+) -> None:
     """Replace contiguous tensors by the weighted mean, or the extreme, of the neighbourhood.
 
     They go piece by piece, so that the buffers hold less than one copy whatever the degree.
@@ -70,10 +74,14 @@ def mix(tensors: list[Tensor], step: Round, op: str, group: dist.ProcessGroup | 
     share = sum(tensor.nbytes for tensor in tensors) // (_PIECES_IN_FLIGHT * (step.degree + 1))
     most = _PIECE_BYTES if tensors[0].is_cpu else _GPU_PIECE_BYTES
     length = min(most, max(_SMALLEST_PIECE_BYTES, share)) // tensors[0].itemsize
-    flying: deque[tuple[list[Tensor], Tensor, Tensor, routes.Swap]] = deque()
+    shape = _PIECES_IN_FLIGHT, step.degree + 1, min(length, sum(t.numel() for t in tensors))
+    # By layer, each would keep a copy of itself for every neighbour.
+    room = pack.room if len(pack.names) > 1 else lambda *_: tensors[0].new_empty(shape)
+    buffers = room("pieces", shape, tensors[0].dtype)
+    flying: deque[tuple[list[Tensor], Tensor, routes.Swap]] = deque()
 
-    def land() -> Tensor:
-        piece, mine, buffers, swap = flying.popleft()
+    def land() -> None:
+        piece, mine, swap = flying.popleft()
         theirs = list(swap.wait().values())
         if op == "avg":
             dense.weighted_sum(piece, [mine, *theirs], [step.own, *step.sources.values()])
@@ -81,17 +89,17 @@ def mix(tensors: list[Tensor], step: Round, op: str, group: dist.ProcessGroup | 
             for other in theirs:
                 (torch.minimum if op == "min" else torch.maximum)(mine, other, out=mine)
             torch._foreach_copy_(piece, dense.parts(mine, piece))
-        return buffers
 
-    for piece in _pieces(tensors, length):
+    for index, piece in enumerate(_pieces(tensors, length)):
+        if len(flying) == _PIECES_IN_FLIGHT:
+            land()
         size = sum([part.numel() for part in piece])
-        full = len(flying) == _PIECES_IN_FLIGHT
-        buffers = land() if full else piece[0].new_empty(len(step.sources) + 1, size)
-        spare, *rooms = buffers[:, :size].unbind()
+        spare, *rooms = buffers[index % _PIECES_IN_FLIGHT, :, :size].unbind()
         mine = piece[0] if len(piece) == 1 else torch.cat(piece, out=spare)
-        receives = dict(zip(step.sources, rooms, strict=True))
-        swap = routes.Swap(dict.fromkeys(step.targets, mine), receives, group)
-        flying.append((piece, mine, buffers, swap))
+        receives = dict(zip(step.sources, rooms, strict=False))
+        flying.append(
+            (piece, mine, routes.Swap(dict.fromkeys(step.targets, mine), receives, group))
+        )
     while flying:
         land()
 

@@ -58,7 +58,7 @@ class PushSumAggregation(NeighborAggregation):
         w = np.array(begun or [1.0] * len(steps[0].matrix))
         dense.accumulate(x, layers.tensors(), float(begun is not None))
         for step in steps:
-            mix([x], step, op, self.group)
+            mix([x], step, op, self.group, layers.pack)
             w = step.matrix @ w
         dense.weighted_sum(layers.tensors(), [x], [1 / w[dist.get_rank(self.group)]])
         torch._foreach_sub_(dense.parts(x, layers.tensors()), layers.tensors())

@@ -124,16 +124,22 @@ def _weighted_sum(
     for layer in range(count):
         for start in range(0, layers[2 * layer + 1], _BLOCK):
             size = min(_BLOCK, layers[2 * layer + 1] - start)
-            source, weight = pointer(sources[0] + offset, np.float32), weights[0]
-            for i in range(size):
-                total[i] = weight * source[i]
-            for term in range(1, terms):
-                source, weight = pointer(sources[term] + offset, np.float32), weights[term]
+            target_at = layers[2 * layer] + 4 * start
+            target, weight = pointer(target_at, np.float32), weights[0]
+            if terms == 2 and sources[0] + offset == target_at:
+                other, share = pointer(sources[1] + offset, np.float32), weights[1]
                 for i in range(size):
-                    total[i] += weight * source[i]
-            target = pointer(layers[2 * layer] + 4 * start, np.float32)
-            for i in range(size):
-                target[i] = total[i]
+                    target[i] = weight * target[i] + share * other[i]
+            else:
+                source = pointer(sources[0] + offset, np.float32)
+                for i in range(size):
+                    total[i] = weight * source[i]
+                for term in range(1, terms):
+                    source, weight = pointer(sources[term] + offset, np.float32), weights[term]
+                    for i in range(size):
+                        total[i] += weight * source[i]
+                for i in range(size):
+                    target[i] = total[i]
             offset += 4 * size
 
 

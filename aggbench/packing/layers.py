@@ -67,9 +67,16 @@ class Layers:
                 self._tensors = [*map(_in_order, self.sources)]
         return self._tensors
 
-    def packed(self) -> Tensor:
-        """All the layers in one tensor."""
-        return self.output() if len(self.sources) == 1 else self._fill()
+    def packed(self, factor: float = 1) -> Tensor:
+        """All the layers in one tensor, times a factor."""
+        pack = self.pack
+        in_one_pass = factor != 1 and pack.device.type == "cpu" and not pack.converts
+        if in_one_pass and len(self.sources) > 1 and all(s.is_contiguous() for s in self.sources):
+            for view, source in zip(pack.views, self.sources, strict=True):
+                torch.mul(source, factor, out=view)
+            return pack.buffer
+        whole = self.output() if len(self.sources) == 1 else self._fill()
+        return whole if factor == 1 else whole.mul_(factor)
 
     def output(self) -> Tensor:
         """Room for the result, shaped like `packed()`. It may be the layers' own memory."""

@@ -7,6 +7,7 @@ default group is stock gloo, since mlbench can use no other.
 import statistics
 import sys
 import types
+import warnings
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -155,7 +156,9 @@ def inexact(resnet, central, decentral):
 def in_ddp(shm):
     rivals = {"allreduce": "DDP", "fp16": "its fp16 hook", "powersgd:rank=4": "its PowerSGD hook"}
     for spec, rival in rivals.items():
-        samples = test_ddp.race_of(test_ddp.attached(spec, shm), test_ddp.pytorchs(spec), shm, 15)
+        # On gloo, the PowerSGD hook's calls for several buckets race with each other, and abort.
+        theirs = test_ddp.pytorchs(spec, bucket_cap_mb=1000 if "powersgd" in spec else None)
+        samples = test_ddp.race_of(test_ddp.attached(spec, shm), theirs, shm, 15)
         times = dict(zip(["aggbench", rival], map(statistics.median, samples), strict=True))
         record(f"a DDP step with {spec}", times, rival)
 
@@ -169,6 +172,7 @@ def main(folder):
     backend.preference = "shm"
     shm = dist.new_group(backend="aggbench")
     central, decentral = load_mlbench()
+    warnings.filterwarnings("ignore", module="mlbench_core")
     if WORLD.size == 2:
         flat(shm)
     exact(resnet := Resnet(shm), central, gloo)

@@ -13,10 +13,12 @@ from tests.benchmarks.race import race, stock_gloo
 pytestmark = pytest.mark.timeout(900)
 
 
-def wrapped(group=None, width=1024, depth=24):
+def wrapped(group=None, width=1024, depth=24, **options):
     torch.manual_seed(0)
     return DistributedDataParallel(
-        nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))), process_group=group
+        nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))),
+        process_group=group,
+        **options,
     )
 
 
@@ -25,9 +27,9 @@ def attached(spec, group=None):
     return model
 
 
-def pytorchs(spec):
+def pytorchs(spec, **options):
     """DDP with PyTorch's own hook for that method."""
-    model = wrapped()
+    model = wrapped(**options)
     if spec == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif spec != "allreduce":

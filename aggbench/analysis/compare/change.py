@@ -67,7 +67,7 @@ def _by_rank(old: list[float], new: list[float]) -> tuple[float, float]:
 
 
 def _by_spread(old: Times, new: Times) -> tuple[float, float]:
-    """Student's interval. The assumed luck counts as two launches, since few may agree by chance."""
+    """Student's interval. The assumed luck counts as two launches: few may agree by chance."""
     sides = old.logs, new.logs
     means, freedom = [statistics.fmean(side) for side in sides], len(sides[0]) + len(sides[1])
     if freedom > 2:

@@ -72,6 +72,19 @@ def reducer(dtype: torch.dtype, op: str) -> Any:
     width = dtype.itemsize
 
     def reduce(own: int, out: int, first: int, stride: int, size: int, me: int, n: int) -> None:
+        if n == 2 and code <= _PRODUCT:
+            # The order of two terms does not matter, and to halve is as exact as to divide.
+            a, b, c = (
+                pointer(own, stored),
+                pointer(first + (1 - me) * stride, stored),
+                pointer(out, stored),
+            )
+            for i in range(size // width):
+                x = wide(_widen(a[i], half)) if half else wide(a[i])
+                x = wide(_combine(x, wide(_widen(b[i], half)) if half else wide(b[i]), code))
+                x = wide(x * wide(0.5)) if code == _AVG else x
+                a[i] = c[i] = stored(_narrow(x, half)) if half else stored(x)
+            return
         total = scratch(_BLOCK, wide)
         for at in range(0, size, _BLOCK * width):
             count = min(_BLOCK, (size - at) // width)
