@@ -12,7 +12,7 @@ run: $(READY)
 		--strategy powersgd:rank=4 --link local --link 1gbit
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

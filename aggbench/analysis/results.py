@@ -17,7 +17,7 @@ SCHEMA_VERSION = 1
 MEASURED_KEYS = (
     "samples_s",
     "median_s",
-    "launch_medians_s",
+    "launches",
     "compute_s",
     "decode_s",
     "comm_s",

@@ -1,5 +1,6 @@
 """Finding the link on which the emulator's all-reduce takes as long as a group's real one."""
 
+import json
 import statistics
 import time
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ import torch
 import torch.distributed as dist
 
 from aggbench import comm, network
+from aggbench.analysis import text
 from aggbench.bench.site import Site
 from aggbench.comm import emulation
 from aggbench.comm.worker import report
 from aggbench.errors import InputError
-from aggbench.network import Link
+from aggbench.network import LOCAL, Link
+from aggbench.units import format_bytes, format_rate, format_seconds
 
 _FIRST_BYTES, _MOST_BYTES = 2**14, 2**26
 _LONG_ENOUGH_S = 0.2
@@ -28,6 +31,22 @@ class Finding:
     small_s: float
     large_s: float
     large_bytes: int
+
+    def render(self, style: str, hosts: int, probed: str) -> str:
+        if style == "json":
+            about = {"link": str(self.link), "hosts": hosts, "emulated": probed != LOCAL}
+            return json.dumps(vars(self) | vars(self.link) | about, indent=2) + "\n"
+        where = f"{hosts} hosts" if hosts > 1 else "one host, with no network between them"
+        where = where if probed == LOCAL else f"an emulated link of {probed}"
+        blocks = [
+            f"{self.world_size} ranks on {where} ({self.backend}): an all-reduce takes "
+            f"{format_seconds(self.small_s)} for 4 B and {format_seconds(self.large_s)} for "
+            f"{format_bytes(self.large_bytes)}.",
+            f"The bandwidth is {format_rate(self.link.bits_per_s)}, and the latency "
+            f"{format_seconds(self.link.latency_s)} one way.",
+            f"To reproduce it with run, train or predict: --link {self.link}",
+        ]
+        return text.lay_out(blocks, style)
 
 
 def _time(size: int, repeats: int) -> float:
@@ -63,8 +82,9 @@ def probe(
 ) -> Finding:
     if world_size < 2:
         raise InputError("one rank has no link to measure: use two ranks or more")
-    use_gpus = emulated is None or backend == "nccl"
     emulation.require_emulable(emulated, backend)
-    with site.pool(world_size, backend, timeout_s, 1, quiet_stdout=True, use_gpus=use_gpus) as pool:
+    with site.pool(
+        world_size, backend, timeout_s, 1, quiet_stdout=True, use_gpus=not emulated
+    ) as pool:
         finding: Finding = pool.run(_measure, emulated, patience_s=2 * timeout_s)[0]
     return finding

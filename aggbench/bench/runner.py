@@ -14,6 +14,7 @@ from aggbench.bench import measure, sampling, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.ranks import Ranks
 from aggbench.bench.site import Site
+from aggbench.bench.summary import summarize
 
 _ABOUT_WORKLOAD = ("tensors", "elements", "synthetic", "size_bytes")
 
@@ -47,11 +48,9 @@ def run(
 def _attempt(ranks: Ranks, case: Case, work: Any, judge: Any) -> dict[str, Any]:
     built, workload = (case.workload, case.dtype, case.device), case.workload
     outcome = ranks.attempt(case, built, measure.prepare, work, partial(judge, case))
-    if "samples_s" not in outcome:
-        return outcome
-    if workload.sample is not None:
-        outcome = sampling.scaled_up(outcome, workload.tensors, workload.elements, case.layout)
-    return outcome | {"launch_medians_s": [outcome["median_s"]]}
+    if "samples_s" in outcome and workload.sample is not None:
+        return sampling.scaled_up(outcome, workload.tensors, workload.elements, case.layout)
+    return outcome
 
 
 def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
         return launches[-1]
     pooled: dict[str, Any] = {
         key: [value for launch in launches for value in launch[key]]
-        for key in ("samples_s", "launch_medians_s")
+        for key in ("samples_s", "launches")
     }
     pooled["median_s"] = statistics.median(pooled["samples_s"])
     for key in ("compute_s", "decode_s"):
@@ -72,11 +71,11 @@ def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _timed(case: Case, timings: list[timing.Timing]) -> dict[str, Any]:
-    return timing.summarize(timings) | {"status": "ok", "elements": case.workload.built_elements}
+    return summarize(timings) | {"status": "ok", "elements": case.workload.built_elements}
 
 
 def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
-    outcome = timing.summarize([rank.timing for rank in ranks]) | ranks[0].shared
+    outcome = summarize([rank.timing for rank in ranks]) | ranks[0].shared
     for key, first in ranks[0].peaks.items():
         outcome[key] = None if first is None else max(rank.peaks[key] or 0 for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.

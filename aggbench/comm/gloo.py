@@ -10,16 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench.comm.staging import as_bytes
 from aggbench.comm.work import Work
 
 
 def _bytes(tensors: list[Tensor]) -> list[Tensor]:
-    """gloo moves only some dtypes, but any of them as bytes."""
-    return [
-        t.detach().as_strided([t.numel()], [1]).view(torch.uint8) if t.dtype != torch.uint8
-        else t.view(-1)
-        for t in tensors
-    ]  # fmt: skip
+    return [*map(as_bytes, tensors)]
 
 
 @contextmanager

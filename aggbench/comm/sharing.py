@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.comm import place, routes, trees
+from aggbench.comm.staging import as_bytes
 from aggbench.errors import InputError, whole_number
 
 _PLAIN = str | bytes | Number | np.bool_
@@ -29,11 +30,6 @@ def _outline(tensor: Tensor) -> _Outline:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Of a contiguous tensor. Every backend moves bytes, but not every dtype."""
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def barrier(*, group: dist.ProcessGroup | None = None) -> None:
@@ -75,7 +71,7 @@ def _join(rows: Tensor, outlines: list[_Outline], group: dist.ProcessGroup | Non
         padded[: len(rows)] = rows
     parts = padded.expand(len(counts), *padded.shape)
     if len(counts) > 1 and padded.numel():
-        parts = routes.gather_rows(_bytes(padded), group).view(dtype).view(parts.shape)
+        parts = routes.gather_rows(as_bytes(padded), group).view(dtype).view(parts.shape)
     return torch.cat([p[:count] for p, count in zip(parts, counts, strict=True)]).to(rows.device)
 
 
@@ -104,7 +100,7 @@ def broadcast(x: Any, src: int = 0, *, group: dist.ProcessGroup | None = None) -
         if is_source:
             tensor.copy_(mine[path].detach())
         if size > 1 and tensor.numel():
-            dist.broadcast(_bytes(tensor), group=group, group_src=src)
+            dist.broadcast(as_bytes(tensor), group=group, group_src=src)
         received[path] = tensor.to(home)
     return trees.rebuilt(skeleton, received.get)
 

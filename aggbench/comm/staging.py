@@ -35,3 +35,8 @@ def copy_back(targets: list[Tensor], sources: list[Tensor], then: After | None =
             target.copy_(source.reshape(target.shape))
     if then is not None:
         then()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor. Every backend moves bytes, but not every dtype."""
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from aggbench import comm
 from aggbench.aggregators import agreement
+from aggbench.comm.staging import as_bytes
 from aggbench.packing.model import Weights
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return as_bytes(tensor.detach().resolve_conj().contiguous())
 
 
 def checksum(tensors: list[Tensor]) -> int:

@@ -18,8 +18,8 @@ def steady(spec, ms, **more):
     return case(spec, [ms * (1 + i / 1000) for i in range(-5, 6)], **more)
 
 
-def launched(spec, medians_ms):
-    return case(spec, medians_ms, launch_medians_s=[ms / 1000 for ms in medians_ms])
+def launched(spec, medians_ms, pace=1):
+    return case(spec, medians_ms, launches=[{"samples": 1, "yardstick_s": pace}] * len(medians_ms))
 
 
 def compared(cli, options, status=0):
@@ -193,3 +193,11 @@ def test_a_new_option_does_not_make_a_case_missing(cli):
     assert (
         "options of a.json" in cli("compare a.json b.json --fail-if median:5% --format csv").stderr
     )
+
+
+def test_a_slower_moment_of_the_same_machine_is_no_regression(cli):
+    save("old.json", launched("x", [10, 10.1, 9.9, 10]))
+    slow = launched("x", [13, 13.1, 12.9, 13], pace=1.3)
+    assert compared(cli, f"old.json {save('new.json', slow)}")[0]["ratio"] == pytest.approx(1)
+    other = save("other.json", slow, machine_info={"cpu": "another"})
+    assert compared(cli, f"old.json {other}")[0]["ratio"] == pytest.approx(1.3)

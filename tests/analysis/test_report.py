@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from aggbench.aggregators.registry import BUILT_IN
-from aggbench.analysis.report import charts, drawing
+from aggbench.analysis.report import charts
+from aggbench.analysis.report.looks import looks_of
 from tests.analysis.cases import counted, save
 
 FILES = Path(__file__).parent / "files"
@@ -74,11 +75,11 @@ def test_one_chart_for_a_paper(cli, suffix, start):
 
 
 def test_each_strategy_has_a_look_of_its_own_in_every_report():
-    looks = drawing.looks_of(["mine", *BUILT_IN])
+    looks = looks_of(["mine", *BUILT_IN])
     assert (
         len({colour for colour, _ in looks.values()}) == len({m for _, m in looks.values()}) == 16
     )
-    assert drawing.looks_of(["sign"])["sign"] == looks["sign"]
+    assert looks_of(["sign"])["sign"] == looks["sign"]
 
 
 def test_bad_usage(cli):

@@ -58,8 +58,8 @@ def test_a_model_that_cannot_be_loaded_is_extrapolated_over_several_launches(cli
     (case,) = result.cases
     assert (case["elements"], case["sample"]) == (2**40 + 2**20, 1e-6)
     assert case["wire_bytes"] == pytest.approx(4 * 2**40, rel=1e-4)
-    assert (len(case["samples_s"]), len(case["launch_medians_s"])) == (4, 2)
-    assert min(case["launch_medians_s"]) > 10
+    assert (len(case["samples_s"]), len(case["launches"])) == (4, 2)
+    assert min(case["samples_s"]) > 10
     assert "extrapolated" in result.stdout
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from aggbench.bench import cases, choices, measure, timing
+from aggbench.bench import cases, choices, measure, summary
 from aggbench.bench.site import Site
 from aggbench.comm import group, meter, staging, watching
 from aggbench.network import Link
@@ -112,6 +112,6 @@ def test_a_case_on_a_stock_backend_has_its_bytes(ranks):
         found = []
         for backend in ("shm", "stock"):
             ranks(2, measure.prepare, case, backend=backend)
-            found.append(timing.summarize(ranks(2, measure.time_again, case, backend=backend)))
+            found.append(summary.summarize(ranks(2, measure.time_again, case, backend=backend)))
         assert found[0]["operations"] == found[1]["operations"]
         assert ("compute_s" in found[1]) == (case.target == "grads")

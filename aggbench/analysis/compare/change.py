@@ -17,11 +17,20 @@ _ENOUGH_TO_RANK = 4
 
 @dataclass(frozen=True)
 class Times:
-    """`launches` has the median of each launch, and `samples` the steps of all of them."""
+    """`launches` has the median of each launch, and `samples` the steps of all of them.
+
+    `paces` has the time of a fixed piece of work in each launch, where that is a guide to a step.
+    """
 
     median_s: float
     launches: list[float]
     samples: list[float]
+    paces: list[float] | None = None
+
+    def paced(self) -> "Times":
+        """In units of that work, which takes out most of what the machine's neighbours do."""
+        launches = [time / pace for time, pace in zip(self.launches, self.paces or (), strict=True)]
+        return Times(statistics.median(launches), launches, self.samples)
 
     @property
     def logs(self) -> list[float]:

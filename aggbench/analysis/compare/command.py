@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from aggbench.analysis import sources, training
+from aggbench.analysis.arrivals import Test
 from aggbench.analysis.compare import differences, gate, matching
 from aggbench.analysis.compare.entries import ORDERS
 from aggbench.analysis.compare.showing import Outcome
@@ -49,13 +50,13 @@ def _sorted(pairs: list[matching.Pair], sort: str) -> list[matching.Pair]:
     return sorted(pairs, key=lambda pair: (places[pair.entry.conditions()], _order(sort, pair)))
 
 
-def _rank(source: sources.Source, keep: training.Test, request: Request) -> Answer:
+def _rank(source: sources.Source, keep: Test, request: Request) -> Answer:
     if request.limits:
         raise InputError("--fail-if needs something to compare with: add a file, or --across")
     cases = source.document["cases"]
     if not any(map(keep, cases)):
         raise InputError(f"{source.name} has no case to show: pass another file or filter")
-    is_baseline: training.Test = partial(sources.is_strategy, wanted="allreduce")
+    is_baseline: Test = partial(sources.is_strategy, wanted="allreduce")
     if request.baseline:
         is_baseline = sources.require_some("strategy", request.baseline, cases)
     if source.document["kind"] == "train":

@@ -4,12 +4,13 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from aggbench.analysis.compare.change import Times
 from aggbench.analysis.conditions import PHRASES, grouped
 from aggbench.analysis.rows import Row
+from aggbench.network import LOCAL
 
 #: With the strategy and its options, these identify an entry.
 IDENTITY = tuple(PHRASES)
@@ -49,12 +50,10 @@ class Entry:
         """Seconds per step. A training run counts as a launch, and its curve gives the samples."""
         row = self.row
         if not row.is_training:
-            return Times(
-                row["median_s"], row["launch_medians_s"] or [row["median_s"]], row["samples_s"]
-            )
+            return _times_of_run(row)
         curves = [each["curve"] for each in self.rows]
-        launches = [_pace(curve[0], curve[-1]) for curve in curves]
-        samples = [_pace(*pair) for curve in curves for pair in pairwise(curve)]
+        launches = [_per_step(curve[0], curve[-1]) for curve in curves]
+        samples = [_per_step(*pair) for curve in curves for pair in pairwise(curve)]
         return Times(statistics.median(launches), launches, samples)
 
     def figure(self, name: str) -> float | None:
@@ -69,7 +68,18 @@ class Entry:
         return statistics.fmean(values) if all(type(v) in (int, float) for v in values) else None
 
 
-def _pace(start: dict[str, Any], end: dict[str, Any]) -> float:
+def _times_of_run(row: Row) -> Times:
+    launches, samples = row["launches"] or [], row["samples_s"]
+    ends = list(accumulate([int(launch["samples"]) for launch in launches], initial=0))
+    if len(launches) < 2 or ends[-1] != len(samples):
+        return Times(row["median_s"], [row["median_s"]], samples)
+    medians = [statistics.median(samples[start:end]) for start, end in pairwise(ends)]
+    on_one_cpu = (row["device"], row["link"], row["hosts"]) == ("cpu", LOCAL, 1)
+    paces = [launch["yardstick_s"] for launch in launches] if on_one_cpu else None
+    return Times(row["median_s"], medians, samples, paces)
+
+
+def _per_step(start: dict[str, Any], end: dict[str, Any]) -> float:
     return max(
         _SHORTEST_S, (end["seconds"] - start["seconds"]) / max(1, end["step"] - start["step"])
     )

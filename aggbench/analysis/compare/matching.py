@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,13 @@ class Pair:
     after: str
     old: Entry | None
     new: Entry | None
+    on_same_machine: bool = False
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether the change allows for how fast the machine was at the time of each."""
+        sides = self.old, self.new
+        return self.on_same_machine and all(e and e.ok and e.times.paces for e in sides)
 
     @property
     def entry(self) -> Entry:
@@ -42,7 +49,8 @@ class Pair:
     @cached_property
     def change(self) -> change.Change | None:
         if self.old and self.new and self.old.ok and self.new.ok and self.old is not self.new:
-            return change.between(self.old.times, self.new.times)
+            sides = self.old.times, self.new.times
+            return change.between(*(side.paced() if self.is_paced else side for side in sides))
         return None
 
 
@@ -75,6 +83,11 @@ def _has_match(pairs: list[Pair]) -> bool:
     return any(pair.old and pair.new for pair in pairs)
 
 
+def _machine(source: Source) -> list[Any]:
+    """What the time of the yardstick depends on, apart from the moment."""
+    return [source.document["machine_info"].get(k) for k in ("cpu", "cores", "python", "torch")]
+
+
 def between_files(sources: list[Source]) -> list[Pair]:
     """Each later file against the first."""
     sides = {source.name: entries_of(source.document) for source in sources}
@@ -85,7 +98,8 @@ def between_files(sources: list[Source]) -> list[Pair]:
         apart = ", ".join(varying(rows, IDENTITY)) or "strategies"
         remedy = f"add --across {way}" if way else f"their {apart} differ; run one command for all"
         raise InputError(f"{sources[0].name} has no case in common with the others: {remedy}")
-    return pairs
+    machines = {source.name: _machine(source) for source in sources}
+    return [replace(p, on_same_machine=machines[p.before] == machines[p.after]) for p in pairs]
 
 
 def across(sources: list[Source], way: str) -> list[Pair]:

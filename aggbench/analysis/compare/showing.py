@@ -19,6 +19,10 @@ _LEGEND = (
     "change: in time, with its 95% confidence interval. It is called faster or slower only if it "
     "is over 5% and the interval leaves out zero."
 )
+_PACED = (
+    " It allows for the machine's speed during each launch, so it can differ from that between the "
+    "two times."
+)
 
 
 def _percent(ratio: float) -> str:
@@ -112,7 +116,7 @@ class Outcome:
         return [
             *([heading] if heading else []),
             *(table(title, pairs) for (_, title), pairs in tables.items()),
-            _LEGEND,
+            _LEGEND + _PACED * any(pair.is_paced for pair in self.pairs),
             *self._troubles(name),
             *findings.about_workloads(rows),
             *findings.about_ranks(rows),
@@ -172,6 +176,7 @@ class Outcome:
             "ratio": change.ratio if change else None,
             "ratio_low": change.low if change else None,
             "ratio_high": change.high if change else None,
+            "paced": pair.is_paced,
             "verdict": _status(pair),
             "regression": "; ".join(gate.regressions(pair, self.limits)) or None,
         }

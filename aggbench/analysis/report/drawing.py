@@ -4,9 +4,8 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -16,29 +15,25 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from aggbench import units
+from aggbench.analysis.report.looks import Looks
 from aggbench.analysis.report.panels import Axis, Panel, Series
 from aggbench.analysis.text import printable
 
-# Okabe and Ito's colours, then some of Paul Tol's. No eye tells fourteen apart, so each has a
-# marker of its own too.
-_LOOKS = {
-    "allreduce": ("#000000", "o"),
-    "fp16": ("#0072B2", "s"),
-    "topk": ("#D55E00", "^"),
-    "qsgd": ("#009E73", "D"),
-    "powersgd": ("#CC79A7", "v"),
-    "sign": ("#E69F00", "P"),
-    "gossip": ("#56B4E9", "X"),
-    "bf16": ("#332288", "p"),
-    "randomk": ("#882255", "<"),
-    "threshold": ("#999933", ">"),
-    "pushsum": ("#44AA99", "h"),
-    "choco": ("#AA4499", "*"),
-    "localsgd": ("#888888", "d"),
-    "diloco": ("#117733", "8"),
-}
-_SPARE = [("#663300", "H"), ("#EE3377", "s"), ("#6699CC", "^"), ("#997700", "D")]
 _VARIANTS = ("-", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+_RING: dict[str, Any] = {"marker": "o", "ms": 9, "mfc": "none", "mew": 1.4}
+_KINDS: dict[str, dict[str, Any]] = {
+    "points": {"ms": 6, "clip_on": False},
+    "curve": {"ms": 4.5, "markevery": 0.2},
+    "predicted": {"marker": "", "ms": 5, "lw": 1.2},
+    "emulated": {"ls": "", "ms": 6, "zorder": 4},
+    "break-even": _RING | {"ls": "", "zorder": 5},
+    "front": {"lw": 5, "alpha": 0.5, "drawstyle": "steps-post", "marker": "o", "ms": 13, "mew": 0},
+}
+_MEANINGS = {
+    "predicted": "line: predicted",
+    "emulated": "mark: measured, emulated link",
+    "break-even": "ring: break-even, predicted",
+}
 _WIDTH_IN, _PLOT_IN, _LINE_IN = 5.4, 3.3, 0.19
 _STYLE: dict[Any, Any] = {
     "font.size": 9.5,
@@ -62,17 +57,6 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "bit/s": units.format_rate,
     "": lambda value: f"{value:.3g}".replace("e-0", "e-"),
 }
-
-Looks = dict[str, tuple[str, str]]
-
-
-def looks_of(strategies: Iterable[str]) -> Looks:
-    """A built-in strategy has its colour and marker in every report. Others take what is free."""
-    names = list(dict.fromkeys(strategies))
-    free = cycle(
-        _SPARE + [look for name, look in _LOOKS.items() if name not in (*names, "allreduce")]
-    )
-    return {name: _LOOKS.get(name) or next(free) for name in names} | {"": ("#bbbbbb", "")}
 
 
 def _short(label: str, most: int = 34) -> str:
@@ -131,63 +115,45 @@ def _bars(axes: Any, panel: Panel, looks: Looks) -> dict[str, Any]:
 
 
 def _marks(series: Series, colour: str, marker: str, dashes: Any) -> dict[str, Any]:
-    return {
-        "points": {"marker": marker, "ls": dashes, "ms": 6, "clip_on": False},
-        "curve": {"marker": marker, "ls": dashes, "ms": 4.5, "markevery": 0.2},
-        "predicted": {"ls": "--" if dashes == "-" else dashes, "lw": 1.2},
-        "emulated": {"marker": marker, "ls": "", "ms": 6, "zorder": 4},
-        "break-even": {"marker": "o", "ls": "", "ms": 9, "mfc": "none", "mew": 1.4, "zorder": 5},
-        "front": {
-            "lw": 5,
-            "alpha": 0.5,
-            "drawstyle": "steps-post",
-            "zorder": 1,
-            "marker": "o",
-            "ms": 13,
-            "mew": 0,
-        },
-    }[series.kind] | {"color": colour}
+    """A strategy's later variants have other dashes, and hollow markers."""
+    marks = {"color": colour, "marker": marker, "ls": dashes}
+    marks |= {} if dashes == "-" else {"mfc": "white"}
+    if (series.strategy, series.kind) == ("allreduce", "points"):
+        return marks | _RING  # Other exact strategies lie on top of it.
+    dashed = {"ls": "--"} if (series.kind, dashes) == ("predicted", "-") else {}
+    return marks | _KINDS[series.kind] | dashed
+
+
+def _line(axes: Any, series: Series, marks: dict[str, Any]) -> None:
+    xs, ys, notes, lows, highs = zip(*series.points, strict=True)
+    axes.plot(xs, ys, **marks)
+    if lows != highs:
+        axes.fill_between(xs, lows, highs, color=marks["color"], alpha=0.15, lw=0)
+    if series.kind == "points" and len(xs) > 1:
+        for x, y, note in zip(xs, ys, notes, strict=True):
+            options = _short(note.partition(":")[2], 22)
+            axes.annotate(
+                options, (x, y), (0, -12), textcoords="offset points", ha="center", size=7
+            )
 
 
 def _lines(axes: Any, panel: Panel, looks: Looks) -> dict[str, Any]:
+    crossings = {s.label: s.points[0].note for s in panel.series if s.kind == "break-even"}
     keys: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
     for series in panel.series:
-        seen = variants.setdefault(series.strategy, {})
+        seen, (colour, marker) = variants.setdefault(series.strategy, {}), looks[series.strategy]
         dashes = seen.setdefault(series.label, _VARIANTS[len(seen) % len(_VARIANTS)])
-        marks = _marks(series, *looks[series.strategy], dashes)
-        if dashes != "-":
-            marks |= {"mfc": "none" if series.kind == "break-even" else "white"}
-        if series.strategy == "allreduce" and series.kind == "points":
-            marks |= {"ms": 10, "mfc": "none", "mew": 1.5}  # Exact strategies lie on top of it.
-        xs, ys, notes, lows, highs = zip(*series.points, strict=True)
-        (line,) = axes.plot(xs, ys, **marks)
-        for x, y, note in (
-            zip(xs, ys, notes, strict=True) if series.kind == "points" and xs[1:] else ()
-        ):
-            text = _short(note.partition(":")[2], 22)
-            axes.annotate(text, (x, y), (0, -12), textcoords="offset points", ha="center", size=7)
-        if lows != highs:
-            axes.fill_between(xs, lows, highs, color=marks["color"], alpha=0.15, lw=0)
-        if series.kind == "predicted":
-            line = Line2D([], [], marker=looks[series.strategy][1], ms=5, **marks)
-        keys.setdefault(series.label, line)
-    crossings = {s.label: s.points[0].note for s in panel.series if s.kind == "break-even"}
-    keys = {f"{_short(k, 20)}, {crossings[k]}" if k in crossings else k: v for k, v in keys.items()}
-    meanings: dict[str, tuple[str, Any]] = {
-        "predicted": ("line: predicted", {"ls": "--"}),
-        "emulated": ("mark: measured, emulated link", {"marker": "o", "ls": ""}),
-        "break-even": (
-            "ring: break-even, predicted",
-            {"marker": "o", "ls": "", "ms": 9, "mfc": "none"},
-        ),
-    }
-    for kind, (meaning, marks) in meanings.items():
+        _line(axes, series, marks := _marks(series, colour, marker, dashes))
+        crossing = crossings.get(series.label)
+        label = f"{_short(series.label, 20)}, {crossing}" if crossing else series.label
+        marks.update(marker=marker, markevery=None)
+        keys.setdefault(label, Line2D([], [], **marks))
+    for kind, meaning in _MEANINGS.items():
         if any(series.kind == kind for series in panel.series):
-            keys[meaning] = Line2D([], [], color="#777777", **marks)
-    axes.set(
-        xscale="log" if panel.x.is_log else "linear", yscale="log" if panel.y.is_log else "linear"
-    )
+            keys[meaning] = Line2D([], [], **_marks(Series("", "", kind, []), "#777777", "o", "-"))
+    scales = ["log" if axis.is_log else "linear" for axis in (panel.x, panel.y)]
+    axes.set(xscale=scales[0], yscale=scales[1])
     axes.grid()
     _scale(axes.xaxis, panel.x)
     _scale(axes.yaxis, panel.y)

@@ -15,6 +15,7 @@ from aggbench.analysis.compare import differences
 from aggbench.analysis.compare.entries import IDENTITY, Entry
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.report import charts, drawing
+from aggbench.analysis.report.looks import Looks
 from aggbench.analysis.rows import CONDITIONS, Row, rows_of
 from aggbench.analysis.sources import Source
 from aggbench.analysis.text import printable
@@ -81,7 +82,7 @@ def _cells(row: Row) -> dict[str, Cell]:
     }
 
 
-def _table(kind: str, sources: list[Source], looks: drawing.Looks) -> dict[str, Any] | None:
+def _table(kind: str, sources: list[Source], looks: Looks) -> dict[str, Any] | None:
     found = [
         (s.name, r) for s in sources if s.document["kind"] == kind for r in rows_of(s.document)
     ]
@@ -132,7 +133,7 @@ def _provenance(source: Source) -> dict[str, Any]:
     }
 
 
-def _sections(rows: list[Row], looks: drawing.Looks) -> list[dict[str, Any]]:
+def _sections(rows: list[Row], looks: Looks) -> list[dict[str, Any]]:
     sections = []
     for name, maker in charts.MAKERS.items():
         if panels := list(islice(maker.panels(rows), MOST_PANELS + 1)):
@@ -143,7 +144,7 @@ def _sections(rows: list[Row], looks: drawing.Looks) -> list[dict[str, Any]]:
     return sections
 
 
-def render(sources: list[Source], rows: list[Row], looks: drawing.Looks) -> str:
+def render(sources: list[Source], rows: list[Row], looks: Looks) -> str:
     """`rows` are those to draw: the ones that succeeded, each case once."""
     environment = jinja2.Environment(
         autoescape=True,

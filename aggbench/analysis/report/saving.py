@@ -5,6 +5,7 @@ from pathlib import Path
 from aggbench.analysis import text
 from aggbench.analysis.compare.entries import Entry
 from aggbench.analysis.report.charts import MAKERS
+from aggbench.analysis.report.looks import looks_of
 from aggbench.analysis.rows import Row, rows_of
 from aggbench.analysis.sources import Source
 from aggbench.errors import InputError
@@ -35,7 +36,7 @@ def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:
         raise InputError("that is too much for one figure: narrow it with --model or --strategy")
     from aggbench.analysis.report import drawing, page  # matplotlib is slow to import.
 
-    looks = drawing.looks_of(c["strategy"] for each in sources for c in each.document["cases"])
+    looks = looks_of(c["strategy"] for each in sources for c in each.document["cases"])
     return (
         drawing.draw(panels, looks, suffix) if chart else page.render(sources, rows, looks).encode()
     )

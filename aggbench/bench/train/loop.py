@@ -3,32 +3,29 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from aggbench import comm
-from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.topk import SparsifiedAggregation
 from aggbench.bench import choices
 from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
+from aggbench.bench.train.evaluation import evaluate
 from aggbench.bench.train.task import Task
 from aggbench.comm import emulation, meter, routes, watching
 from aggbench.comm.worker import report
 from aggbench.errors import InputError
 from aggbench.network import Link
-from aggbench.stats import Average, NotComputableError, TopKAccuracy
-from aggbench.training import AggregatingOptimizer, DistributedSamplerWrapper, StepwiseGradualLR
+from aggbench.training import AggregatingOptimizer, StepwiseGradualLR
 
 _POINTS = 20
 _WARM_UP_SHARE = 0.05
-_EVALUATION_BATCH = 64
 # A loss this many times the first has diverged, even if it is still finite.
 _RUNAWAY = 100
 
@@ -51,41 +48,6 @@ def prepare(rank: int, case: Case) -> None:
         _built[case.seed] = build_task(case.settings, case.seed)
     if len(set(routes.gather_objects(_built[case.seed][1], None))) > 1:
         raise InputError("the task's data differs by rank: seed whatever draws or shuffles it")
-
-
-def _scores_classes(output: Any, targets: Any) -> bool:
-    """Whether the output scores classes in its last dimension."""
-    if not isinstance(output, Tensor) or not isinstance(targets, Tensor):
-        return False
-    fits = output.shape[:-1] == targets.shape and output.shape[-1] > 1
-    return fits and not targets.is_floating_point()
-
-
-def _evaluate(
-    task: Task, model: nn.Module, average: nn.Module, device: torch.device
-) -> dict[str, float]:
-    """Loss and accuracy of the ranks' averaged model, each rank taking a part of the data."""
-    average.load_state_dict(model.state_dict())
-    AllReduceAggregation().agg_model(buffers=True)(average)
-    loss, accuracy = Average(), TopKAccuracy(1)
-    # Whole batches are shared out, so that a loss with padding does not depend on the ranks.
-    everything = batches.in_batches(range(len(task.validation_data)), _EVALUATION_BATCH)
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for indices in DistributedSamplerWrapper(everything, shuffle=False, pad=False):
-            inputs, targets = batches.fetch(task.validation_data, indices, device)
-            output = average(inputs)
-            loss.update(float(task.loss(output, targets)), len(indices))
-            if _scores_classes(output, targets):
-                classes = targets.flatten().to(torch.int64, copy=True)
-                classes[
-                    classes >= output.shape[-1]
-                ] = -1  # The loss has an ignore_index of its own.
-                accuracy.update(output.flatten(0, -2), classes)
-            report()
-    scores = {"loss": loss.compute()}
-    with suppress(NotComputableError):
-        scores["accuracy"] = accuracy.compute()
-    return scores
 
 
 def _schedule(optimizer: AggregatingOptimizer, steps: int) -> StepwiseGradualLR:
@@ -196,7 +158,7 @@ def train(rank: int, case: Case) -> dict[str, Any]:
             strict=True,
         )
         spent.seconds, done = max(seconds), stop
-        scores = _evaluate(task, model, average, device)
+        scores = evaluate(task, model, average, device)
         if not curve and not math.isfinite(scores["loss"]):
             raise InputError("the untrained model's loss is not finite: check the validation data")
         if curve and not scores["loss"] < _RUNAWAY * max(1, abs(curve[0]["loss"])):

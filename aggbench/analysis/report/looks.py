@@ -1,0 +1,36 @@
+"""Each strategy's colour and marker."""
+
+from collections.abc import Iterable
+from itertools import cycle
+
+# Okabe and Ito's colours, then some of Paul Tol's. No eye tells fourteen apart, so each has a
+# marker of its own too.
+_LOOKS = {
+    "allreduce": ("#000000", "o"),
+    "fp16": ("#0072B2", "s"),
+    "topk": ("#D55E00", "^"),
+    "qsgd": ("#009E73", "D"),
+    "powersgd": ("#CC79A7", "v"),
+    "sign": ("#E69F00", "P"),
+    "gossip": ("#56B4E9", "X"),
+    "bf16": ("#332288", "p"),
+    "randomk": ("#882255", "<"),
+    "threshold": ("#999933", ">"),
+    "pushsum": ("#44AA99", "h"),
+    "choco": ("#AA4499", "*"),
+    "localsgd": ("#888888", "d"),
+    "diloco": ("#117733", "8"),
+}
+_SPARE = [("#663300", "H"), ("#EE3377", "s"), ("#6699CC", "^"), ("#997700", "D")]
+
+
+Looks = dict[str, tuple[str, str]]
+
+
+def looks_of(strategies: Iterable[str]) -> Looks:
+    """A built-in strategy has its colour and marker in every report. Others take what is free."""
+    names = list(dict.fromkeys(strategies))
+    free = cycle(
+        _SPARE + [look for name, look in _LOOKS.items() if name not in (*names, "allreduce")]
+    )
+    return {name: _LOOKS.get(name) or next(free) for name in names} | {"": ("#bbbbbb", "")}
