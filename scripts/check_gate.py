@@ -15,7 +15,7 @@ from typing import Any
 
 from aggbench import SparsifiedAggregation
 
-COMPARISONS, LAUNCHES, SLOWDOWN = 20, 5, 0.3
+COMPARISONS, LAUNCHES, SLOWDOWN = 20, 8, 0.3
 _AGGBENCH = [sys.executable, "-m", "aggbench"]
 
 
@@ -31,7 +31,7 @@ class Subject(SparsifiedAggregation):
 
 
 def run(path: Path, slowdown: float) -> Path:
-    options = ["--model", "mlp", "--no-baseline", "--iters", "50", "--repeat", str(LAUNCHES)]
+    options = ["--model", "mlp", "--no-baseline", "--iters", "48", "--repeat", str(LAUNCHES)]
     command = [
         *_AGGBENCH,
         "run",

@@ -54,7 +54,10 @@ def shared(rows: list[Row], keys: Iterable[str]) -> list[str]:
 
 
 def prefixed(where: str, sentence: str) -> str:
-    return f"For {where}: {sentence}" if where else sentence
+    lead = (
+        where[:1].upper() + where[1:] if where.startswith((LOCAL, "emulated")) else f"For {where}"
+    )
+    return f"{lead}: {sentence}" if where else sentence
 
 
 def describe(row: Row, keys: Iterable[str]) -> str:

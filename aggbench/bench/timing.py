@@ -11,15 +11,16 @@ import torch
 import torch.distributed as dist
 
 from aggbench import comm
-from aggbench.bench import yardstick
 from aggbench.bench.cases import Case
 from aggbench.bench.choices import all_counted
 from aggbench.bench.subject import BATCHES, Subject
+from aggbench.bench.yardstick import Yardstick
 from aggbench.comm import emulation, meter, watching
 from aggbench.comm.worker import report
 from aggbench.network import Link
 
 _BUDGET_S = 1.5
+_SAMPLES_PER_READING = 8
 _CACHE_BYTES = 2**27
 _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
 
@@ -103,10 +104,13 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         blocked.append((counted.blocked_s - before) / period)
 
     apart = is_stock or subject.device.type != "cpu"
-    before_s = yardstick.seconds()
-    watch.sample(0, None, nullcontext())  # The yardstick has emptied the caches.
-    elapsed = [watch.sample(b, link, nullcontext() if apart else counting()) for b in batches]
-    pace_s = (before_s + yardstick.seconds()) / 2
+    yardstick, elapsed = Yardstick(), list[float]()
+    for batch in batches:
+        if len(elapsed) % _SAMPLES_PER_READING == 0:
+            yardstick.read()
+            watch.sample(batch - 1, None, nullcontext())  # The reading has emptied the caches.
+        elapsed.append(watch.sample(batch, link, nullcontext() if apart else counting()))
+    yardstick.read()
     for batch in range(BATCHES) if apart else ():
         watch.sample(batch, link, counting())
     periods = len(blocked)
@@ -116,8 +120,16 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         # NCCL launches a batch of sends and receives at its end, out of the meter's sight.
         sends = any(kind == "send" for kind, _, _ in counted.operations)
         counted.send_rounds = periods * sends
-        return Timing(elapsed, None if sends else split, None, counted, periods, period, pace_s)
+        return Timing(
+            elapsed, None if sends else split, None, counted, periods, period, yardstick.seconds
+        )
     decode_s = counted.decode_s / (periods * period)
     return Timing(
-        elapsed, split, decode_s, counted if all_counted() else None, periods, period, pace_s
+        elapsed,
+        split,
+        decode_s,
+        counted if all_counted() else None,
+        periods,
+        period,
+        yardstick.seconds,
     )

@@ -9,18 +9,26 @@ import time
 import torch
 import torch.distributed as dist
 
-_ROUNDS = 12
+_ROUNDS = 4
 
 
-def seconds() -> float:
+class Yardstick:
     """Half passes over memory and half small ops, as a step is, on all ranks at once."""
-    large, small, samples = torch.ones(2**21), torch.ones(2**14), []
-    for _ in range(_ROUNDS):
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(3):
-            large.mul_(1.0)
-        for _ in range(200):
-            small.add_(1)
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+
+    def __init__(self) -> None:
+        self._large, self._small = torch.ones(2**21), torch.ones(2**14)
+        self._samples: list[float] = []
+
+    def read(self) -> None:
+        for _ in range(_ROUNDS):
+            dist.barrier()
+            start = time.perf_counter()
+            for _ in range(3):
+                self._large.mul_(1.0)
+            for _ in range(200):
+                self._small.add_(1)
+            self._samples.append(time.perf_counter() - start)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self._samples)

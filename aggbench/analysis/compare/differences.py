@@ -48,7 +48,7 @@ def warnings(sources: list[Source], pairs: list[Pair], is_ranking: bool) -> list
                 )
         found += examples.values()
     if lone := [old for pair, old, _ in matched if pair.change and not pair.change.from_launches]:
-        remedy = "train --seeds 3" if lone[0].is_training else "run --repeat 5"
+        remedy = "train --seeds 3" if lone[0].is_training else "run --repeat 8"
         found.append(
             f"Where a side has one launch, launches are assumed to differ by {ASSUMED_LUCK:.0%}, "
             f"and a busy machine does worse. Have that measured with {remedy}."
