@@ -1,6 +1,6 @@
 """A fixed piece of work, whose time tells how fast the machine is at the moment.
 
-Comparisons divide one run's time for it by another's, so it must never change.
+Comparisons set one run's time for it against another's, so it must never change.
 """
 
 import statistics

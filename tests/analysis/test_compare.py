@@ -197,7 +197,7 @@ def test_a_new_option_does_not_make_a_case_missing(cli):
 
 def test_a_slower_moment_of_the_same_machine_is_no_regression(cli):
     save("old.json", launched("x", [10, 10.1, 9.9, 10]))
-    slow = launched("x", [13, 13.1, 12.9, 13], pace=1.3)
-    assert compared(cli, f"old.json {save('new.json', slow)}")[0]["ratio"] == pytest.approx(1)
+    slow = launched("x", [13, 13.1, 12.9, 13], pace=1.55)
+    assert compared(cli, f"old.json {save('new.json', slow)}")[0]["ratio"] == pytest.approx(1, 0.01)
     other = save("other.json", slow, machine_info={"cpu": "another"})
     assert compared(cli, f"old.json {other}")[0]["ratio"] == pytest.approx(1.3)

@@ -9,6 +9,8 @@ from aggbench.analysis.rows import SMALLEST_CHANGE
 #: How much launches are taken to differ where neither side was launched twice.
 ASSUMED_LUCK = 0.03
 
+# A step slows by about this power of what the yardstick does, which is quicker to lose its cache.
+_FOLLOWS = 0.6
 # How much a step is taken to vary where there is only one.
 _ONE_STEP = 0.1
 # Launches on each side from which their order alone gives an interval.
@@ -28,8 +30,9 @@ class Times:
     paces: list[float] | None = None
 
     def paced(self) -> "Times":
-        """In units of that work, which takes out most of what the machine's neighbours do."""
-        launches = [time / pace for time, pace in zip(self.launches, self.paces or (), strict=True)]
+        """Without most of what the machine's neighbours did to them."""
+        pairs = zip(self.launches, self.paces or (), strict=True)
+        launches = [time / pace**_FOLLOWS for time, pace in pairs]
         return Times(statistics.median(launches), launches, self.samples)
 
     @property
