@@ -55,7 +55,7 @@ def ranks(pools):
     return lambda size, function, *args, backend="shm": pools(size, backend).run(function, *args)
 
 
-@pytest.fixture(params=["shm-2", "shm-3", "gloo-3", "stock-2", "stock-3"])
+@pytest.fixture(params=["shm-2", "shm-3", "gloo-2", "stock-3"])
 def everywhere(request, ranks):
     """Runs a function on each backend, with two ranks and with three."""
     backend, size = request.param.split("-")

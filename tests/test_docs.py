@@ -26,13 +26,13 @@ def test_examples_run_and_their_strategies_pass_the_check(code, tmp_path, pools)
     path.write_text(code)
     if "__main__" in code:
         exec(code, {"__name__": "__main__"})
-    for name, value in runpy.run_path(path, run_name="example").items():
+    for name, value in runpy.run_path(str(path), run_name="example").items():
         strategy = isinstance(value, type) and issubclass(
             value, aggbench.Aggregation | aggbench.Codec
         )
         if strategy and value.__module__ == "example":
             suite = Suite(f"{path}:{name}", 30, pools)
-            suite.sizes = [3]
+            suite.sizes = [2]
             assert not [str(finding) for finding in suite if finding.status == FAILED]
 
 

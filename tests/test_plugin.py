@@ -23,7 +23,8 @@ def test_class(aggbench_benchmark):
 """
 
 
-def test_step_times_reach_pytest_benchmark(tmp_path):
+def test_step_times_reach_pytest_benchmark(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would turn benchmarks off.
     (tmp_path / "test_mine.py").write_text(SUITE)
     command = [sys.executable, "-m", "pytest", "--benchmark-json=out.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -66,7 +66,7 @@ def _time(size: int, repeats: int) -> float:
 def _measure(rank: int, emulated: Link | None) -> Finding:
     with emulation.over(emulated):
         small_s = _time(4, 5)
-        small_s = _time(4, min(200, 5 + int(1 / small_s)))
+        small_s = _time(4, min(200, 5 + int(_LONG_ENOUGH_S / small_s)))
         size = _FIRST_BYTES
         while size < _MOST_BYTES and _time(size, 1) < _LONG_ENOUGH_S + 4 * small_s:
             size *= 4

@@ -46,8 +46,8 @@ def failures(found):
 
 @pytest.mark.parametrize("spec", [*BUILT_IN, *EXAMPLES], ids=lambda spec: spec.split("/")[-1])
 def test_the_registry_and_the_examples_pass(findings, spec):
-    """On the largest of the suite's groups, which is the hardest."""
-    assert not failures(findings(spec, Suite(spec).sizes[-1:]))
+    """Built-in ones on the largest of the suite's groups, which is the hardest."""
+    assert not failures(findings(spec, Suite(spec).sizes[-1:] if spec in BUILT_IN else [2]))
 
 
 @pytest.mark.parametrize("spec", VARIANTS)

@@ -37,10 +37,10 @@ def test_training_over_a_link(cli):
 
 
 def test_probe_finds_no_more_than_the_link_has(cli):
-    found = json.loads(cli("probe --link 4mbit,10ms --format json").stdout)
+    found = json.loads(cli("probe --link 1mbit,10ms --format json").stdout)
     link = Link.parse(found["link"])
     assert link.latency_s >= 0.01
-    assert 1e6 < link.bits_per_s < 8e6
+    assert 0.25e6 < link.bits_per_s < 2e6
 
 
 @pytest.mark.parametrize("model", ["resnet50", "gpt-small", "mlp"])

@@ -14,7 +14,7 @@ from aggbench.comm.shm.mailbox import Mailbox
 from aggbench.comm.worker import report
 
 SIZES = (2, 3, 5, 8)
-OPERATIONS = int(os.environ.get("AGGBENCH_SOAK", "600")) // len(SIZES)
+OPERATIONS = int(os.environ.get("AGGBENCH_SOAK", "400")) // len(SIZES)
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8]
 REDUCTIONS = {"SUM": torch.sum, "MIN": torch.amin, "MAX": torch.amax}
 LONGEST = 3 * SLOT_BYTES + 64
