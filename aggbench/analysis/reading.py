@@ -81,6 +81,7 @@ def read(path: Path) -> dict[str, Any]:
         if document["kind"] == "run":
             case.pop("curve", None)  # It is what tells a training run.
         case |= {key: value for key, value in _DEFAULTS.items() if case.get(key) is None}
-        case["link"], case["world_size"] = links[case["link"]], int(case["world_size"])
+        case |= {key: int(case[key]) for key in ("world_size", "hosts", "period")}
+        case["link"] = links[case["link"]]
         case["spec"] = case.get("spec") or specs.compose(case["strategy"], case["options"])
     return document
