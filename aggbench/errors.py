@@ -14,6 +14,10 @@ class LostError(RuntimeError):
     """A host of the group has stopped answering."""
 
 
+#: The name of the threads that call a cluster's store, and may be stuck there once it is lost.
+STORE_THREAD = "aggbench-store"
+
+
 def fold(name: str) -> str:
     """A name without the differences that carry no meaning: `Top-K` is `topk`."""
     return name.strip().lower().replace("-", "").replace("_", "")
@@ -65,7 +69,7 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def require_state(state: object, version: int, kind: Mapping[str, object]) -> None:
+def require_state(state: object, version: int, kind: object) -> None:
     """Refuse a `state_dict` that is newer than `version`, or was saved by another `kind`."""
     if not isinstance(state, Mapping) or not isinstance(state.get("version"), int):
         raise InputError("this is not a saved state: pass what state_dict() returned")

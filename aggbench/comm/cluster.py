@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from aggbench.comm.pool import Pool, RankError
 from aggbench.comm.worker import Venue
-from aggbench.errors import InputError, LostError, summarize
+from aggbench.errors import STORE_THREAD, InputError, LostError, summarize
 
 T = TypeVar("T")
 
@@ -49,6 +49,13 @@ def _interface_to(host: str, port: int) -> str | None:
     return None
 
 
+def _at_the_store(work: Callable[[], None]) -> threading.Thread:
+    """Run `work` in a thread that can be abandoned, since a store that is lost never answers."""
+    thread = threading.Thread(target=work, name=STORE_THREAD, daemon=True)
+    thread.start()
+    return thread
+
+
 class Cluster:
     """This process's place among the supervisors. Any method may raise `LostError`."""
 
@@ -73,7 +80,7 @@ class Cluster:
         self._loss: str | None = None
         self._answered_at = time.monotonic()
         self._has_failed, self._leaving = -1, threading.Event()
-        threading.Thread(target=self._beat, name="aggbench-heart", daemon=True).start()
+        self._heart = self._waiter = _at_the_store(self._beat)
 
     def _beat(self) -> None:
         """Each supervisor listens for the next one's heart, and tells all if it stops."""
@@ -109,7 +116,6 @@ class Cluster:
         return self._exchange(str(self._round), mine)
 
     def _exchange(self, name: str, mine: T) -> list[T]:
-        """A thread does the waiting, since a store that is lost never answers."""
         keys, found = [f"{name}/{rank}" for rank in range(self.world_size)], list[bytes]()
         message = cloudpickle.dumps(mine)
 
@@ -118,16 +124,17 @@ class Cluster:
                 self._store.set(keys[self.rank], message)
                 pause_s = 1e-3
                 while not self._store.check(keys):
-                    time.sleep(pause_s := min(0.05, 2 * pause_s))
+                    if self._leaving.wait(pause_s := min(0.05, 2 * pause_s)):
+                        return
                 found.extend(self._store.multi_get(keys))
             except RuntimeError:
                 self._loss = self._loss or self._master
 
-        thread = threading.Thread(target=exchange, daemon=True)
-        thread.start()
-        while not found:
-            self.require_whole()
-            thread.join(0.1)
+        self._waiter = _at_the_store(exchange)
+        while self._waiter.is_alive() or not found:
+            self._waiter.join(0.1)
+            if not found:
+                self.require_whole()
         return [pickle.loads(each) for each in found]
 
     def together(self, work: Callable[[], T]) -> T:
@@ -162,6 +169,8 @@ class Cluster:
         with suppress(LostError):
             self._exchange("farewell", None)
         self._leaving.set()
+        for thread in (self._heart, self._waiter):
+            thread.join(_BEAT_S)
         # The store may end with rank 0, and rank 0 may still be printing what it has.
         time.sleep(1 + 2 * (self.rank > 0) if self._loss else 0.2 * (self.rank == 0))
 
