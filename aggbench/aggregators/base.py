@@ -16,8 +16,8 @@ from aggbench.aggregators import ops as _ops
 from aggbench.aggregators.agreement import Agreement
 from aggbench.aggregators.plan import Plan
 from aggbench.aggregators.state import Bucket, Memory
-from aggbench.comm import joining, meter, routes
-from aggbench.errors import InputError, number_in
+from aggbench.comm import joining, meter, routes, torch_private
+from aggbench.errors import InputError, number_in, require_state
 from aggbench.packing.flat import cuda_device, densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout
@@ -176,14 +176,8 @@ class Aggregation:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on a saved state. The next call checks it against the model and the layout."""
+        require_state(state_dict, _STATE_VERSION, self.__kind())
         try:
-            if (version := state_dict["version"]) > _STATE_VERSION:
-                raise InputError(f"this state has the newer format {version}: upgrade aggbench")
-            if (kind := state_dict["kind"]) != self.__kind():
-                raise InputError(
-                    f"this is the state of a {kind}, not of a {self.__kind()}: load it into the "
-                    "strategy that saved it"
-                )
             self.__memories = {target: Memory.load(state_dict[target]) for target in TARGETS}
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
@@ -234,6 +228,7 @@ class Aggregation:
             number_in("bucket_mb", options.bucket_mb, "(0, inf)")
         return partial(self._call, method, options)
 
+    @torch_private.never_compiled
     def _call(
         self, method: Any, options: _Options, model: nn.Module, op: str = "avg", denom: Any = None
     ) -> Any:
@@ -289,8 +284,8 @@ class Aggregation:
         layout = Layout(by_layer, options.bucket_mb, self._buffers_apart)
         plans = self.__plans.setdefault(model, {})
         plan = plans.get(target)
-        if plan is None or plan.layout != layout or plan.entries != tensors.entries:
-            plan = plans[target] = Plan(tensors.entries, layout, target)
+        if plan is None or not plan.suits(tensors, layout):
+            plan = plans[target] = Plan(tensors, layout, target)
 
         independent = self.neighbors_only or self.period > 1
         presence = tensors.presence(fill_in=independent)

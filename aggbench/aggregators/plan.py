@@ -5,20 +5,29 @@ from collections.abc import Callable
 import torch
 
 from aggbench.aggregators import agreement
-from aggbench.packing.layout import Entry, Layout, Pack
+from aggbench.packing.layout import Layout, Pack
+from aggbench.packing.model import Weights
 
 
 class Plan:
     """A model's description for the other ranks, and its packs with their buffers."""
 
-    def __init__(self, entries: list[Entry], layout: Layout, target: str) -> None:
-        self.entries, self.layout = entries, layout
-        self.shapes = {entry.name: entry.travelling_shape for entry in entries}
+    def __init__(self, tensors: Weights, layout: Layout, target: str) -> None:
+        self.entries, self.layout, self._outline = tensors.entries, layout, tensors.outline
+        self.shapes = {entry.name: entry.travelling_shape for entry in self.entries}
         self.compared = False
         self._target = target
         self._descriptions: dict[str, tuple[list[str], bytes]] = {}
         self._present: list[int] | None = None
         self._packs: list[Pack] = []
+
+    def suits(self, tensors: Weights, layout: Layout) -> bool:
+        """Entries are slow to make and check, so that is done only when the outline changes."""
+        known = self._outline
+        if layout != self.layout or (tensors.outline != known and tensors.entries != self.entries):
+            return False
+        self._outline = tensors.outline
+        return True
 
     def description(self, op: str) -> tuple[list[str], bytes]:
         if op not in self._descriptions:

@@ -7,6 +7,7 @@ from torch import Tensor
 from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.quantized import Quantizer
+from aggbench.comm import routes
 from aggbench.kernels import flags
 from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
@@ -40,7 +41,9 @@ class ShardedAggregation(CompressedAggregation):
         )
         room = self.codec.message_bytes(length)
         sent = layers.pack.room("sent", (size, room + _FLAG_BYTES), torch.uint8)
-        received = layers.pack.room("received", sent.shape, torch.uint8)
+        # Shared memory can trade equal parts in place.
+        in_place = routes.shared_memory(self.group) is not None
+        received = sent if in_place else layers.pack.room("received", sent.shape, torch.uint8)
         sent[:, room].fill_(finite)
         for owner, shard in enumerate(shards):
             if len(shard) and (owner != rank or self._encodes_own_shard()):
@@ -50,8 +53,8 @@ class ShardedAggregation(CompressedAggregation):
         dist.all_to_all_single(received, sent, group=self.group)
         finite = flags.of((received[:, room] > 0).all())
         if len(shards[rank]):
-            self._combine(shards[rank], results[rank], received, sent[rank], state)
-        dist.all_gather(list(received), sent[rank], group=self.group)
+            self._combine(shards[rank], results[rank], received, received[rank], state)
+        dist.all_gather(list(received), received[rank], group=self.group)
         for result, message in zip(results, received, strict=True):
             if len(result):
                 self.codec.read(result, message, alpha, False)

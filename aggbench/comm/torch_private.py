@@ -1,10 +1,14 @@
 """Every use of a name that torch does not document, so that a new torch has one file to break."""
 
-from typing import Any
+import inspect
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
 
 DispatchMode: Any = TorchDispatchMode
 
@@ -45,10 +49,39 @@ def twin_of(group: Any) -> dist.ProcessGroup:
     timeout = group._get_backend(device).options._timeout if has_gloo else None
     ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
     partial = len(ranks) < dist.get_world_size()
-    twin: dist.ProcessGroup = dist.new_group(
-        ranks, timeout, backend, use_local_synchronization=partial
-    )
+    # torch names such a group by how many the rank is in, and the members must agree on the name.
+    names, counts = dist.distributed_c10d._world.pg_names, [0] * len(ranks)
+    dist.all_gather_object(counts, len(names), group)
+    fillers: dict[Any, Any] = {object(): "" for _ in range(max(counts) - len(names))}
+    names.update(fillers)
+    try:
+        twin: dist.ProcessGroup = dist.new_group(
+            ranks, timeout, backend, use_local_synchronization=partial
+        )
+    finally:
+        for filler in fillers:
+            del names[filler]
     return twin
+
+
+def divides_by_all_ranks(ddp: Any) -> bool:
+    """False once DDP has been told to divide by the ranks that have not joined."""
+    return bool(getattr(ddp, "_divide_by_initial_world_size", True))
+
+
+def never_compiled(owner: T) -> T:
+    """Keep `torch.compile` out of a function, or of a class's methods, and out of all they call.
+
+    `torch.compiler.disable` would import the compiler, and slow each call.
+    """
+    functions = vars(owner).values() if isinstance(owner, type) else [owner]
+    with suppress(AttributeError, TypeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for function in filter(inspect.isfunction, functions):
+            frames.set_code_exec_strategy(function.__code__, skip)
+            vars(function)["_torchdynamo_disable"] = True
+    return owner
 
 
 def named_arguments(op: Any, args: tuple[Any, ...]) -> dict[str, Any]:
@@ -65,10 +98,13 @@ def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     return bool(scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED")
 
 
-def find_overflows(scaler: Any, optimizer: Any) -> list[torch.Tensor]:
-    """Unscale the gradients if need be, and give the flags that `scaler.update` will read."""
+def find_overflows(scaler: Any, optimizer: Any) -> tuple[bool, list[torch.Tensor]]:
+    """Unscale if need be. Gives whether any was found, and the flags that `scaler.update` reads."""
+    earlier = []
     if not has_unscaled(scaler, optimizer):
         scaler.unscale_(optimizer)
     else:
+        earlier = list(scaler._found_inf_per_device(optimizer).values())  # Clipping may hide these.
         scaler._check_inf_per_device(optimizer)
-    return list(scaler._found_inf_per_device(optimizer).values())
+    flags = list(scaler._found_inf_per_device(optimizer).values())
+    return any(earlier + flags), flags

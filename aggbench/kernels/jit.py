@@ -1,14 +1,17 @@
 """How numba kernels are compiled and cached, and the primitives that numba lacks.
 
 Kernels take addresses rather than arrays: that is the cheapest call from Python, and it reaches
-dtypes that numpy does not have. numba notices edits only to a kernel's own file, so run
-`make clean` after changing a primitive here.
+dtypes that numpy does not have.
 """
 
+import hashlib
+import pickle
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numba
@@ -26,29 +29,53 @@ _GOLDEN, _FIRST_MIX, _SECOND_MIX = SPLITMIX = (
     0x94D049BB133111EB,
 )
 
-#: For the small functions that kernels call; each is compiled into its caller.
-inline: Callable[..., Any] = partial(numba.njit, error_model="numpy", forceinline=True)
+
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is meant for a user's own functions. These cannot run as Python."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = disabled
+
+
+@_jit_enabled()
+def inline(function: Callable[..., Any]) -> Any:
+    """For the small functions that kernels call; each is compiled into its caller."""
+    return numba.njit(error_model="numpy", forceinline=True)(function)
 
 
 @cache
 def _warn_of_no_cache() -> None:
     # Local ranks fork from a server that has given the warning already.
     warnings.warn(
-        "aggbench has nowhere to keep its compiled kernels, so every start is slow: set "
-        "NUMBA_CACHE_DIR to a folder that it may write to",
+        "aggbench's cache of compiled kernels is read-only or damaged, so every start is slow: set "
+        "NUMBA_CACHE_DIR to a new folder",
         stacklevel=2,
     )
 
 
-def compile_cached(decorator: Any, signature: str, function: Any, **options: Any) -> Any:
-    """Compile for one signature, through the disk cache unless there is nowhere to write it.
+@cache
+def _edition(folder: Path) -> str:
+    """A hash of the processor, and of all the code that a kernel in a folder may call."""
+    sources = sorted({*folder.glob("*.py"), Path(__file__)})
+    processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
+    return hashlib.sha256(b"".join([processor, *map(Path.read_bytes, sources)])).hexdigest()[:12]
 
-    One signature for each function name keeps the cache safe when ranks fill it at once: numba
-    numbers a function's signatures without a lock.
+
+@_jit_enabled()
+def compile_cached(decorator: Any, signature: str, function: Any, **options: Any) -> Any:
+    """Compile for one signature, through the disk cache if that works.
+
+    Each edition of a function gets a name, and so files, of its own. numba looks only at the
+    function's own source file, and numbers the entries under a name without a lock: it would load
+    stale code after an upgrade, after a failed write, or when ranks fill the cache at once.
     """
     try:
+        function.__qualname__ += "_" + _edition(Path(function.__code__.co_filename).parent)
         return decorator(signature, cache=True, error_model="numpy", **options)(function)
-    except (RuntimeError, OSError):
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         _warn_of_no_cache()
         return decorator(signature, error_model="numpy", **options)(function)
 
@@ -116,6 +143,23 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, to, origin, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, args: Any) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr(args[0], cgutils.voidptr_t), *map(_I32, (0, 3, 1))])
+
+    return types.void(types.int64), generate
+
+
+@inline
+def prefetch(address: int, size: int) -> None:
+    """Have bytes fetched while the core computes. They need not exist."""
+    for line in range(address, address + size, 64):
+        _prefetch(line)
 
 
 def _conversion(source: Any, result: Any, convert: Callable[[Any, Any], Any]) -> Any:

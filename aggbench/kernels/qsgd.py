@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aggbench.kernels import blocks, threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import bits_of, float_of, kernel, pointer, scratch, splitmix
+from aggbench.kernels.jit import bits_of, float_of, kernel, pointer, prefetch, scratch, splitmix
 
 BLOCK = 512
 
@@ -92,6 +92,9 @@ def _encode(
     scales, packed_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
     levels, codes = np.float32((1 << (bits - 1)) - 1), scratch(BLOCK, np.int32)
     top, middle = np.int32(2 * levels), levels + np.float32(0.5)
+    places = scratch(BLOCK, np.uint32)  # A loop's own index would make the vectors 64 bits wide.
+    for i in range(BLOCK):
+        places[i] = i
     for start in range(first, stop, BLOCK):
         data, length = pointer(data_at + 4 * start, np.float32), min(BLOCK, size - start)
         largest = np.int32(0)
@@ -100,6 +103,7 @@ def _encode(
         scale = float_of(np.uint32(largest))
         scales[start // BLOCK] = scale = np.float32(0) if scale < SMALLEST else scale
         inverse = levels / scale if scale > 0 else np.float32(0)
+        prefetch(data_at + 4 * (start + 2 * BLOCK), 4 * BLOCK)
         if seed < 0:
             for i in range(length):
                 codes[i] = min(np.int32(data[i] * inverse + middle), top)
@@ -109,7 +113,7 @@ def _encode(
             drawn = splitmix(seed + start)
             phase, stride = np.uint32(drawn), np.uint32(drawn >> np.uint64(32))
             for i in range(length):
-                angle = np.uint32(phase + np.uint32(np.uint32(i) * stride))
+                angle = np.uint32(phase + np.uint32(places[i] * stride))
                 noise = np.float32(np.int32(angle >> 8)) * np.float32(2**-24)
                 codes[i] = min(np.int32(data[i] * inverse + (levels + noise)), top)
         if subtract:
@@ -118,9 +122,9 @@ def _encode(
                 data[i] -= (np.float32(codes[i]) - levels) * step
         width, packed = -(-length * bits // 8), pointer(packed_at + start * bits // 8, np.uint8)
         for plane in range(1, 8 // bits):
-            shift, offset = np.int32(plane * bits), plane * width
+            unit, offset = np.int32(1 << plane * bits), plane * width
             for i in range(min(width, length - offset)):
-                codes[i] |= np.int32(codes[offset + i] << shift)
+                codes[i] |= np.int32(codes[offset + i] * unit)
         for i in range(width):
             packed[i] = codes[i]
 

@@ -1,5 +1,7 @@
 """One call's tensors of a pack, in whichever form a strategy wants them."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,19 @@ from aggbench.packing.layout import Entry, Pack
 
 
 def _in_order(tensor: Tensor) -> Tensor:
-    """Contiguous, with the usual strides even along dimensions of 1, where torch allows any."""
+    """Contiguous, with the usual strides even along dimensions of 1, where torch allows any.
+
+    A lone layer is its own output, and torch refuses two views of it whose strides differ.
+    """
     tensor = tensor.contiguous()
-    return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
+    if tensor.dim() < 2 or 1 not in (shape := tensor.shape):
+        return tensor
+    return tensor if tensor.stride() == _usual_strides(shape) else tensor.view(-1).view(shape)
+
+
+@lru_cache(1024)
+def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 def _store(target: Tensor, value: Tensor) -> None:
@@ -63,8 +75,10 @@ class Layers:
         if self._tensors is None:
             if self.pack.converts:
                 self._tensors = self.pack.split(self._fill())
+            elif len(self.sources) == 1:
+                self._tensors = [_in_order(self.sources[0])]
             else:
-                self._tensors = [*map(_in_order, self.sources)]
+                self._tensors = [*map(Tensor.contiguous, self.sources)]
         return self._tensors
 
     def packed(self, factor: float = 1) -> Tensor:

@@ -78,6 +78,7 @@ class Pack:
         self.sizes = [shape.numel() for shape in self.shapes]
         self.shape = torch.Size([sum(self.sizes)]) if flat else self.shapes[0]
         self.dtype, self.device = members[0].travelling_dtype, device
+        self.has_complex = any(entry.dtype.is_complex for entry in members)
         self.only_buffers = all(entry.is_buffer for entry in members)
         self.converts = any(
             entry.device != device or entry.dtype.to_real() != self.dtype for entry in members

@@ -1,17 +1,21 @@
 """Reading a model's gradients or weights for one call, and putting the results back."""
 
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 
 from aggbench.errors import InputError
+from aggbench.packing import walk
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Entry, Pack
 
 #: What a rank has for a parameter. The ranks use the largest of their answers.
 MISSING, SPARSE, DENSE = range(3)
+
+_FACTS = attrgetter("shape", "dtype", "device")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -28,32 +32,43 @@ def unwrap(model: nn.Module) -> nn.Module:
 def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
     """Those that share memory with another, leaving out one of each cluster."""
     found, end = [], 0
-    for start, index in sorted([(tensor.data_ptr(), index) for index, tensor in tensors.items()]):
+    for start, index in sorted(zip(map(Tensor.data_ptr, tensors.values()), tensors, strict=True)):
         if start < end:
             found.append(index)
-        end = max(end, start + tensors[index].nbytes)
+        if (stop := start + tensors[index].nbytes) > end:
+            end = stop
     return found
 
 
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 class Weights:
-    """A model's parameters, and its buffers if asked for. A shared one is listed once."""
+    """A model's parameters, and its buffers if asked for. A shared one is listed once.
+
+    Attributes:
+        outline: all that `entries` follows from, in a form that is quick to make and to compare.
+    """
 
     def __init__(self, model: nn.Module, buffers: bool = False) -> None:
-        named: list[tuple[str, Tensor]] = list(model.named_parameters())
-        first_buffer = len(named)
-        self.members: list[Tensor] = []
-        self.entries: list[Entry] = []
-        # A sparse buffer, such as a graph's adjacency, is data rather than a statistic.
-        named += [
-            (n, b)
-            for n, b in (model.named_buffers() if buffers else ())
-            if b.layout == torch.strided
-        ]
-        for i, (name, member) in enumerate(named):
+        self._names, self.members = walk.parameters_of(model)
+        self._first_buffer = len(self.members)
+        for name, buffer in model.named_buffers() if buffers else ():
+            # A sparse buffer, such as a graph's adjacency, is data rather than a statistic.
+            if buffer.layout == torch.strided:
+                self._names.append(name)
+                self.members.append(buffer)
+        self._sources: dict[int, Tensor] = {}
+        self._copied: list[int] = []
+        self._model = model
+        self.outline: list[object] = [self._names, self._first_buffer]
+        try:
+            self.outline += map(_FACTS, self.members)
+            self.outline.append([*map(Tensor.data_ptr, self.members)].count(0))
+        except (RuntimeError, ValueError):
+            self.outline += self.entries  # This says what is wrong.
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        entries = []
+        for i, (name, member) in enumerate(zip(self._names, self.members, strict=True)):
             if nn.parameter.is_lazy(member):
                 raise InputError(f"{name!r} is not initialized yet: run a forward pass first")
             if member.layout != torch.strided or (member.numel() and not member.data_ptr()):
@@ -61,12 +76,9 @@ class Weights:
                     f"{name!r} is sparse, sharded or on the meta device: aggregate a model whose "
                     "tensors are plain ones"
                 )
-            self.members.append(member)
-            dtype = self._dtype(name, member)
-            self.entries.append(Entry(name, member.shape, dtype, member.device, i >= first_buffer))
-        self._sources: dict[int, Tensor] = {}
-        self._copied: list[int] = []
-        self._model = model
+            dtype, is_buffer = self._dtype(name, member), i >= self._first_buffer
+            entries.append(Entry(name, member.shape, dtype, member.device, is_buffer))
+        return entries
 
     def _dtype(self, name: str, member: Tensor) -> torch.dtype:
         return member.dtype
@@ -83,7 +95,10 @@ class Weights:
             self._sources[index] = self._sources[index].clone()
 
     def layers(self, pack: Pack) -> Layers:
-        return Layers(pack, [_real(self._sources[index]) for index in pack.indices])
+        sources = [*map(self._sources.__getitem__, pack.indices)]
+        if pack.has_complex:
+            sources = [torch.view_as_real(s) if s.is_complex() else s for s in sources]
+        return Layers(pack, sources)
 
     def put(self, layers: Layers, result: Tensor | None) -> None:
         layers.store(result)
@@ -95,6 +110,14 @@ class Weights:
 
 class Gradients(Weights):
     """The gradients of a model's parameters."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._grads = [member.grad for member in self.members]
+        self.outline += [
+            getattr(member, "grad_dtype", None) if grad is None else (grad.shape, grad.dtype)
+            for member, grad in zip(self.members, self._grads, strict=True)
+        ]
 
     def _dtype(self, name: str, member: Tensor) -> torch.dtype:
         grad = member.grad
@@ -115,8 +138,7 @@ class Gradients(Weights):
 
     def presence(self, fill_in: bool) -> list[int]:
         codes = []
-        for member in self.members:
-            grad = member.grad
+        for member, grad in zip(self.members, self._grads, strict=True):
             if not member.numel() or (not member.requires_grad if fill_in else grad is None):
                 codes.append(MISSING)
             else:
@@ -127,7 +149,7 @@ class Gradients(Weights):
     def prepare(self, presence: list[int]) -> None:
         for index, code in enumerate(presence):
             if code:
-                member, grad = self.members[index], self.members[index].grad
+                member, grad = self.members[index], self._grads[index]
                 if grad is None:
                     with torch.inference_mode(False):
                         grad = member.grad = torch.zeros_like(

@@ -89,7 +89,8 @@ class Collectives:
         spans = [*sends, *receives]
         spans[self._rank] = spans[self._size + self._rank] = NOTHING
         table = array("q", [span[0] for span in spans] + [span[1] for span in spans])
-        self._complete(lockstep.exchange, call, table.buffer_info()[0], int(personal))
+        trades = personal or self._size == 2
+        self._complete(lockstep.exchange, call, table.buffer_info()[0], int(trades))
 
     def _complete(self, kernel: Kernel, call: int, *arguments: int) -> None:
         self._watch.require_usable()

@@ -1,8 +1,12 @@
 """The kernels of the collectives, in which all ranks move in lockstep.
 
-Each rank has a counter of finished steps, and two slots. In step s it reads its peers' slots of
-step s − 1, fills its own slot s % 2 and raises its counter; step s + 1 starts once every counter
-has been raised. So a slot is never written while it is read, and one barrier moves a chunk.
+Each rank has a counter of finished steps, and two slots; step s + 1 starts once every counter has
+been raised for step s. A slot has a share for each other rank, and the two take turns with it,
+so one barrier moves a chunk.
+
+Whoever reads a share writes its answer over it. A cache line then changes hands once for both
+directions. To write a line that another core has only read is several times as slow, where the two
+have no cache in common.
 
 In a collective's first step each rank also posts a header that describes the call. All ranks
 compare all headers before they read any data, and so they all refuse a mismatch together.
@@ -30,8 +34,6 @@ LINE = 128
 # A header: what is called, and the bytes of an all-reduce. An exchange goes on with the bytes
 # that it sends to each rank, and then those that it expects from each.
 CALL, BYTES, PEER_BYTES = range(3)
-
-_STAGE, _REDUCE, _COLLECT = range(3)
 
 
 @inline
@@ -88,6 +90,45 @@ def _find(table: Any, count: int, position: int) -> int:
     return low
 
 
+@inline
+def _address(table: Any, count: int, position: int, left: int) -> tuple[int, int]:
+    """Where a byte of the joined tensors lies, and how many of `left` follow it there."""
+    index = _find(table, count, position)
+    size = min(left, table[count + index + 1] - position)
+    return table[index] + position - table[count + index], size
+
+
+@inline
+def _trade(share: int, target: int, taken: int, source: int, given: int) -> None:
+    """Take bytes out of a share, and put others in their place."""
+    both = max(0, min(taken, given))
+    shared, out, fresh = (
+        pointer(share, np.uint8),
+        pointer(target, np.uint8),
+        pointer(source, np.uint8),
+    )
+    for i in range(both):
+        out[i] = shared[i]
+        shared[i] = fresh[i]
+    copy_bytes(target + both, share + both, max(0, taken - both))
+    copy_bytes(share + both, source + both, max(0, given - both))
+
+
+@inline
+def _collect_and_stage(table: Any, count: int, share: int, size: int, old: int, new: int) -> None:
+    """Trade the result for the position `old`, if that is not negative, for the data at `new`."""
+    total, at = table[2 * count], 0
+    taken, given = min(size, total - old) if old >= 0 else 0, min(size, total - new)
+    while at < max(taken, given):
+        target, source, run = 0, 0, size
+        if at < taken:
+            target, run = _address(table, count, old + at, taken - at)
+        if at < given:
+            source, run = _address(table, count, new + at, min(run, given - at))
+        _trade(share + at, target, run * (at < taken), source, run * (at < given))
+        at += run
+
+
 @kernel("i8(i8, i8, i8, i8, i8, i8, i8)")
 def all_reduce(
     context_at: int, call: int, table_at: int, count: int, reducer: int, yields: int, first: int
@@ -96,7 +137,8 @@ def all_reduce(
 
     The table holds their addresses, and then the `count + 1` offsets of their ends in the joined
     bytes. A chunk has a share for each rank, and takes three steps, which overlap with those of
-    its neighbours: stage the others' shares; reduce and publish this rank's; collect the others'.
+    its neighbours: stage the others' shares in this rank's slot; reduce this rank's share, in
+    all their slots; collect the others' results.
     """
     context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
     me, n, total = context[ME], context[SIZE], table[2 * count]
@@ -112,26 +154,16 @@ def all_reduce(
         elif step == 1 and not _calls_match(context):
             return MISMATCH
         first = yields
-        for phase in range(_COLLECT, _STAGE - 1, -1):
-            chunk = step - phase
-            for owner in range(n):
-                if chunk < 0 or chunk >= chunks or (owner == me) != (phase == _REDUCE):
-                    continue
-                position = (chunk * n + owner) * share
-                end, offset = min(position + share, total), owner * share
-                index = _find(table, count, position)
-                while position < end:
-                    size = min(end, table[count + index + 1]) - position
-                    data = table[index] + position - table[count + index]
-                    mine = _slot(context, me, step) + offset
-                    if phase == _STAGE:
-                        copy_bytes(mine, data, size)
-                    elif phase == _REDUCE:
-                        parts, stride = _slot(context, 0, step - 1), 2 * context[SLOT_BYTES]
-                        reducers.call(reducer, data, mine, parts + offset, stride, size, me, n)
-                    else:
-                        copy_bytes(data, _slot(context, owner, step - 1) + offset, size)
-                    position, offset, index = position + size, offset + size, index + 1
+        for owner in range(n):
+            if owner != me:
+                place, new = _slot(context, me, step) + owner * share, (step * n + owner) * share
+                _collect_and_stage(table, count, place, share, new - 2 * n * share, new)
+        start, at = ((step - 1) * n + me) * share, 0
+        while step > 0 and at < min(share, total - start):
+            data, size = _address(table, count, start + at, share - at)
+            parts = _slot(context, 0, step - 1) + me * share + at
+            reducers.call(reducer, data, parts, 2 * context[SLOT_BYTES], size, me, n)
+            at += size
         if step == chunks + 1:
             context[FIRST] += step
             return DONE
@@ -159,7 +191,8 @@ def exchange(
     """Move bytes between any ranks: the all-gather, broadcast, all-to-all and barrier.
 
     The table holds an address for each rank to send from, one for each to receive into, and
-    then their sizes. Unless messages are `personal`, a rank sends the same bytes to all.
+    then their sizes. Unless messages are `personal`, a rank sends the same bytes to all, and
+    stages them once: in slot s % 2 in step s.
     """
     context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
     me, n = context[ME], context[SIZE]
@@ -179,16 +212,19 @@ def exchange(
                 return MISMATCH
         first = yields
         for peer in range(n):
-            at = (step - 1) * piece
-            size = min(piece, table[3 * n + peer] - at)
-            if step > 0 and size > 0:
-                staged = _slot(context, peer, step - 1) + (me * piece if personal else 0)
-                copy_bytes(table[n + peer] + at, staged, size)
             at = step * piece
-            size = min(piece, table[2 * n + peer] - at)
-            if size > 0 and (personal or peer == (me + 1) % n):
-                staged = _slot(context, me, step) + (peer * piece if personal else 0)
-                copy_bytes(staged, table[peer] + at, size)
+            target, taken = (
+                table[n + peer] + at - piece,
+                min(piece, table[3 * n + peer] - at + piece),
+            )
+            source, given = table[peer] + at, min(piece, table[2 * n + peer] - at)
+            if personal:
+                owner, guest = (peer, me) if step % 2 else (me, peer)
+                share = _slot(context, owner, 0) + guest * piece
+                _trade(share, target, taken if step else 0, source, given)
+            else:
+                _trade(_slot(context, peer, step - 1), target, taken if step else 0, 0, 0)
+                _trade(_slot(context, me, step), 0, 0, source, given * (peer == (me + 1) % n))
         if step > 0 and step * piece >= context[LONGEST]:
             context[FIRST] += step
             return DONE

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from aggbench.kernels import jit
-from aggbench.kernels.jit import inline, pointer, scratch
+from aggbench.kernels.jit import copy_bytes, inline, pointer, scratch
 
 OPS = ("sum", "avg", "product", "min", "max")
 _SUM, _AVG, _PRODUCT, _MIN, _MAX = range(len(OPS))
@@ -60,7 +60,7 @@ def reducer(dtype: torch.dtype, op: str) -> Any:
 
     It reduces `size` bytes from two or more ranks in rank order, so that an element's result
     does not depend on where it lies in a message. Rank r's part is at `first + r * stride`,
-    except that this rank's is at `own`. The result goes to both `own` and `out`.
+    except that this rank's is at `own`. The result replaces every part.
     """
     if dtype not in _TYPES or op not in OPS or (op == "avg" and not dtype.is_floating_point):
         return None
@@ -71,19 +71,15 @@ def reducer(dtype: torch.dtype, op: str) -> Any:
     code = _MAX if dtype == torch.bool and op == "sum" else OPS.index(op)
     width = dtype.itemsize
 
-    def reduce(own: int, out: int, first: int, stride: int, size: int, me: int, n: int) -> None:
+    def reduce(own: int, first: int, stride: int, size: int, me: int, n: int) -> None:
         if n == 2 and code <= _PRODUCT:
             # The order of two terms does not matter, and to halve is as exact as to divide.
-            a, b, c = (
-                pointer(own, stored),
-                pointer(first + (1 - me) * stride, stored),
-                pointer(out, stored),
-            )
+            a, b = pointer(own, stored), pointer(first + (1 - me) * stride, stored)
             for i in range(size // width):
                 x = wide(_widen(a[i], half)) if half else wide(a[i])
                 x = wide(_combine(x, wide(_widen(b[i], half)) if half else wide(b[i]), code))
                 x = wide(x * wide(0.5)) if code == _AVG else x
-                a[i] = c[i] = stored(_narrow(x, half)) if half else stored(x)
+                a[i] = b[i] = stored(_narrow(x, half)) if half else stored(x)
             return
         total = scratch(_BLOCK, wide)
         for at in range(0, size, _BLOCK * width):
@@ -99,18 +95,21 @@ def reducer(dtype: torch.dtype, op: str) -> Any:
                 for i in range(count):
                     y = wide(_widen(b[i], half)) if half else wide(b[i])
                     total[i] = _combine(total[i], y, code)
-            a, b = pointer(own + at, stored), pointer(out + at, stored)
+            a = pointer(own + at, stored)
             for i in range(count):
                 x = wide(total[i] / wide(n)) if code == _AVG else total[i]
-                a[i] = b[i] = stored(_narrow(x, half)) if half else stored(x)
+                a[i] = stored(_narrow(x, half)) if half else stored(x)
+            for rank in range(n):
+                if rank != me:
+                    copy_bytes(first + rank * stride + at, own + at, count * width)
 
     reduce.__qualname__ = f"reduce_{dtype}_{op}"
-    return jit.compile_cached(numba.cfunc, "void(i8, i8, i8, i8, i8, i8, i8)", reduce)
+    return jit.compile_cached(numba.cfunc, "void(i8, i8, i8, i8, i8, i8)", reduce)
 
 
 @intrinsic
 def call(
-    _: Any, address: Any, own: Any, out: Any, first: Any, stride: Any, size: Any, me: Any, n: Any
+    _: Any, address: Any, own: Any, first: Any, stride: Any, size: Any, me: Any, n: Any
 ) -> Any:
     """Run the reducer at `address`."""
 
@@ -118,4 +117,4 @@ def call(
         signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args[1:]])
         builder.call(builder.inttoptr(args[0], signature.as_pointer()), args[1:])
 
-    return types.void(*[types.int64] * 8), generate
+    return types.void(*[types.int64] * 7), generate

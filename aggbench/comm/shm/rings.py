@@ -15,7 +15,7 @@ FIELDS = 4
 COUNTS_BYTES = 2 * LINE
 
 # Publishing in pieces lets the reader copy one while the writer copies the next.
-_PIECE_BYTES = 64 * 1024
+_PIECE_BYTES = 256 * 1024
 
 STALLED, MOVED = -1, -2
 
