@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-import psutil
 import torch
 
 from aggbench import units
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import choices, machine
+from aggbench.bench import choices, memory
 from aggbench.bench.site import Site
 from aggbench.bench.workloads import Workload
 from aggbench.errors import InputError
@@ -20,9 +19,8 @@ DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "powersgd")
 DEFAULT_MODEL = "resnet18"
 
 # In copies of the model: its weights, live gradients and three batches of them, and a strategy's
-# state and buffers. On top come a float64 sum of results, and the interpreter with torch.
+# state and buffers. On top comes a float64 sum of results.
 _COPIES = 8
-_PROCESS_BYTES = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -89,19 +87,13 @@ class Case:
 def _require_memory(workload: Workload, dtype: str, ranks: int) -> None:
     itemsize = max(4, getattr(torch, dtype).itemsize)
     per_element = ranks * (_COPIES * itemsize + 8)
-    fixed = ranks * (2 * workload.frozen * itemsize + _PROCESS_BYTES)
-    needed = workload.built_elements * per_element + fixed
-    available = min(psutil.virtual_memory().available, machine.memory_limit_bytes())
-    if needed > available:
-        fits = (available - ranks * _PROCESS_BYTES) / (workload.elements * per_element)
-        remedy = "use fewer ranks or a smaller workload"
-        if fits > 0 and workload.size_bytes is None:
-            share = min(0.05, float(f"{fits / 2:.1g}"))
-            remedy = f"measure a share of its layers with --sample {share:g}, or use fewer ranks"
-        raise InputError(
-            f"{workload.name} on {ranks} ranks needs about {units.format_bytes(needed)} of "
-            f"memory, and {units.format_bytes(available)} is available: {remedy}"
-        )
+    needed = workload.built_elements * per_element + ranks * 2 * workload.frozen * itemsize
+    fits = memory.available_bytes(ranks) / (workload.elements * per_element)
+    remedy = "use fewer ranks or a smaller workload"
+    if fits > 0 and workload.size_bytes is None:
+        share = min(0.05, float(f"{fits / 2:.1g}"))
+        remedy = f"measure a share of its layers with --sample {share:g}, or use fewer ranks"
+    memory.require(workload.name, ranks, needed, remedy)
 
 
 def plan(

@@ -59,8 +59,8 @@ class ClusterSite(Site):
     def __init__(self) -> None:
         self._cluster = cluster.Cluster()
         self.is_leader = self._cluster.rank == 0
-        name = socket.gethostname()
-        mine = {"name": name} | machine.machine_info()
+        name, self._here = socket.gethostname(), machine.machine_info()
+        mine = {"name": name} | self._here
         place = os.environ.get("GROUP_RANK", name), machine.identity()
         self._ranks = self._cluster.gather((*place, mine))
         self.hosts = len({host for host, _, _ in self._ranks})
@@ -88,13 +88,13 @@ class ClusterSite(Site):
         hosts: dict[str, dict[str, Any]] = {}
         for rank, (host, _, info) in enumerate(self._ranks):
             hosts.setdefault(host, info | {"ranks": []})["ranks"].append(rank)
-        return super().machine_info() | {"hosts": list(hosts.values())}
+        return self._here | {"hosts": list(hosts.values())}
 
     def together(self, work: Callable[[], T]) -> T:
         return self._cluster.together(work)
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        info = self._ranks[self._cluster.rank][2]
+        info = self._here
         versions = {f"the version of {name}": info[name].partition("+")[0] for name in _VERSIONS}
         python = {"the version of Python": info["python"].rpartition(".")[0]}
         self._cluster.require_same(versions | python | facts)

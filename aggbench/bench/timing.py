@@ -114,22 +114,12 @@ def time_steps(subject: Subject, case: Case) -> Timing:
     for batch in range(BATCHES) if apart else ():
         watch.sample(batch, link, counting())
     periods = len(blocked)
-    split = [statistics.median(blocked)] * len(elapsed) if apart else blocked
+    split: list[float] | None = [statistics.median(blocked)] * len(elapsed) if apart else blocked
     split = [0.0] * len(elapsed) if case.world_size == 1 else split
+    decode_s: float | None = counted.decode_s / (periods * period)
     if is_stock:
         # NCCL launches a batch of sends and receives at its end, out of the meter's sight.
         sends = any(kind == "send" for kind, _, _ in counted.operations)
-        counted.send_rounds = periods * sends
-        return Timing(
-            elapsed, None if sends else split, None, counted, periods, period, yardstick.seconds
-        )
-    decode_s = counted.decode_s / (periods * period)
-    return Timing(
-        elapsed,
-        split,
-        decode_s,
-        counted if all_counted() else None,
-        periods,
-        period,
-        yardstick.seconds,
-    )
+        counted.send_rounds, split, decode_s = periods * sends, None if sends else split, None
+    seen = counted if is_stock or all_counted() else None
+    return Timing(elapsed, split, decode_s, seen, periods, period, yardstick.seconds)

@@ -104,8 +104,9 @@ class Emulator:
     come in the same order on every rank.
     """
 
-    def __init__(self, transport: GlooTransport) -> None:
-        self._transport, self._sequencer = transport, Sequencer()
+    def __init__(self, transport: GlooTransport | None) -> None:
+        self._transport: Any = transport  # A group of one has none, and nothing to hold.
+        self._sequencer = Sequencer()
         self._free_at = 0.0
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """The `aggbench` backend: a process group that counts calls and passes them to a transport."""
 
 import warnings
+from collections import deque
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.comm import emulation, meter, torch_private
+from aggbench.comm.derived import DerivedCalls
 from aggbench.comm.gloo import GlooTransport
 from aggbench.comm.shm.mailbox import ANYONE
 from aggbench.comm.shm.segment import UnavailableError
@@ -58,7 +60,8 @@ def _split_bytes(tensor: Tensor, rows: list[int], size: int) -> list[int]:
     return [count * tensor.nbytes // max(total, 1) for count in rows]
 
 
-class Group(dist.ProcessGroup):
+@torch_private.never_compiled
+class Group(DerivedCalls):
     """The methods are those that torch.distributed and DDP call, under torch's names."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
@@ -68,16 +71,32 @@ class Group(dist.ProcessGroup):
         if self._transport is not None:
             torch_private.adopt_gloo(self, self._transport.gloo)
         self._shm = self._transport if isinstance(self._transport, ShmTransport) else None
-        self._emulator = emulation.Emulator(self._transport) if self._transport else None
+        self._emulator = emulation.Emulator(self._transport)
+        self._name = self._description = ""
+        # Under `join`, DDP keeps only the C++ half of a number's handle, and waits on it later.
+        self._lent: deque[Work] = deque(maxlen=64)
         self.shares_memory = self._shm is not None
 
     def getBackendName(self) -> str:
         return NAME
 
+    # torch would keep these in a registered backend, and a group of one has none.
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
     def shutdown(self) -> None:
-        if self._transport is not None and self._emulator is not None:
+        if self._transport is not None:
             self._transport.close()
-            self._emulator.close()
+        self._emulator.close()
 
     abort = shutdown
 
@@ -109,7 +128,7 @@ class Group(dist.ProcessGroup):
                 after = partial(copy_back, outputs, targets, after)
             sources = targets if inputs is outputs else [*map(staged, inputs)]
             begin, port = getattr(self._transport, operation), emulation.active
-            if port is None or self._emulator is None:
+            if port is None:
                 job = begin(targets, sources, blocking, *arguments)
             elif operation in ("send", "recv"):
                 job = getattr(self._emulator, operation)(port, *targets, *sources, *arguments)
@@ -128,7 +147,7 @@ class Group(dist.ProcessGroup):
             counter.unblock(start)
         return work
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         if hasattr(opts, "asyncOp"):
             op = opts.reduceOp.op
         else:
@@ -138,9 +157,14 @@ class Group(dist.ProcessGroup):
             return self._reduce_sparse(tensors, op)
         if len(tensors) == 1 and opts and not opts.asyncOp and self.reduce_now(tensors, op):
             return _ENDED
+        if op == dist.ReduceOp.PREMUL_SUM:
+            raise ValueError("PREMUL_SUM is NCCL's alone: multiply first, and use SUM")
         if len(tensors) > 1 and len({tensor.dtype for tensor in tensors}) > 1:
             raise ValueError("tensors that are reduced together must have one dtype")
-        return self._start("all_reduce", tensors, tensors, opts, op)
+        work = self._start("all_reduce", tensors, tensors, opts, op)
+        if len(tensors) == 1 == tensors[0].numel() and (opts is None or opts.asyncOp):
+            self._lent.append(work)
+        return work
 
     allreduce_coalesced = allreduce
 
@@ -161,7 +185,7 @@ class Group(dist.ProcessGroup):
         return size is not None
 
     def _reduce_sparse(self, tensors: list[Tensor], op: Any) -> Work:
-        if self._transport is None or self._emulator is None:
+        if self._transport is None:
             return Work(None, tensors)
         coalesced = tensors[0].coalesce()
         call = "all_gather", coalesced.indices().nbytes + coalesced.values().nbytes, self._size - 1
@@ -172,7 +196,7 @@ class Group(dist.ProcessGroup):
             self._emulator.collective(port, call, begin, False) if port else begin(), tensors
         )
 
-    def allgather(  # type: ignore[override]
+    def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         if len(outputs[0]) != self._size:
@@ -182,13 +206,13 @@ class Group(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         if output.dtype != input.dtype or output.numel() != self._size * input.numel():
             raise ValueError(f"the output must hold {self._size} inputs, and have their dtype")
-        joined = output if self._transport is None and output.is_contiguous() else room_for(output)
-        parts = list(joined.detach().view(self._size, input.numel()))
-        after = None if joined is output else partial(copy_back, [output], [joined])
+        whole = output if self._transport is None and output.is_contiguous() else room_for(output)
+        parts = list(whole.detach().view(self._size, input.numel()))
+        after = None if whole is output else partial(copy_back, [output], [whole])
         work = self._start("all_gather", parts, [input], opts, after=after)
         return Work(work, [output])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
         if not 0 <= opts.rootRank < self._size:
             raise ValueError(f"there is no rank {opts.rootRank} in a group of {self._size}")
         inputs = tensors if opts.rootRank == self._rank else []
@@ -212,31 +236,16 @@ class Group(dist.ProcessGroup):
             "all_to_all", [output], [input], opts, receives, sends, counted=counted, after=after
         )
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        receives, sends = ([tensor.numel() for tensor in side] for side in (outputs, inputs))
-        joined = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
-        received = outputs[0].new_empty(sum(receives))
-        after = partial(copy_back, outputs, list(received.split(receives)))
-        work = self.all_to_all_single(received, joined, receives, sends, opts, after)
-        return Work(work, outputs)
-
-    def reduce_scatter(  # type: ignore[override]
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-    ) -> Work:
-        joined = [torch.cat([tensor.detach().reshape(-1) for tensor in inputs[0]])]
-        mine = joined[0].split([tensor.numel() for tensor in inputs[0]])[self._rank]
-        counted = ("reduce_scatter", joined[0].nbytes, self._size - 1)
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        whole = [torch.cat([tensor.detach().reshape(-1) for tensor in inputs[0]])]
+        mine = whole[0].split([tensor.numel() for tensor in inputs[0]])[self._rank]
+        counted = ("reduce_scatter", whole[0].nbytes, self._size - 1)
         after = partial(copy_back, outputs, [mine])
         op = opts.reduceOp.op
-        work = self._start("all_reduce", joined, joined, opts, op, counted=counted, after=after)
+        work = self._start("all_reduce", whole, whole, opts, op, counted=counted, after=after)
         return Work(work, outputs)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return self.reduce_scatter(
-            [output], [list(input.reshape(self._size, output.numel()))], opts
-        )
-
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
         counted = self._to_root("reduce", tensors, opts)
         return self._start("reduce", tensors, tensors, opts, opts, counted=counted)
 
@@ -244,15 +253,11 @@ class Group(dist.ProcessGroup):
         """The root's own part goes nowhere."""
         return kind, 0 if opts.rootRank == self._rank else inputs[0].nbytes, self._size - 1
 
-    def gather(  # type: ignore[override]
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
-    ) -> Work:
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         parts, counted = outputs[0] if outputs else [], self._to_root("gather", inputs, opts)
         return self._start("gather", parts, inputs, opts, opts, counted=counted)
 
-    def scatter(  # type: ignore[override]
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
-    ) -> Work:
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
         return self._start("scatter", outputs, inputs[0] if inputs else [], opts, opts)
 
     def barrier(self, opts: Any = None) -> Work:
@@ -270,5 +275,4 @@ class Group(dist.ProcessGroup):
 
     # The names that older versions of torch call.
     _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single

@@ -32,7 +32,7 @@ def copy_back(targets: list[Tensor], sources: list[Tensor], then: After | None =
     """The copies have ended when this returns, so any stream may use the targets."""
     for target, source in zip(targets, sources, strict=True):
         if target is not source:
-            target.copy_(source.reshape(target.shape))
+            target.data.copy_(source.reshape(target.shape))  # As gloo, unseen by autograd.
     if then is not None:
         then()
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from aggbench.comm import meter, torch_private, trees
+from aggbench.comm.group import Group
 
 _KINDS = {
     "allreduce": "all_reduce",
@@ -63,4 +64,4 @@ def recording(counter: meter.Meter) -> Iterator[None]:
 
 def is_needed() -> bool:
     """Whether the default group is a stock one."""
-    return not hasattr(torch.distributed.group.WORLD, "shares_memory")
+    return not isinstance(torch.distributed.group.WORLD, Group)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from aggbench.comm import meter
+from aggbench.comm import meter, torch_private
 
 
 class Job:
@@ -58,6 +58,7 @@ class Job:
         return self.source
 
 
+@torch_private.never_compiled
 class Work(dist.Work):
     """What the backend returns: a job or a gloo handle, and what is left to do when it ends."""
 
@@ -118,6 +119,16 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         return int(self._job._source_rank())
+
+
+def joined(works: list[Work], result: list[torch.Tensor]) -> Work:
+    """One handle for operations that were started in this order."""
+
+    def settle() -> None:
+        for work in works:
+            work.result()
+
+    return Work(works[-1] if works else None, result, settle)
 
 
 class _TimedFuture(Future[Any]):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -84,7 +84,7 @@ class _Hook:
         self, ddp: DistributedDataParallel, agg: Aggregation, bucket_mb: float, scaler: Any
     ) -> None:
         self._agg, self._model, self._scaler = agg, unwrap(ddp), scaler
-        self._layout = Layout(bucket_mb=bucket_mb)
+        self._ddp, self._layout = ref(ddp), Layout(bucket_mb=bucket_mb)
         gradients = Gradients(self._model)
         named = ddp.module.named_parameters()
         reduced = {id(p) for n, p in named if p.requires_grad and n not in ddp.parameters_to_ignore}
@@ -150,6 +150,10 @@ class _Hook:
             self._waiting, self._arrived = self._packs, {}
 
     def _aggregate_ready(self, arrival: _Arrival, whole: Layers, scale: float, last: bool) -> None:
+        if not torch_private.divides_by_all_ranks(self._ddp()):
+            raise InputError(
+                "a strategy averages over all ranks: leave divide_by_initial_world_size on"
+            )
         memory = self._agg._memory("grads", self._model)
         memory.begin(str(self._layout), self._shapes)
         finished = [] if arrival.views else [arrival]
@@ -227,6 +231,10 @@ def attach(
     if not isinstance(ddp_model, DistributedDataParallel):
         raise InputError(
             f"attach needs a DistributedDataParallel model: wrap it first, or {instead}"
+        )
+    if getattr(ddp_model, "skip_all_reduce_unused_params", False):
+        raise InputError(
+            "a strategy needs all of DDP's buckets: leave out skip_all_reduce_unused_params"
         )
     agg, bucket_mb = registry.create(agg), number_in("bucket_mb", bucket_mb, "(0, inf)")
     name = type(agg).__name__

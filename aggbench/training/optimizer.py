@@ -159,8 +159,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def _overflowed(self) -> bool:
         """Unscale, and replace what the scaler found before the aggregation."""
         assert self._scaler is not None
-        flags = torch_private.find_overflows(self._scaler, self)
-        found = torch.tensor(float(any(flags)))
+        here, flags = torch_private.find_overflows(self._scaler, self)
+        found = torch.tensor(float(here))
         if self._target == "grads":
             found = comm.all_reduce(found, "max", group=self.agg.group)
         for flag in flags:

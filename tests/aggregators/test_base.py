@@ -146,14 +146,10 @@ def test_sparse_embedding_gradients_suit_sparse_adam(each_way):
         assert model.weight.grad.is_sparse
         assert model.weight.grad.to_dense()[:, 0].tolist() == [0, 1, 1, 0, 2]
         assert model.weight.grad.coalesce().indices().tolist() == [[1, 2, 4]]
+        torch.optim.SparseAdam(model.parameters()).step()
+        assert model.weight.any(1).tolist() == [False, True, True, False, True]
 
     each_way(work)
-    model = nn.Embedding(5, 2, sparse=True)
-    before = model.weight.detach().clone()
-    model(torch.tensor([1])).sum().backward()
-    Mean().agg_grad()(model)
-    torch.optim.SparseAdam(model.parameters()).step()
-    assert (model.weight != before).any(1).tolist() == [False, True, False, False, False]
 
 
 def test_buffers(each_way):
@@ -212,13 +208,14 @@ def test_agreement_costs_one_small_exchange_even_for_thousands_of_tensors(ranks)
     assert ranks(2, work)[0] == {("all_reduce", 5016, 1): 1, ("all_reduce", 8, 1): 1}
 
 
-def test_float16_does_not_overflow(everywhere):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_float16_does_not_overflow(everywhere, layout):
     def work(rank, divide_before):
         model = make({"a": (3,)}, torch.float16)
         strategy, values = AllReduceAggregation(None, divide_before), torch.full((3,), 40_000.0)
-        near(step(strategy, model, values), values, 1e-3)
+        near(step(strategy, model, values, layout), values, 1e-3)
         near(
-            step(strategy, model, values, op="custom_avg", denom=2 * dist.get_world_size()),
+            step(strategy, model, values, layout, op="custom_avg", denom=2 * dist.get_world_size()),
             values / 2,
             1e-3,
         )

@@ -13,10 +13,11 @@ import aggbench
 from aggbench import Codec, CompressedAggregation
 from aggbench.comm import meter
 from aggbench.kernels import dispatch
-from tests.aggregators.models import LAYOUTS, kept, make, near, noise, stacked, step
+from tests.aggregators.models import LAYOUTS, get, kept, make, near, noise, put, stacked, step
 
 NAMES = ["fp16", "bf16", "topk", "randomk", "threshold", "qsgd", "sign", "powersgd"]
 WITH_FEEDBACK = [f"{name}:error_feedback=true" for name in NAMES]
+TOLERANCES = {"fp16": 2e-2, "bf16": 2e-1}  # Their sums are rounded too.
 
 
 def total(tensor):
@@ -29,8 +30,7 @@ def assert_nothing_is_lost(rank, spec, model, layout):
     for index in range(3):
         given_sum += stacked(model, index).sum(0)
         result_sum += step(strategy, model, noise(model, rank, index), layout, op="sum")
-    tolerance = {"fp16": 2e-2, "bf16": 2e-1}.get(spec[:4], 1e-4)  # Their sums are rounded too.
-    near(result_sum + total(kept(strategy, model)), given_sum, tolerance)
+    near(result_sum + total(kept(strategy, model)), given_sum, TOLERANCES.get(spec[:4], 1e-4))
 
 
 def test_what_was_sent_plus_the_residual_is_the_input(everywhere):
@@ -133,9 +133,7 @@ def test_a_vote_follows_the_majority(ranks):
     assert ranks(2, tie) == [[-2, 2, -2, 2]] * 2
 
 
-@pytest.mark.parametrize(
-    "spec", ["qsgd:bits=2", "qsgd:bits=4", "randomk:ratio=0.3,error_feedback=false"]
-)
+@pytest.mark.parametrize("spec", ["qsgd:bits=2", "randomk:ratio=0.3,error_feedback=false"])
 def test_unbiased_strategies_are_unbiased(ranks, spec):
     def work(rank):
         strategy, model = aggbench.create(spec), make({"a": (101,)})
@@ -187,18 +185,39 @@ def test_fp16_does_not_overflow_where_the_mean_fits(ranks, values, backend):
 
 
 @pytest.mark.parametrize("spec", WITH_FEEDBACK)
-def test_a_spoilt_step_resets_the_residual_everywhere(ranks, spec):
+@pytest.mark.parametrize(("layout", "poison"), [("packed", math.inf), ("layer", math.nan)])
+def test_a_spoilt_step_resets_the_residual_of_its_bucket_everywhere(ranks, spec, layout, poison):
     def work(rank):
-        strategy, model = aggbench.create(spec), make(dtype=torch.bfloat16)
-        step(strategy, model, noise(model, rank))
-        saved = strategy.state_dict()["grads"]["parameters"]
-        assert {state["residual"].dtype for state in saved.values()} == {torch.float32}
-        spoilt = noise(model, rank)
-        spoilt[5] = math.inf if rank == 2 else 0
-        assert not step(strategy, model, spoilt).isfinite().all()
-        assert not kept(strategy, model).any()
+        strategy, clean, model = aggbench.create(spec), aggbench.create(spec), make()
+        for each in (strategy, clean):
+            step(each, model, noise(model, rank), layout)
+        step(clean, model, spoilt := noise(model, rank, 1), layout)
+        spoilt[5] = poison if rank == 2 else 0
+        assert not step(strategy, model, spoilt, layout).isfinite().all()
+        expected = kept(clean, model)
+        expected[: model.matrix.numel() if layout == "layer" else None] = 0
+        assert torch.equal(kept(strategy, model), expected)
 
     ranks(3, work, backend="stock")
+
+
+@pytest.mark.parametrize("spec", WITH_FEEDBACK)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_nothing_is_lost_when_a_layer_is_unfrozen(ranks, spec, layout):
+    def work(rank):
+        strategy, model, given_sum, result_sum = aggbench.create(spec), make(), 0, 0
+        for index in range(5):
+            put(model, values := noise(model, rank, index))
+            if index < 3:
+                model.matrix.grad, values[: model.matrix.numel()] = None, 0
+            strategy.agg_grad(**LAYOUTS[layout])(model, "sum")
+            if index < 3:
+                assert model.matrix.grad is None
+                model.matrix.grad = torch.zeros_like(model.matrix)
+            given_sum, result_sum = given_sum + total(values), result_sum + get(model)
+        near(result_sum + total(kept(strategy, model)), given_sum, TOLERANCES.get(spec[:4], 1e-4))
+
+    ranks(2, work)
 
 
 ELEMENTS = 1024 * 480

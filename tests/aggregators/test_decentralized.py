@@ -72,7 +72,11 @@ def test_large_models_go_in_pieces(ranks, backend, op):
 def test_a_ring_of_two_gives_the_plain_mean(ranks):
     def work(rank):
         strategy, model = DecentralizedAggregation(rank, [1 - rank, 1 - rank]), make()
-        near(step(strategy, model, noise(model, rank)), stacked(model).mean(0))
+        for each in (
+            strategy,
+            *map(aggbench.create, ["pushsum:topology=ring", "choco:step_size=1"]),
+        ):
+            near(step(each, model, noise(model, rank), target="weights"), stacked(model).mean(0))
 
     ranks(2, work)
 
@@ -143,6 +147,7 @@ def test_extra_memory_does_not_grow_with_the_degree(ranks):
             make({"a": (700_000,), "b": (700_000,)}),
             aggbench.create("gossip:topology=complete"),
         )
+        aggbench.create("gossip").agg_model()(model)  # Loads the kernels.
         return memory.peak_bytes(lambda: strategy.agg_model()(model))
 
     assert max(ranks(8, work)) < 1.1 * 4 * 1_400_000

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ import torch
 import aggbench
 from aggbench import Aggregation
 from aggbench.aggregators.registry import BUILT_IN
+from aggbench.comm import trees
 from tests.aggregators.models import LAYOUTS, kept, make, near, noise, put, step
 
 SPECS = [
     *BUILT_IN,
     "topk:momentum=0.5,warmup=4",
     "gossip:topology=random",
+    "choco:codec=qsgd",
     "localsgd:inner=qsgd,period=3",
 ]
 
@@ -118,7 +121,11 @@ def test_state_of_another_model_is_refused(shapes):
 
 @pytest.mark.parametrize(
     ("state", "message"),
-    [({"version": 2}, "newer format 2"), ({"version": 1}, "not a strategy's"), (None, "not a")],
+    [
+        ({"version": 2}, "newer format 2"),
+        ({"version": 1, "kind": "Aggregation"}, "not a strategy's"),
+        (None, "not a"),
+    ],
 )
 def test_foreign_state_is_refused(state, message):
     with pytest.raises(ValueError, match=message):
@@ -152,8 +159,27 @@ def test_a_change_of_loss_scale_does_not_distort_residuals(layout):
     near(kept(scaled, model), kept(plain, model))
 
 
+@pytest.mark.parametrize("spec", [*SPECS, "fp16:error_feedback=true"])
+def test_a_bfloat16_model_s_state_is_float32(spec):
+    strategy, model = aggbench.create(spec), make(dtype=torch.bfloat16)
+    for index in range(9):
+        step(strategy, model, noise(model, 0, index), target=strategy.target or "grads")
+    saved = [leaf for _, leaf in trees.leaves(strategy.state_dict()) if torch.is_tensor(leaf)]
+    stateless = spec.split(":")[0] in ("allreduce", "gossip") or spec in (
+        "fp16",
+        "bf16",
+        "qsgd",
+        "localsgd",
+    )
+    assert {leaf.dtype for leaf in saved} == (set() if stateless else {torch.float32})
+
+
+def global_generators():
+    return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+
 def run_all(rank, steps, folder, load):
-    results = {}
+    results, generators = {}, global_generators()
     for spec, layout in itertools.product(SPECS, LAYOUTS):
         strategy, model, path = aggbench.create(spec), make(), folder / f"{spec}-{layout}-{rank}.pt"
         if load:
@@ -165,6 +191,7 @@ def run_all(rank, steps, folder, load):
             ).tolist()
             if index == 9:
                 torch.save(strategy.state_dict(), path)
+    assert global_generators() == generators
     return results
 
 
@@ -207,7 +234,7 @@ def test_another_strategy_s_state_and_a_part_of_a_bucket_are_refused():
         def _agg(self, data, op, denom=None):
             return torch.cat([super(Halves, self)._agg(half, op) for half in data.chunk(2)])
 
-    with pytest.raises(ValueError, match="state of a ChocoAggregation"):
+    with pytest.raises(ValueError, match="saved with ChocoAggregation"):
         aggbench.create("diloco").load_state_dict(aggbench.create("choco").state_dict())
     with pytest.raises(ValueError, match="all of data, not a part"):
         step(Halves(), make(), noise(make(), 0))

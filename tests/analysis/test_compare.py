@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from aggbench.analysis.compare import change
-from tests.analysis.cases import case, save
+from tests.analysis.cases import case, counted, save
 
 FILES = Path(__file__).parent / "files"
 
@@ -151,6 +151,23 @@ def test_names_stay_text_in_every_format(cli, name):
     assert r"\input" not in shown["latex"]
     assert shown["latex"].count(" & ") == 14
     assert next(csv.DictReader(io.StringIO(shown["csv"])))["spec"][0] != "="
+
+
+@pytest.mark.parametrize("name", ["<script>x", "=1+1", "[red]"])
+def test_names_stay_text_in_every_command(cli, name):
+    save("run.json", counted("allreduce", 9, ("all_reduce", 800)), counted(name, 1, ("send", 8)))
+    trained = json.loads((FILES / "train-1.json").read_text())
+    trained["cases"][1] |= {"spec": name, "strategy": name, "options": {}}
+    Path("train.json").write_text(json.dumps(trained))
+    sheets = []
+    for line in ("compare run.json", "compare train.json", "predict run.json"):
+        assert name in cli(line).stdout
+        sheets.append(cli(f"{line} --format csv").stdout)
+    cli("report run.json --chart time --output time.csv")
+    for sheet in (*sheets, Path("time.csv").read_text()):
+        cells = {cell for row in csv.reader(io.StringIO(sheet)) for cell in row}
+        assert "'" * name.startswith("=") + name in cells
+        assert not [cell for cell in cells if cell.startswith("=")]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The files in `files/` were saved by version 1, and must always load. Never change them."""
 
 import json
+import re
 from importlib.resources import files
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def test_damage_is_named(cli, content, cause):
     with pytest.raises(InputError, match=f"bad.json .*{cause}"):
         reading.read(Path("bad.json"))
     for command in ("compare", "report", "predict"):
-        cli(f"{command} bad.json", status=2)
+        assert re.search(f"bad.json .*{cause}", cli(f"{command} bad.json", status=2).stderr)
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

@@ -15,7 +15,7 @@ from aggbench.analysis.report.looks import looks_of
 from tests.analysis.cases import counted, save
 
 FILES = Path(__file__).parent / "files"
-HOSTILE = "</svg><script>document.title='owned'</script>$\\frac$_"
+HOSTILE = "</svg><script>document.title='owned'</script>$\\frac$_=1+1[red]"
 
 # Sorts the table by time both ways, and leaves what it saw in the page.
 PROBE = """<script>
@@ -109,6 +109,8 @@ def test_the_page_in_a_browser(cli, tmp_path):
     assert re.findall(r'<section id="(.*?)"', page) == list(charts.MAKERS)
     assert re.search(r"<h1>For .*emulated.* faster than", page)
     assert "http" not in page.replace("http-equiv", "")
+    assert HOSTILE not in page
+    assert f">{HOSTILE}</td>" in html.unescape(page)
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("the rest needs Chromium")
     Path("probed.html").write_text(page.replace("</body>", PROBE + "</body>"))

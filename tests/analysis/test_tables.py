@@ -13,6 +13,11 @@ def flowing(*cases):
     return " ".join(formats.render(document(*cases), "table").split())
 
 
+def test_more_ranks_than_cores_are_pointed_out():
+    shown = [flowing(case("allreduce", [1], oversubscribed=each)) for each in (True, False)]
+    assert ["Oversubscribed" in text for text in shown] == [True, False]
+
+
 def test_figures_and_the_closing_sentence():
     exact = case("allreduce", [30, 31, 32], wire_bytes=6e6, relative_error=0)
     lossy = case("topk", [9, 10, 11], wire_bytes=6e4, relative_error=0.8, accumulated_error=0.25)

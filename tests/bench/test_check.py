@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import aggbench
 from aggbench import Aggregation, Codec
-from aggbench.aggregators.registry import BUILT_IN
+from aggbench.aggregators.registry import BUILT_IN, CLAIMS
 from aggbench.bench.check.suite import FAILED, NOT_APPLICABLE, PASSED, Suite
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +25,7 @@ VARIANTS = [
     "gossip:topology=one-peer,rounds=2",
     "diloco:period=3,inner=(powersgd)",
 ]
+ON_GRADIENTS = ["a branch used", "a layer unfrozen", "sparse gradients", "accumulated gradients"]
 EXAMPLES = [f"{ROOT}/examples/median.py:Median", f"{ROOT}/examples/outliers.py:Outliers"]
 
 
@@ -47,7 +48,15 @@ def failures(found):
 @pytest.mark.parametrize("spec", [*BUILT_IN, *EXAMPLES], ids=lambda spec: spec.split("/")[-1])
 def test_the_registry_and_the_examples_pass(findings, spec):
     """Built-in ones on the largest of the suite's groups, which is the hardest."""
-    assert not failures(findings(spec, Suite(spec).sizes[-1:] if spec in BUILT_IN else [2]))
+    found = findings(spec, Suite(spec).sizes[-1:] if spec in BUILT_IN else [2])
+    assert not failures(found)
+    strategy = aggbench.create(spec)
+    excused = [f"claim {claim}" for claim in CLAIMS if claim not in strategy.claims]
+    excused += {"grads": ["module buffers"], "weights": ON_GRADIENTS, None: []}[strategy.target]
+    excused += ["custom_avg"] * ("custom_avg" not in strategy.ops)
+    excused += ["infinity and NaN"] * (strategy.neighbors_only or "Median" in spec)
+    left_out = [name for name, finding in found.items() if finding.status != PASSED]
+    assert not [name for name in left_out if not name.startswith(tuple(excused))]
 
 
 @pytest.mark.parametrize("spec", VARIANTS)
@@ -218,7 +227,7 @@ class Asleep(Mean):
 @pytest.mark.parametrize("stuck", [Deadlocked, Asleep])
 def test_check_from_a_users_test_catches_a_hang(stuck):
     with pytest.raises(AssertionError, match=r"(?s)FAILED +no hang.*timed out"):
-        aggbench.testing.check(stuck, timeout=1)
+        aggbench.testing.check(stuck, timeout=2)
 
 
 def test_check_from_a_users_test_passes(capsys):

@@ -13,9 +13,13 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 RUN = "run --model mine.py:tiny --iters 2 --warmup 1"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+@pytest.fixture
+def port():
+    """It stays bound, so that no other test is given it, and the master can still listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def finished(commands, environments=({}, {})):
@@ -31,9 +35,9 @@ def finished(commands, environments=({}, {})):
             each.terminate()
 
 
-def as_ranks(*commands):
+def as_ranks(port, *commands):
     """With the variables that torchrun would set, but without waiting for it to start."""
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     return finished([f"aggbench {c}" for c in commands], [place | {"RANK": r} for r in "01"])
 
 
@@ -42,10 +46,8 @@ def saved():
     return json.loads(path.read_text())
 
 
-def test_two_torchrun_agents_and_a_case_that_fails_on_one(cli):
-    launcher = (
-        f"torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    )
+def test_two_torchrun_agents_and_a_case_that_fails_on_one(cli, port):
+    launcher = f"torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
     command = f"-m aggbench {RUN} --strategy mine.py:Dies --strategy mine.py:Mean --no-baseline"
     first, second = finished([f"{launcher} --node-rank {host} {command}" for host in (0, 1)])
     assert ("2 ranks, 2 hosts" in first[0], second[0], first[2]) == (True, "", 1)
@@ -55,14 +57,14 @@ def test_two_torchrun_agents_and_a_case_that_fails_on_one(cli):
     assert [host["ranks"] for host in saved()["machine_info"]["hosts"]] == [[0], [1]]
 
 
-def test_training_joins_too(cli):
-    results = as_ranks(*["train --task mine.py:task --strategy allreduce --steps 4"] * 2)
+def test_training_joins_too(cli, port):
+    results = as_ranks(port, *["train --task mine.py:task --strategy allreduce --steps 4"] * 2)
     assert [status for _, _, status in results] == [0, 0], results
     assert saved()["cases"][0]["curve"][-1]["step"] == 4
 
 
-def test_ranks_with_other_options_fail_at_once(cli):
-    for _, errors, status in as_ranks(f"{RUN} --seed 1", f"{RUN} --seed 2"):
+def test_ranks_with_other_options_fail_at_once(cli, port):
+    for _, errors, status in as_ranks(port, f"{RUN} --seed 1", f"{RUN} --seed 2"):
         assert "differ in --seed: rank 0 has 1, and rank 1 has 2" in errors
         assert status == 2
 

@@ -1,4 +1,7 @@
-"""A random rank is killed at a random moment of a run. `make soak` does it 100 times."""
+"""A random rank is killed at a random moment of a run. `make soak` does it 100 times.
+
+Even seeds kill while the ranks start. Shared memory has no name to leave: see test_surroundings.
+"""
 
 import os
 import random
@@ -19,8 +22,10 @@ KILLS = int(os.environ.get("AGGBENCH_KILLS", "2"))
 def test_the_run_ends_soon_names_the_rank_and_leaves_nothing(cli, monkeypatch, seed):
     choice, spawn, pids, killed_at = random.Random(seed), Pool._spawn, [], []
     size, backend = choice.choice([2, 3]), choice.choice(["shm", "gloo"])
-    victim, delay_s = choice.randrange(size), 1.5 * choice.random() ** 2
-    shared_before = set(Path("/dev/shm").iterdir())
+    victim, delay_s = (
+        choice.randrange(size),
+        (2 if seed % 2 else 0.3) * choice.random() + 0.5 * (seed % 2),
+    )
 
     def kill(process):
         killed_at.append(time.monotonic())
@@ -41,4 +46,3 @@ def test_the_run_ends_soon_names_the_rank_and_leaves_nothing(cli, monkeypatch, s
     assert case["error"].startswith(f"rank {victim} was killed by SIGKILL")
     assert case["error"][:20] in result.stdout
     assert not [pid for pid in pids if psutil.pid_exists(pid)]
-    assert set(Path("/dev/shm").iterdir()) <= shared_before

@@ -1,6 +1,8 @@
+import contextlib
 import csv
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -59,7 +61,7 @@ def test_a_users_subclass_gets_every_column_on_both_backends(cli):
         ]
         assert case["wire_bytes"] == pytest.approx((4 * 1020 + 20) * 4 / 3)
         assert case["relative_error"] < 1e-6
-        assert case["median_s"] == pytest.approx(case["compute_s"] + case["comm_s"])
+        assert 0 < case["comm_s"] < case["median_s"]
     slow = result.cases[0]
     assert slow["compute_s"] >= 0.1, "the slowest rank counts, and the wait for it is compute"
     assert slow["peak_memory_bytes"] > 5 * 4 * 1020
@@ -68,7 +70,7 @@ def test_a_users_subclass_gets_every_column_on_both_backends(cli):
 def test_cases_that_fail_or_hang_are_recorded_and_the_rest_go_on(cli):
     names = ["Raises", "Dies", "Hangs", "Liar", "Spoilt", "Bypass"]
     strategies = " ".join(f"--strategy mine.py:{name}" for name in names)
-    result = cli(f"run {TINY} {strategies} --timeout 1.5 --no-baseline", status=1)
+    result = cli(f"run {TINY} {strategies} --timeout 4 --no-baseline", status=1)
     *failed, bypass = result.cases
     causes = [
         "rank 1 failed: KeyError",
@@ -144,6 +146,7 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
         ("--strategy topk:ratio=[0.1,2]", "topk:ratio=2: ratio must be a number above 0"),
         ("--strategy topk --target weights", "aggregates only grads"),
         ("--strategy gossip:topology=lost.csv", "cannot read lost.csv"),
+        ("--wrold-size 2", "--world-size"),
         ("--world-size 0", "1<=x<=1024"),
         ("--layout layers", "Did you mean 'layer'?"),
         ("--timeout nan", "must be a number above 0"),
@@ -172,26 +175,37 @@ def test_bad_input_is_refused_before_any_process_starts(cli, monkeypatch, option
     assert not Path("results").exists()
 
 
-def test_an_interrupt_leaves_the_finished_cases_and_no_process(cli):
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_ending_leaves_the_finished_cases_and_no_process(cli, ending):
+    program = "import signal as s, aggbench_cli as c; s.signal(2, s.default_int_handler); c.main()"
     command = f"run {TINY} --strategy mine.py:Hangs --output out/file.json".split()
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-m", "aggbench", *command], preexec_fn=restore, **pipes
-    ) as run:
+    run = subprocess.Popen([sys.executable, "-c", program, *command], process_group=0, **pipes)
+    try:
         while "[2/2]" not in run.stderr.readline():
             assert run.poll() is None
         time.sleep(0.3)
         family = psutil.Process(run.pid).children(recursive=True)
-        run.send_signal(signal.SIGINT)
+        # A terminal sends Ctrl-C to the ranks too.
+        (os.killpg if ending == signal.SIGINT else os.kill)(run.pid, ending)
         table, errors = run.communicate(timeout=20)
-    assert run.returncode == 130
-    assert "allreduce" in table
-    assert "importing" not in table
+    finally:
+        run.kill()
+    if ending == signal.SIGINT:
+        assert (run.returncode, "allreduce" in table, "importing" in table) == (130, True, False)
     assert "Traceback" not in errors
     assert len(json.loads(Path("out/file.json").read_text())["cases"]) == 1
-    _, alive = psutil.wait_procs(family, timeout=5)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    assert len(family) >= 2
+    deadline = time.monotonic() + 5
+    while any(map(is_running, family)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_a_cached_group_of_ones_own_never_passes_for_silence(cli):

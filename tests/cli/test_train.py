@@ -123,7 +123,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkeypatch, damage):
-    monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
+    monkeypatch.setattr("aggbench.bench.site.Pool", None)
     spoil, message = DAMAGE[damage]
     spoil(pictures / "train-images-idx3-ubyte.gz")
     assert message in cli(f"train --task images --data {pictures}", status=2).stderr
@@ -144,8 +144,14 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
     ],
 )
 def test_bad_options(cli, monkeypatch, options, message):
-    monkeypatch.setattr("aggbench.bench.ranks.Pool", None)
+    monkeypatch.setattr("aggbench.bench.site.Pool", None)
     assert message in cli(f"train {options}", status=2).stderr
+
+
+def test_a_task_that_does_not_fit_is_refused_with_the_estimate(cli, monkeypatch):
+    monkeypatch.setattr("aggbench.bench.site.Pool", None)
+    monkeypatch.setattr("aggbench.bench.memory.memory_limit_bytes", lambda: 4 * 10**8)
+    assert "on 2 ranks needs about 406 MB of memory, and 400 MB" in cli("train", status=2).stderr
 
 
 def test_a_task_with_lazy_layers_padding_and_numpy_s_generator(cli):

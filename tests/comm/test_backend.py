@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch.distributed as dist
 
 import aggbench
 from aggbench.comm import joining, meter
+from aggbench.comm.shm.reducers import reducer
 from aggbench.errors import InputError
 
 both = pytest.mark.parametrize("backend", ["shm", "gloo"])
@@ -111,11 +114,13 @@ def test_a_message_of_another_size_is_an_error(ranks):
 
 
 @both
-def test_the_meter_counts_bytes_and_waiting(ranks, backend):
+def test_the_meter_counts_bytes_and_waiting(ranks, backend, tmp_path):
     def work(rank):
-        dist.barrier()
         with meter.recording() as counted:
-            time.sleep(0.3 if rank == 0 else 0)
+            (tmp_path / str(rank)).touch()
+            while rank == 0 and not (tmp_path / "1").exists():
+                time.sleep(0.01)
+            time.sleep(0.4 if rank == 0 else 0)
             dist.all_reduce(torch.ones(300), async_op=True).get_future().wait()
             dist.all_gather(list(torch.ones(3, 10)), torch.ones(10))
             dist.broadcast(torch.ones(25), 0)
@@ -131,14 +136,23 @@ def test_the_meter_counts_bytes_and_waiting(ranks, backend):
     assert second.blocked_s > 0.1
 
 
-@pytest.mark.parametrize("call", ["all_reduce", "recv"])
-def test_a_timeout_names_the_missing_rank(call):
+@pytest.mark.parametrize(
+    ("backend", "call", "message"),
+    [
+        ("shm", "all_reduce", r"timed out after 2 s.*waiting for rank 1\b"),
+        ("shm", "recv", r"timed out after 2 s.*waiting for rank 1\b"),
+        ("gloo", "all_reduce", r"rank [02] failed.*Timed out"),
+    ],
+)
+def test_a_timeout_names_the_missing_rank_or_a_waiting_one(backend, call, message):
     def work(rank):
+        dist.all_reduce(torch.ones(1))
         if rank != 1:
             dist.all_reduce(torch.ones(1)) if call == "all_reduce" else dist.recv(torch.ones(1), 1)
 
-    with pytest.raises(RuntimeError, match=r"timed out after 1 s.*waiting for rank 1\b"):
-        aggbench.launch(work, 3, backend="shm", timeout=1)
+    reducer(torch.float32, "sum")  # To compile it would take the ranks a part of their time.
+    with pytest.raises(RuntimeError, match=message):
+        aggbench.launch(work, 3, backend=backend, timeout=2)
 
 
 def test_a_rank_that_leaves_is_noticed_before_the_timeout():
@@ -151,14 +165,20 @@ def test_a_rank_that_leaves_is_noticed_before_the_timeout():
         aggbench.launch(work, 2, backend="shm", timeout=60)
 
 
-def test_more_ranks_than_cores(ranks):
+def test_without_a_dev_shm_it_falls_back(ranks, tmp_path):
     def work(rank):
-        for step in range(100):
-            tensor = torch.full((70_000,), float(rank + step))
-            dist.all_reduce(tensor)
-            assert tensor.unique().tolist() == [28 + 8 * step]
+        with (
+            mock.patch("aggbench.comm.shm.segment._DIRECTORY", str(tmp_path / "missing")),
+            mock.patch("aggbench.comm.group.preference", "auto"),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            group = dist.new_group()
+        dist.all_reduce(tensor := torch.tensor(rank + 1), group=group)
+        said = ["aggbench is using gloo" in str(each.message) for each in caught]
+        dist.destroy_process_group(group)
+        return group.shares_memory, int(tensor), said
 
-    ranks(8, work)
+    assert ranks(2, work) == [(False, 3, [True]), (False, 3, [])]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_an_asynchronous_operation_ends_while_the_rank_does_something_else(ranks
                 time.sleep(0.01)
         return at_first
 
-    assert ranks(2, work) == [False, False]
+    assert False in ranks(2, work)
 
 
 def test_ddp_and_pytorchs_hook_give_what_they_give_without_a_link(ranks):

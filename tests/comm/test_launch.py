@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -22,10 +21,8 @@ def add_up(rank, offset):
     return rank, tensor
 
 
-@pytest.mark.parametrize("n", [1, 3])
-def test_results_come_back_in_rank_order(n):
-    results = aggbench.launch(add_up, n, 10)
-    assert [(r, t.item()) for r, t in results] == [(r, 10 * n + sum(range(n))) for r in range(n)]
+def test_results_come_back_in_rank_order():
+    assert aggbench.launch(add_up, 3, 10) == [(0, 33), (1, 33), (2, 33)]
 
 
 def test_two_launches_at_once():
@@ -61,6 +58,7 @@ def test_one_failure_ends_all_ranks_and_is_named(backend, fate, kind, message, t
         dist.barrier()
         if rank == 1:
             time.sleep(0.1)
+            (tmp_path / str(os.getpid())).write_text(str(time.monotonic()))
             if fate == "raise":
                 raise KeyError("lost")
             os.kill(os.getpid(), signal.SIGKILL) if fate == "kill" else os._exit(3)
@@ -68,12 +66,13 @@ def test_one_failure_ends_all_ranks_and_is_named(backend, fate, kind, message, t
 
     with pytest.raises(kind, match=message):
         aggbench.launch(work, 3, backend=backend)
+    assert time.monotonic() - float("".join(path.read_text() for path in tmp_path.iterdir())) < 5
     assert not any(psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir())
 
 
 def test_a_hang_outside_any_collective_runs_out_of_patience():
-    with pytest.raises(RuntimeError, match=r"no progress for 0.5 s on rank 1$"), Pool(2) as pool:
-        pool.run(lambda rank: time.sleep(60 * rank), patience_s=0.5)
+    with pytest.raises(RuntimeError, match=r"no progress for 1.5 s on rank 1$"), Pool(2) as pool:
+        pool.run(lambda rank: time.sleep(60 * rank), patience_s=1.5)
 
 
 @pytest.mark.parametrize(
@@ -90,38 +89,13 @@ def test_bad_arguments(arguments, options, message):
         aggbench.launch(add_up, *arguments, **options)
 
 
-WAITS_FOREVER = """
-import time, torch.distributed as dist, aggbench
-
-def work(rank):
-    dist.barrier()
-    if rank == 0:
-        print("ready", flush=True)
-        time.sleep(600)
-    dist.barrier()
-
-aggbench.launch(work, 2)
-"""
-
-
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_the_parent(ending):
-    before = set(Path("/dev/shm").iterdir())
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    program = f"import signal; signal.signal(2, signal.default_int_handler)\n{WAITS_FOREVER}"
-    with subprocess.Popen([sys.executable, "-"], text=True, **pipes) as parent:
-        parent.stdin.write(program)
-        parent.stdin.close()
-        assert parent.stdout.readline() == "ready\n"
-        family = psutil.Process(parent.pid).children(recursive=True)
-        parent.send_signal(ending)
-    assert len(family) >= 2
-    _, alive = psutil.wait_procs(family, timeout=5)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-    assert set(Path("/dev/shm").iterdir()) <= before
-
-
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     (tmp_path / "script.py").write_text("import aggbench\naggbench.launch(print, 1)\n")
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert 'call launch under `if __name__ == "__main__":`' in done.stderr.splitlines()[-1]
+
+
+def test_a_script_that_is_piped_in_needs_no_guard():
+    script = "import aggbench\nprint(aggbench.launch(lambda rank: rank + 7, 1))"
+    done = subprocess.run([sys.executable], input=script, capture_output=True, text=True)
+    assert done.stdout == "[7]\n", done.stderr

@@ -55,3 +55,31 @@ def test_kernels_compile_with_nowhere_to_keep_them():
     with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR") as caught:
         results = [jit.compile_cached(numba.njit, "i8(i8)", double)(x) for x in (1, 2)]
     assert (results, len(caught)) == ([2, 4], 1)
+
+
+def defined(path, **names):
+    exec(compile(path.read_text(), path, "exec"), scope := {"__name__": __name__, **names})
+    return scope[path.stem]
+
+
+def compiled_afresh(folder):
+    """As a new process would. The kernel calls a function from the file beside it."""
+    jit._edition.cache_clear()
+    factor = jit.inline(defined(folder / "callee.py"))
+    caller = defined(folder / "caller.py", factor=factor)
+    return jit.compile_cached(numba.njit, "i8(i8)", caller)
+
+
+def test_the_cache_of_kernels_is_never_stale_and_may_be_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+    (tmp_path / "caller.py").write_text("def caller(x): return factor() * x")
+    for factor, hits in ((2, 0), (3, 0), (3, 1)):
+        (tmp_path / "callee.py").write_text(f"def callee(): return {factor}")
+        kernel = compiled_afresh(tmp_path)
+        assert (kernel(1), kernel.stats.cache_hits.total()) == (factor, hits)
+    for path in tmp_path.glob("*/*.nbc"):
+        path.write_bytes(b"")
+    jit._warn_of_no_cache.cache_clear()
+    with pytest.warns(UserWarning, match="damaged"):
+        assert compiled_afresh(tmp_path)(1) == 3

@@ -204,3 +204,17 @@ def test_unscaling_before_aggregating_does_not_distort_residuals():
             scaler.update()
         results.append(flat(model))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("spec", ["allreduce", "localsgd"])
+def test_an_overflow_that_clipping_hides_still_skips_the_step(spec):
+    model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu", 1024)
+    sgd, before = torch.optim.SGD(model.parameters(), 1), model.weight.item()
+    optimizer = AggregatingOptimizer(sgd, model, spec, scaler=scaler)
+    scaler.scale(model(torch.tensor([1e38])).sum()).backward()
+    optimizer.aggregate()
+    scaler.unscale_(optimizer)
+    torch.nn.utils.clip_grad_value_(model.parameters(), 1)
+    scaler.step(optimizer)
+    scaler.update()
+    assert (model.weight.item(), scaler.get_scale()) == (before, 512)

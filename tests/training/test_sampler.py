@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -23,6 +23,7 @@ class Private(data.Sampler):
 
 
 @given(st.integers(0, 20), st.integers(1, 7), st.booleans(), st.booleans())
+@example(10, 3, False, False)
 def test_each_sample_is_given_once_but_for_padding(length, replicas, shuffle, pad):
     samplers = [
         DistributedSamplerWrapper(range(length), replicas, rank, shuffle, pad=pad)

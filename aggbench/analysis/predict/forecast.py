@@ -68,9 +68,9 @@ class Prediction:
 
     def total_s(self, overlapped: bool) -> float:
         """With the forward and backward pass. Only traffic overlaps, and only that of gradients."""
-        cost, passes_s = self.cost, self.scenario.step_time_s or 0
+        passes_s = self.scenario.step_time_s or 0
         room_s = _BACKWARD_SHARE * passes_s * (overlapped and self.row["target"] == "grads")
-        return passes_s + cost.compute_s + max(0, self.link.seconds(cost.load) - room_s)
+        return passes_s + self.cost.compute_s + max(0, self.comm_s - room_s)
 
     def total_speedup(self, overlapped: bool) -> float:
         return self.plain.total_s(overlapped) / self.total_s(overlapped)
@@ -116,13 +116,14 @@ def _twin(row: Row) -> tuple[Any, ...]:
 
 def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> list[list[Scaling]]:
     """The strategies of each workload that can be predicted."""
-    usable = [row for row in rows_of(document) if row.is_counted and row["world_size"] > 1]
+    measured = rows_of(document)
+    usable = [row for row in measured if row.is_counted and row["world_size"] > 1]
     twins: dict[object, list[Row]] = {}
     if timed is not None:
         known = [row for row in rows_of(timed) if row.ok and row["compute_s"] is not None]
         twins = {_twin(rows[0]): _by_size(rows) for rows in grouped(known, _twin)}
         usable = [row for row in usable if _twin(row) in twins]
-    failures = [row for row in rows_of(document) if row["status"] == "failed"]
+    failures = [row for row in measured if row["status"] == "failed"]
 
     def scaling(rows: list[Row]) -> Scaling:
         failed = {row["world_size"] for row in failures if _twin(row) == _twin(rows[0])}

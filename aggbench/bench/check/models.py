@@ -145,8 +145,8 @@ def accumulation(examiner: Examiner) -> None:
     examiner.verify_layouts(examiner.trial(zeros((9, 8), (5,)), backward=True, exchanges=3))
 
 
-def _with_another_shape(rank: int, recipe: Recipe, trial: Trial) -> str:
-    trial = replace(trial, parameters=zeros((3,), (4 + (rank == 1),)))
+def _with_another_layer(rank: int, recipe: Recipe, trial: Trial) -> str:
+    trial = trial if rank == 1 else replace(trial, parameters=zeros((3,), (4,)))
     try:
         Player(recipe, trial).exchange(trial.inputs(rank, 0))
     except ValueError as error:
@@ -158,11 +158,13 @@ def _with_another_shape(rank: int, recipe: Recipe, trial: Trial) -> str:
     "ranks with different models all raise", "Override _agg rather than the methods that call it."
 )
 def mismatch(examiner: Examiner) -> None:
-    for rank, outcome in enumerate(
-        examiner.run(_with_another_shape, examiner.trial(zeros((3,), (4,))))
-    ):
-        if "'b'" not in outcome:
-            raise FailedError(f"with a longer 'b' on rank 1, rank {rank} gave {outcome}")
+    others = {"longer": zeros((3,), (5,)), "float64": zeros((3,), (4,))}
+    others["float64"]["b"] = others["float64"]["b"].double()
+    for kind, parameters in others.items():
+        outcomes = examiner.run(_with_another_layer, examiner.trial(parameters))
+        for rank, outcome in enumerate(outcomes):
+            if "'b'" not in outcome:
+                raise FailedError(f"with a {kind} 'b' on rank 1, rank {rank} gave {outcome}")
 
 
 PROPERTIES = [

@@ -13,7 +13,7 @@ import torch
 
 from aggbench import files
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import choices
+from aggbench.bench import choices, memory
 from aggbench.bench.site import Site
 from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
@@ -23,6 +23,8 @@ from aggbench.network import LOCAL
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
 _BUILT_IN = {"text": text.make, "images": images.make}
+# Of the model on a rank, at the least: weights, gradients, and those that are evaluated.
+_COPIES = 3
 _HASHED_SAMPLES, _TRIAL_BATCH = 256, 8
 
 
@@ -178,6 +180,10 @@ def plan(
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
     about, cases = _describe(settings, max(world_sizes), seeds[0]), {}
+    here = site.ranks_here(max(world_sizes))
+    copies = _COPIES if settings.device == "cpu" else 1
+    needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
+    memory.require(about["model"], here, needed, "use fewer ranks or a smaller model")
     for world_size, asked, link, (recipe, target, _) in product(
         world_sizes, backends, links, aimed
     ):
