@@ -119,17 +119,25 @@ def _reduce_scalars(scalars: Leaves, op: str, call: int, group: dist.ProcessGrou
     )
     if len(set(calls)) > 1:
         raise InputError(_MISMATCH)
-    results = Leaves()
-    for (path, leaf), column in zip(scalars.items(), zip(*rows, strict=True), strict=True):
-        results[path] = value = combine(column, op)
-        if given := {theirs[path] for theirs in kinds if path in theirs}:
-            exact = torch.tensor(
-                value, dtype=torch.float64 if type(value) is float else torch.int64
-            )
-            dtype = _result_dtype(reduce(torch.promote_types, given), op)
-            dtype = exact.dtype if type(value) is float and not dtype.is_floating_point else dtype
-            results[path] = _narrowed(path, exact, dtype, getattr(leaf, "device", None))
+    results = {
+        path: combine(column, op)
+        for path, column in zip(scalars, zip(*rows, strict=True), strict=True)
+    }
+    for path in dict.fromkeys(path for theirs in kinds for path in theirs):
+        value, given = results[path], frozenset(each[path] for each in kinds if path in each)
+        device = getattr(scalars[path], "device", None)
+        dtype = _scalar_dtype(given, op, type(value) is float)
+        if dtype.is_floating_point:
+            results[path] = torch.scalar_tensor(value, dtype=torch.float64).to(device, dtype)
+        else:
+            results[path] = _narrowed(path, torch.tensor(value, dtype=torch.int64), dtype, device)
     return results
+
+
+@cache
+def _scalar_dtype(given: frozenset[torch.dtype], op: str, is_float: bool) -> torch.dtype:
+    dtype = _result_dtype(reduce(torch.promote_types, given), op)
+    return torch.float64 if is_float and not dtype.is_floating_point else dtype
 
 
 @torch.no_grad()

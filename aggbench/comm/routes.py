@@ -36,13 +36,18 @@ def gather_objects(mine: T, group: dist.ProcessGroup | None, roomy: bool = False
         return [mine]
     device = device_for(torch.device("cpu"), group)
 
-    def gather(data: bytes, length: int) -> np.ndarray:
-        padded = torch.frombuffer(bytearray(data).ljust(length, b"\0"), dtype=torch.uint8)
-        return gather_rows(padded.to(device), group).cpu().numpy()
+    def gather(data: bytes, length: int, copies: int = 1) -> np.ndarray:
+        padded = torch.frombuffer(bytearray(data).ljust(length, b"\0") * copies, dtype=torch.uint8)
+        if copies == 1:
+            return gather_rows(padded.to(device), group).cpu().numpy()
+        # An all-to-all of copies sends what a gather does, in one hop rather than round a ring.
+        rows = torch.empty_like(padded, device=device)
+        dist.all_to_all_single(rows, padded.to(device), group=group)
+        return rows.cpu().numpy().reshape(size, length)
 
     message, room = pickle.dumps(mine), max(1024, min(2**15, 2**20 // size) * roomy)
     message = len(message).to_bytes(8) + message
-    rows = gather(message[:room], room)
+    rows = gather(message[:room], room, size)
     if (longest := 8 + max(int.from_bytes(row[:8].tobytes()) for row in rows)) > room:
         rows = np.hstack([rows, gather(message[room:], longest - room)])
     return [pickle.loads(row[8:].data) for row in rows]

@@ -23,7 +23,10 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
         return
     for key in sorted(tree, key=repr) if isinstance(tree, Mapping) else range(len(tree)):
-        yield from leaves(tree[key], (*path, key))
+        if isinstance(item := tree[key], _LEAVES):
+            yield (*path, key), item
+        else:
+            yield from leaves(item, (*path, key))
 
 
 def rebuilt(

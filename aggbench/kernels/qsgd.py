@@ -122,9 +122,9 @@ def _encode(
                 data[i] -= (np.float32(codes[i]) - levels) * step
         width, packed = -(-length * bits // 8), pointer(packed_at + start * bits // 8, np.uint8)
         for plane in range(1, 8 // bits):
-            unit, offset = np.int32(1 << plane * bits), plane * width
+            shift, offset = np.int32(plane * bits), plane * width
             for i in range(min(width, length - offset)):
-                codes[i] |= np.int32(codes[offset + i] * unit)
+                codes[i] |= np.int32(codes[offset + i] << shift)
         for i in range(width):
             packed[i] = codes[i]
 

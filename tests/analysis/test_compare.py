@@ -218,3 +218,12 @@ def test_a_slower_moment_of_the_same_machine_is_no_regression(cli):
     assert compared(cli, f"old.json {save('new.json', slow)}")[0]["ratio"] == pytest.approx(1, 0.01)
     other = save("other.json", slow, machine_info={"cpu": "another"})
     assert compared(cli, f"old.json {other}")[0]["ratio"] == pytest.approx(1.3)
+
+
+@pytest.mark.parametrize(("spread", "status"), [(0.01, 1), (0.5, 0)])
+def test_the_gate_on_several_launches_must_be_sure_of_half_its_limit(cli, spread, status):
+    offsets = [-spread, -spread / 2, 0, spread / 2, spread]
+    save("old.json", launched("x", [10 + each for each in offsets]))
+    save("new.json", launched("x", [11.2 + each for each in offsets]))
+    (row,) = compared(cli, "old.json new.json --fail-if median:10%", status)
+    assert row["verdict"] == "slower"

@@ -48,7 +48,9 @@ class Limit:
         if not (pair.old and pair.new and pair.change and self.applies_to(pair)):
             return None
         if self.figure == "median_s":
-            real = pair.change.low > 1 and pair.change.ratio > 1 + self.share
+            # The launches of a run share what is left of the drift, which their spread hides.
+            least = 1 + self.share / 2 * pair.is_paced
+            real = pair.change.low > least and pair.change.ratio > 1 + self.share
             return f"is {pair.change.ratio - 1:.0%} slower, beyond {self}" if real else None
         old, new = pair.old.figure(self.figure) or 0, pair.new.figure(self.figure)
         if new is None:
