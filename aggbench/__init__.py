@@ -1,4 +1,8 @@
-"""Aggregate PyTorch gradients and weights across processes, and measure which strategy wins."""
+"""Aggregate PyTorch gradients and weights across processes, and measure which strategy wins.
+
+What is public is what this module and `comm`, `stats`, `testing`, `topology` and `training` list
+in `__all__`. All other modules are private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -3,14 +3,29 @@
 import inspect
 from pathlib import Path
 
+import torch
+
 import aggbench
 from aggbench.aggregators import registry
+from aggbench.aggregators.state import Memory
+from aggbench.bench.single import measure_one
+from aggbench.codecs.base import CodecState
+from aggbench.packing.layers import Layers
+from aggbench.training.range_test import Curve
 from aggbench_cli import main
+
+TO_OVERRIDE = [
+    "_agg",
+    *(f"_agg_{what}_by_{how}" for what in ("gradients", "weights") for how in ("layer", "model")),
+]
 
 
 def parameters(name, function):
     """A line for each, with its place if it can be positional, and its default."""
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
+    listed = [
+        each for each in inspect.signature(function).parameters.values() if each.name != "self"
+    ]
+    for place, each in enumerate(listed):
         default = (
             ""
             if each.default is each.empty
@@ -19,19 +34,38 @@ def parameters(name, function):
         yield f"{name}({'*' if each.kind == each.KEYWORD_ONLY else place}: {each.name}{default})"
 
 
+def methods(path, cls):
+    """A strategy's class adds none to those of the base class."""
+    for key, method in inspect.getmembers(cls, inspect.isfunction):
+        is_ours = method.__module__.startswith("aggbench") and (key[0] != "_" or key in TO_OVERRIDE)
+        if is_ours and aggbench.Aggregation not in cls.__mro__[1:]:
+            yield f"{path}.{key}"
+            yield from parameters(f"{path}.{key}", method)
+
+
+def handed_out():
+    """The objects that users are given rather than make."""
+    pack = Layers.of(torch.ones(1)).pack
+    yield "Aggregation", aggbench.Aggregation()
+    yield "bucket", Memory().bucket(pack)
+    yield "state", CodecState({}, True, [])
+    yield "topology", aggbench.topology.create("ring", 2)
+    yield "curve", Curve([], [], None)
+
+
 def surface():
     for module in (aggbench, *(getattr(aggbench, name) for name in aggbench._MODULES)):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path
-            if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception)):
+            if inspect.isclass(value) and not issubclass(value, Exception):
+                yield from parameters(path, value.__init__)
+                yield from methods(path, value)
+            elif inspect.isfunction(value):
                 yield from parameters(path, value)
-            for key, method in (
-                inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else ()
-            ):
-                inherited = key in vars(aggbench.Aggregation) and value is not aggbench.Aggregation
-                if method.__module__.startswith("aggbench") and key[0] != "_" and not inherited:
-                    yield from parameters(f"{path}.{key}", method)
+    for name, value in handed_out():
+        yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
+    yield from parameters("aggbench_benchmark", measure_one)
     for name in [*registry.BUILT_IN, *registry.ALIASES]:
         yield f"--strategy {name}"
         yield from (
@@ -39,6 +73,9 @@ def surface():
         )
     for name, command in main.commands.items():
         yield from (f"aggbench {name} {flag}" for each in command.params for flag in each.opts)
+        for each in command.params:
+            choices = getattr(each.type, "_names", ())
+            yield from (f"aggbench {name} {each.opts[0]} {choice}" for choice in choices)
 
 
 def test_names_arguments_and_flags_are_those_that_are_pinned():

@@ -5,11 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aggbench import topology
+from aggbench.topology.creation import NAMES
+from aggbench.topology.mixing import Topology
 
 PATH = np.array([[2, 1, 0], [1, 1, 1], [0, 1, 2]]) / 3
 
 
-@pytest.mark.parametrize("name", topology.NAMES)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 7, 13, 16])
 def test_every_topology_is_doubly_stochastic_and_connected(name, size):
     made = topology.create(name, size)
@@ -119,8 +121,8 @@ def test_bad_edge_lists(tmp_path, content, message):
         ([[1.5, -0.5], [-0.5, 1.5]], False, "negative"),
         (np.eye(2), False, "disconnected"),
         ([[1, 0], [0, 1]], False, "disconnected"),
-        (topology.Topology(2, lambda step: np.eye(2), 2), False, "disconnected"),
-        (topology.Topology(2, lambda step: np.ones((2, 2)) * step, 2), False, "not doubly"),
+        (Topology(2, lambda step: np.eye(2), 2), False, "disconnected"),
+        (Topology(2, lambda step: np.ones((2, 2)) * step, 2), False, "not doubly"),
         (np.eye(2)[::-1], False, "without ever averaging"),
         (PATH, False, "2 ranks need 2 × 2"),
         ([[1], []], False, "not symmetric"),

@@ -15,7 +15,7 @@ from aggbench.comm import routes
 from aggbench.errors import InputError, number_in
 from aggbench.kernels import dense, flags
 from aggbench.packing.layers import Layers
-from aggbench.topology import Topology
+from aggbench.topology.mixing import Topology
 
 
 def _share_kept(codec: Codec, sample: Tensor) -> float:

@@ -19,6 +19,7 @@ from aggbench.errors import InputError, whole_number
 from aggbench.kernels import dense
 from aggbench.packing.layout import Pack
 from aggbench.topology.creation import name_or_file
+from aggbench.topology.mixing import Topology
 
 # Pieces this large are still in the cache when they are mixed.
 _PIECE_BYTES = 2**21
@@ -115,10 +116,10 @@ class NeighborAggregation(DirectAggregation):
         is_text = isinstance(topology, str | os.PathLike)
         self._source = name_or_file(topology) if is_text else topology
         self._seed, self._neighbors = whole_number("seed", seed, 0), neighbors
-        self._topology: topologies.Topology | None = None
+        self._topology: Topology | None = None
         self._rounds: dict[int, Round] = {}
 
-    def _topology_at(self, world_size: int, source: Any = None) -> topologies.Topology:
+    def _topology_at(self, world_size: int, source: Any = None) -> Topology:
         source = self._source if source is None else source
         return topologies.create(source, world_size, seed=self._seed, directed=self._directed)
 
@@ -138,7 +139,7 @@ class NeighborAggregation(DirectAggregation):
             self._rounds[step] = Round.of(self._topology.matrix(step), dist.get_rank(self.group))
         return self._rounds[step]
 
-    def _agree_on_topology(self, size: int) -> topologies.Topology:
+    def _agree_on_topology(self, size: int) -> Topology:
         """Every rank raises if any has a bad topology, or another one than the rest."""
         topology = None
         mine: tuple[str, Any] = ("neighbors", self._neighbors)

@@ -121,7 +121,7 @@ class Group(DerivedCalls):
         else:
             call = counted or (operation, sum([t.nbytes for t in inputs]), self._size - 1)
             if counter is not None and operation != "recv":
-                counter.operations[call] += 1
+                counter.count(call, self._name)
             targets, sources = outputs, inputs
             if not all(map(is_plain, outputs)):
                 targets = [*map(staged if inputs is outputs else room_for, outputs)]
@@ -180,7 +180,7 @@ class Group(DerivedCalls):
         counter.end_decoding()
         start = counter.now()
         if (size := self._shm.reduce_now(tensors, op)) is not None:
-            counter.operations["all_reduce", size, self._size - 1] += 1
+            counter.count(("all_reduce", size, self._size - 1), self._name)
             counter.unblock(start)
         return size is not None
 
@@ -190,7 +190,7 @@ class Group(DerivedCalls):
         coalesced = tensors[0].coalesce()
         call = "all_gather", coalesced.indices().nbytes + coalesced.values().nbytes, self._size - 1
         if meter.active is not None:
-            meter.active.operations[call] += 1
+            meter.active.count(call, self._name)
         begin, port = partial(self._transport.gloo.allreduce, tensors, op), emulation.active
         return Work(
             self._emulator.collective(port, call, begin, False) if port else begin(), tensors

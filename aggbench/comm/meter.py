@@ -18,6 +18,7 @@ class Meter:
     Attributes:
         device: a GPU that is waited for whenever the time is read.
         operations: counts (kind, bytes, peers).
+        groups: the names of those that they were on.
         decode_s: the time from the end of a gather or a receive to the next call, or to the end
             of the bucket. It is the work that grows with the number of messages.
         send_rounds: sends that began with no other in flight. The rest hide their latency.
@@ -25,6 +26,7 @@ class Meter:
 
     device: torch.device | None = None
     operations: Counter[tuple[str, int, int]] = field(default_factory=Counter)
+    groups: set[str] = field(default_factory=set)
     blocked_s: float = 0.0
     decode_s: float = 0.0
     send_rounds: int = 0
@@ -44,6 +46,10 @@ class Meter:
         if self.device is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return perf_counter()
+
+    def count(self, call: tuple[str, int, int], group: str) -> None:
+        self.operations[call] += 1
+        self.groups.add(group)
 
     def begin_send(self) -> None:
         self.send_rounds += not self._sending

@@ -119,7 +119,7 @@ def _reduce_scalars(scalars: Leaves, op: str, call: int, group: dist.ProcessGrou
     )
     if len(set(calls)) > 1:
         raise InputError(_MISMATCH)
-    results = {
+    results: Leaves = {
         path: combine(column, op)
         for path, column in zip(scalars, zip(*rows, strict=True), strict=True)
     }

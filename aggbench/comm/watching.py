@@ -23,10 +23,8 @@ _KINDS = {
 _INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
 
 
-def _call(kind: str, named: dict[str, Any]) -> tuple[str, int, int]:
+def _call(kind: str, named: dict[str, Any], rank: int, size: int) -> tuple[str, int, int]:
     """As the backend counts it."""
-    group = torch_private.unboxed_group(named["process_group"])
-    rank, size = group.rank(), group.size()
     given: Any = next((named[name] for name in _INPUTS if name in named), [])
     sizes = [leaf.nbytes for _, leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
     payload, is_root = sum(sizes), named.get("root_rank") == rank
@@ -48,10 +46,13 @@ class _Watcher(torch_private.DispatchMode):
         kind = next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)
         if kind is None:
             return op(*args, **kwargs or {})
-        call = _call(kind, torch_private.named_arguments(op, args) | (kwargs or {}))
+        named = torch_private.named_arguments(op, args) | (kwargs or {})
+        group = torch_private.unboxed_group(named["process_group"])
+        call = _call(kind, named, group.rank(), group.size())
         start, result = self._counter.now(), op(*args, **kwargs or {})
         self._counter.unblock(start)
-        self._counter.operations.update([call] if call[2] else [])
+        if call[2]:
+            self._counter.count(call, group.group_name)
         return result
 
 

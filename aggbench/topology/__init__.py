@@ -1,6 +1,5 @@
 """Who talks to whom, and with which weights."""
 
-from aggbench.topology.creation import NAMES, create
-from aggbench.topology.mixing import Topology
+from aggbench.topology.creation import create
 
-__all__ = ["NAMES", "Topology", "create"]
+__all__ = ["create"]

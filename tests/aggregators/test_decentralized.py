@@ -13,6 +13,7 @@ from aggbench import DecentralizedAggregation, topology
 from aggbench.aggregators.pushsum import PushSumAggregation
 from aggbench.bench import memory
 from aggbench.comm import meter
+from aggbench.topology.creation import NAMES
 from tests.aggregators.models import LAYOUTS, get, make, near, noise, stacked, step
 
 # Rank 0 sends to all, and the others only onwards: rows do not sum to 1.
@@ -46,7 +47,7 @@ def test_every_layout_and_backend(everywhere):
 @pytest.mark.parametrize("n", [1, 2, 5, 8])
 def test_a_step_is_the_mixing_matrix_times_the_inputs(ranks, n):
     def work(rank):
-        for name in topology.NAMES:
+        for name in NAMES:
             strategy, model = aggbench.create(f"gossip:topology={name},rounds=2"), make()
             for index in range(2):
                 matrix = mixing(name, 2 * index + 1) @ mixing(name, 2 * index)

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench import memory
-from aggbench.bench.check.examiner import Examiner, FailedError, holds, show
+from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, holds, show
 from aggbench.bench.check.models import MODELS
 from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
 from aggbench.bench.choices import device_of
+from aggbench.comm import meter, watching
+from aggbench.comm.joining import resolve
 from aggbench.comm.worker import report
 from aggbench.units import format_bytes
 
@@ -119,4 +122,24 @@ def memory_growth(examiner: Examiner) -> None:
         raise FailedError(f"it holds {format_bytes(growth / _EXCHANGES)} more after each exchange")
 
 
-PROPERTIES = [random_state, resuming, memory_growth]
+def _strays(rank: int, recipe: Recipe, trial: Trial) -> bool:
+    group, counted = dist.new_group(), meter.Meter()
+    player = Player(recipe, trial, group)
+    with watching.recording(counted):
+        for index in range(trial.exchanges):
+            player.exchange(trial.inputs(rank, index))
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+    return resolve(None).group_name in counted.groups
+
+
+@holds("keeps to self.group", "Pass group=self.group to every call of torch.distributed.")
+def own_group(examiner: Examiner) -> None:
+    if any(examiner.run(_strays, examiner.trial(zeros((9, 8), (5,))))):
+        raise NotApplicableError(
+            "it uses the default group, so it suits neither attach nor a subgroup: pass "
+            "group=self.group to every call"
+        )
+
+
+PROPERTIES = [own_group, random_state, resuming, memory_growth]

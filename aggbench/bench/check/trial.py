@@ -78,7 +78,9 @@ class Trial:
 class Player:
     """A rank's model for a trial, and a new strategy."""
 
-    def __init__(self, recipe: Recipe, trial: Trial) -> None:
+    def __init__(
+        self, recipe: Recipe, trial: Trial, group: dist.ProcessGroup | None = None
+    ) -> None:
         self.trial, self.model = trial, nn.Module()
         self._device = device_of(trial.device)
         made = {id(t): nn.Parameter(self._placed(t)) for t in trial.parameters.values()}
@@ -89,7 +91,7 @@ class Player:
         self.members: dict[str, Tensor] = {
             name: getattr(self.model, name) for name in trial.tensors()
         }
-        self.strategy = recipe.build(model=self.model, world_size=dist.get_world_size())
+        self.strategy = recipe.build(group, model=self.model, world_size=dist.get_world_size())
         options: dict[str, Any] = {"buffers": True} if trial.buffers else {}
         options |= {"bucket_mb": _BUCKET_MB} if trial.layout == "bucketed" else {}
         bind = self.strategy.agg_grad if trial.target == "grads" else self.strategy.agg_model
