@@ -14,10 +14,6 @@ class LostError(RuntimeError):
     """A host of the group has stopped answering."""
 
 
-#: The name of the threads that call a cluster's store, and may be stuck there once it is lost.
-STORE_THREAD = "aggbench-store"
-
-
 def fold(name: str) -> str:
     """A name without the differences that carry no meaning: `Top-K` is `topk`."""
     return name.strip().lower().replace("-", "").replace("_", "")

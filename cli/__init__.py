@@ -1,17 +1,13 @@
 """The command line. Commands import torch only once their options have been read."""
 
-import atexit
-import os
 import sys
-import threading
-from contextlib import suppress
 from typing import Any
 
 import click
 
 from aggbench import __version__
 from aggbench.analysis.text import printable
-from aggbench.errors import STORE_THREAD, InputError, LostError
+from aggbench.errors import InputError, LostError
 from aggbench_cli.check import check
 from aggbench_cli.compare import compare
 from aggbench_cli.listing import listing
@@ -26,22 +22,13 @@ class _BadInput(click.ClickException):
     exit_code = 2
 
 
-def _exit_past_stuck_threads(status: object) -> None:
-    """A thread that returns from torch while Python shuts down aborts the process."""
-    if any(thread.name == STORE_THREAD for thread in threading.enumerate()):
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
-                stream.flush()
-        os._exit(status if isinstance(status, int) else 1)
-
-
 class _Commands(click.Group):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().main(*args, **kwargs)
         except SystemExit as end:
-            _exit_past_stuck_threads(end.code)
+            if cluster := sys.modules.get("aggbench.comm.cluster"):  # To import it takes torch.
+                cluster.exit_past_stuck_threads(end.code if isinstance(end.code, int) else 1)
             raise
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -64,8 +51,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Measure and check strategies for aggregating PyTorch gradients and weights.
 
-    Exit status: 0 if all is well, 1 if a case or a check failed or a gate tripped, 2 for bad
-    usage or input.
+    Exit status: 0 if all is well, 1 if a case or a check failed, a gate tripped or a host was
+    lost, 2 for bad usage or input, 130 if interrupted.
     """
 
 

@@ -2,11 +2,13 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
 import aggbench
+from aggbench import specs
 from aggbench.aggregators.registry import BUILT_IN
 from aggbench.bench.check.suite import FAILED, Suite
 from aggbench_cli import main
@@ -34,6 +36,18 @@ def test_examples_run_and_their_strategies_pass_the_check(code, tmp_path, pools)
             suite = Suite(f"{path}:{name}", 30, pools)
             suite.sizes = [2]
             assert not [str(finding) for finding in suite if finding.status == FAILED]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_valid_options_specs_and_files(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    for line in re.findall(r"(?:^|-m )aggbench (.*)", script, re.MULTILINE):
+        name, *words = shlex.split(line, comments=True)
+        given = main.commands[name].make_context(name, list(words)).params
+        for spec in given.get("strategies", ()):
+            assert "mean.py" in spec or all(map(aggbench.create, specs.expand(spec)))
+        assert all(Path(path).exists() for path in re.findall(r"examples/\w+\.py", line))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

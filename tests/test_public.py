@@ -1,6 +1,7 @@
 """What is public stays. A line of `public.txt` may be added, and never changed or removed."""
 
 import inspect
+import tomllib
 from pathlib import Path
 
 import torch
@@ -59,7 +60,8 @@ def surface():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path
             if inspect.isclass(value) and not issubclass(value, Exception):
-                yield from parameters(path, value.__init__)
+                if value.__init__ is not object.__init__:
+                    yield from parameters(path, value.__init__)
                 yield from methods(path, value)
             elif inspect.isfunction(value):
                 yield from parameters(path, value)
@@ -81,3 +83,10 @@ def surface():
 def test_names_arguments_and_flags_are_those_that_are_pinned():
     pinned = (Path(__file__).parent / "public.txt").read_text().splitlines()
     assert sorted(surface()) == sorted(pinned)
+
+
+def test_the_wheel_has_every_package():
+    root = Path(__file__).parents[1]
+    listed = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(root) for path in root.glob("aggbench/**/*.py")}
+    assert {*listed} == {".".join(folder.parts) for folder in folders} | {"aggbench_cli"}

@@ -264,6 +264,7 @@ class Aggregation:
     def __aggregate(
         self, target: str, by_layer: bool, model: nn.Module, op: str, denom: Any
     ) -> None:
+        # As in `_call`, since the four methods may be called directly.
         self.__require_target(target)
         _ops.require(type(self).__name__, self.ops, op, denom)
         model = unwrap(model)
@@ -287,7 +288,7 @@ class Aggregation:
         if plan is None or not plan.suits(tensors, layout):
             plan = plans[target] = Plan(tensors, layout, target)
 
-        independent = self.neighbors_only or self.period > 1
+        independent = lets_ranks_drift(self)
         presence = tensors.presence(fill_in=independent)
         if joining.resolve(self.group).size() > 1 and not (independent and plan.compared):
             lines, digest = plan.description(_ops.canonical(op))
@@ -318,7 +319,7 @@ class Aggregation:
     ) -> None:
         if scale != 1:
             layers.scale(1 / scale)
-        token = _running.set((self, memory.bucket(layers.pack)))
+        token = _running.set((self, memory.bucket(layers.pack)))  # `_using` is slow by layer.
         try:
             result = self._agg_layers(layers, op, denom)
             if meter.active is not None:
@@ -330,12 +331,14 @@ class Aggregation:
             layers.scale(scale)
 
 
+def lets_ranks_drift(strategy: Any) -> bool:
+    """Whether a strategy, or its class, leaves some ranks or some calls out of an exchange."""
+    return bool(strategy.neighbors_only or strategy.period > 1)
+
+
 def usual_target(strategy: Any) -> str:
     """What a strategy, or its class, is made for."""
-    return str(
-        strategy.target
-        or ("weights" if strategy.neighbors_only or strategy.period > 1 else "grads")
-    )
+    return str(strategy.target or ("weights" if lets_ranks_drift(strategy) else "grads"))
 
 
 def warm_up_periods(strategy: Aggregation) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aggbench.aggregators import registry
 from aggbench.aggregators.allreduce import all_reduce
-from aggbench.aggregators.base import warm_up_periods
+from aggbench.aggregators.base import lets_ranks_drift, warm_up_periods
 from aggbench.aggregators.compressed import wide_output
 from aggbench.aggregators.direct import DirectAggregation
 from aggbench.errors import InputError, whole_number
@@ -48,7 +48,7 @@ class LocalSGDAggregation(DirectAggregation):
         self.inner = None if inner is None else registry.create(inner, group=group)
         if self.inner is not None:
             name = type(self.inner).__name__
-            if self.inner.target == "weights" or self.inner.neighbors_only or self.inner.period > 1:
+            if self.inner.target == "weights" or lets_ranks_drift(self.inner):
                 raise InputError(
                     f"inner must aggregate gradients over all ranks in every call, and {name} "
                     "does not: use one such as qsgd or topk"

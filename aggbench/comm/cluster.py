@@ -4,15 +4,18 @@ A supervisor runs no strategy itself, so it can end and restart a rank that fail
 parent of local ranks does. All supervisors run the same program, in step through the store.
 """
 
+import atexit
 import ipaddress
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -21,13 +24,14 @@ import torch.distributed as dist
 
 from aggbench.comm.pool import Pool, RankError
 from aggbench.comm.worker import Venue
-from aggbench.errors import STORE_THREAD, InputError, LostError, summarize
+from aggbench.errors import InputError, LostError, summarize
 
 T = TypeVar("T")
 
 #: A supervisor that has been silent for so long is lost.
 SILENCE_S = 10.0
 _BEAT_S = 0.5
+_STORE_THREAD = "aggbench-store"
 _MEETING = timedelta(minutes=5)
 
 
@@ -51,9 +55,19 @@ def _interface_to(host: str, port: int) -> str | None:
 
 def _at_the_store(work: Callable[[], None]) -> threading.Thread:
     """Run `work` in a thread that can be abandoned, since a store that is lost never answers."""
-    thread = threading.Thread(target=work, name=STORE_THREAD, daemon=True)
+    thread = threading.Thread(target=work, name=_STORE_THREAD, daemon=True)
     thread.start()
     return thread
+
+
+def exit_past_stuck_threads(status: int) -> None:
+    """End the process now if any is left: to return from torch while Python shuts down aborts."""
+    if any(thread.name == _STORE_THREAD for thread in threading.enumerate()):
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
 
 
 class Cluster:
@@ -164,8 +178,7 @@ class Cluster:
         """Wait for the others, since `torchrun` ends a host's processes when one of them fails."""
         if is_early and self._loss is None:
             self._loss = f"rank {self.rank} was interrupted or has failed"
-            with suppress(RuntimeError):
-                self._store.compare_set("lost", "", self._loss)
+            self._tell(partial(self._store.compare_set, "lost", "", self._loss))
         with suppress(LostError):
             self._exchange("farewell", None)
         self._leaving.set()
@@ -179,8 +192,15 @@ class Cluster:
         return Venue(*self._address, f"{self._prefix}/ranks/{self._round}", is_local=False)
 
     def announce_failure(self) -> None:
-        with suppress(RuntimeError):
-            self._store.set("failed", str(self._round + 1))
+        self._tell(partial(self._store.set, "failed", str(self._round + 1)))
+
+    @staticmethod
+    def _tell(call: Callable[[], object]) -> None:
+        def attempt() -> None:
+            with suppress(RuntimeError):
+                call()
+
+        _at_the_store(attempt).join(_BEAT_S)
 
     @property
     def hears_of_failure(self) -> bool:

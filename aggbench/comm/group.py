@@ -52,6 +52,12 @@ def _both(first: After | None, second: After) -> None:
     second()
 
 
+def _is_a_lone_number(tensor: Tensor) -> bool:
+    """To keep one alive keeps no larger storage and no graph."""
+    is_lone = tensor.numel() == 1 and type(tensor) is Tensor and not tensor.requires_grad
+    return is_lone and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
 def _split_bytes(tensor: Tensor, rows: list[int], size: int) -> list[int]:
     total = len(tensor) if tensor.dim() else 1
     rows = rows or [total // size] * size
@@ -162,7 +168,7 @@ class Group(DerivedCalls):
         if len(tensors) > 1 and len({tensor.dtype for tensor in tensors}) > 1:
             raise ValueError("tensors that are reduced together must have one dtype")
         work = self._start("all_reduce", tensors, tensors, opts, op)
-        if len(tensors) == 1 == tensors[0].numel() and (opts is None or opts.asyncOp):
+        if opts and opts.asyncOp and len(tensors) == 1 and _is_a_lone_number(tensors[0]):
             self._lent.append(work)
         return work
 

@@ -8,14 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.comm import staging
 from aggbench.comm.group import Group
 from aggbench.comm.joining import backend_of, resolve
 
 T = TypeVar("T")
-
-# Apart from the messages that the program itself may have in flight.
-_TAG = 0x61676762
 
 
 def device_for(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:
@@ -41,13 +37,13 @@ def gather_objects(mine: T, group: dist.ProcessGroup | None, roomy: bool = False
         if copies == 1:
             return gather_rows(padded.to(device), group).cpu().numpy()
         # An all-to-all of copies sends what a gather does, in one hop rather than round a ring.
-        rows = torch.empty_like(padded, device=device)
-        dist.all_to_all_single(rows, padded.to(device), group=group)
-        return rows.cpu().numpy().reshape(size, length)
+        # NCCL would have to connect every pair for it.
+        dist.all_to_all_single(rows := torch.empty_like(padded), padded, group=group)
+        return rows.numpy().reshape(size, length)
 
     message, room = pickle.dumps(mine), max(1024, min(2**15, 2**20 // size) * roomy)
     message = len(message).to_bytes(8) + message
-    rows = gather(message[:room], room, size)
+    rows = gather(message[:room], room, size if device.type == "cpu" else 1)
     if (longest := 8 + max(int.from_bytes(row[:8].tobytes()) for row in rows)) > room:
         rows = np.hstack([rows, gather(message[room:], longest - room)])
     return [pickle.loads(row[8:].data) for row in rows]
@@ -67,40 +63,6 @@ def connect(group: dist.ProcessGroup | None) -> None:
 
 
 def shared_memory(group: dist.ProcessGroup | None) -> Group | None:
-    """The group, if it can reduce many tensors where they lie."""
+    """The group, if it is this package's and its ranks share memory."""
     resolved = resolve(group)
     return resolved if isinstance(resolved, Group) and resolved.shares_memory else None
-
-
-class Swap:
-    """Sends and receives in flight between ranks of a group, which are given relative to it."""
-
-    def __init__(
-        self,
-        sends: dict[int, Tensor],
-        receives: dict[int, Tensor],
-        group: dist.ProcessGroup | None,
-    ) -> None:
-        resolved = resolve(group)
-        self._receives = self._landing = receives
-        tensors = [*sends.values(), *receives.values()]
-        if tensors and tensors[0].is_cuda and backend_of(resolved) == "nccl":
-            # NCCL deadlocks if neighbours that exchange both ways do not batch their calls.
-            calls = [dist.P2POp(dist.isend, t, group=group, group_peer=p) for p, t in sends.items()]
-            calls += [
-                dist.P2POp(dist.irecv, t, group=group, group_peer=p) for p, t in receives.items()
-            ]
-            self._works = dist.batch_isend_irecv(calls)
-            return
-        # Stock gloo sends and receives host tensors only.
-        self._sends = {peer: staging.staged(tensor) for peer, tensor in sends.items()}
-        self._landing = {peer: staging.room_for(tensor) for peer, tensor in receives.items()}
-        self._works = [resolved.recv([t], peer, _TAG) for peer, t in self._landing.items()]
-        self._works += [resolved.send([t], peer, _TAG) for peer, t in self._sends.items()]
-
-    def wait(self) -> dict[int, Tensor]:
-        """What was received from each rank."""
-        for work in self._works:
-            work.wait()
-        staging.copy_back([*self._receives.values()], [*self._landing.values()])
-        return self._receives

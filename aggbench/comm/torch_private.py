@@ -1,4 +1,4 @@
-"""Every use of a name that torch does not document, so that a new torch has one file to break."""
+"""The undocumented names of torch's groups, compiler and scaler, which a new torch may change."""
 
 import inspect
 from contextlib import suppress

@@ -57,11 +57,18 @@ def _warn_of_no_cache() -> None:
 
 
 @cache
-def _edition(folder: Path) -> str:
-    """A hash of the processor, and of all the code that a kernel in a folder may call."""
-    sources = sorted({*folder.glob("*.py"), Path(__file__)})
+def _sources(folder: Path) -> bytes:
+    """All the code that a kernel in a folder may call, as it was when that was first asked."""
+    return b"".join(map(Path.read_bytes, sorted({*folder.glob("*.py"), Path(__file__)})))
+
+
+def _folder(function: Callable[..., Any]) -> Path:
+    return Path(function.__code__.co_filename).parent
+
+
+def _edition(function: Callable[..., Any]) -> str:
     processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
-    return hashlib.sha256(b"".join([processor, *map(Path.read_bytes, sources)])).hexdigest()[:12]
+    return hashlib.sha256(processor + _sources(_folder(function))).hexdigest()[:12]
 
 
 @_jit_enabled()
@@ -73,7 +80,7 @@ def compile_cached(decorator: Any, signature: str, function: Any, **options: Any
     stale code after an upgrade, after a failed write, or when ranks fill the cache at once.
     """
     try:
-        function.__qualname__ += "_" + _edition(Path(function.__code__.co_filename).parent)
+        function.__qualname__ += f"_{_edition(function)}"
         return decorator(signature, cache=True, error_model="numpy", **options)(function)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         _warn_of_no_cache()
@@ -89,6 +96,7 @@ class Kernel:
     def __init__(self, signature: str, function: Callable[..., Any], **options: Any) -> None:
         self._compile = partial(compile_cached, numba.njit, signature, function, **options)
         self.all.append(self)
+        _sources(_folder(function))  # Now, since an upgrade may come before the first call.
 
     @cached_property
     def compiled(self) -> Any:

@@ -14,9 +14,9 @@ def _in_order(tensor: Tensor) -> Tensor:
     A lone layer is its own output, and torch refuses two views of it whose strides differ.
     """
     tensor = tensor.contiguous()
-    if tensor.dim() < 2 or 1 not in (shape := tensor.shape):
+    if 1 not in (shape := tensor.shape) or tensor.stride() == _usual_strides(shape):
         return tensor
-    return tensor if tensor.stride() == _usual_strides(shape) else tensor.view(-1).view(shape)
+    return tensor.as_strided(shape, _usual_strides(shape))
 
 
 @lru_cache(1024)

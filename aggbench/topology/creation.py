@@ -37,8 +37,9 @@ def create(name: Any, world_size: int, *, seed: int = 0, directed: bool = False)
     """A topology for `world_size` ranks.
 
     Args:
-        name: one of `NAMES`, the path of an edge list, a list of each rank's neighbours, or a
-            mixing matrix. Edges and neighbours get Metropolis weights.
+        name: `ring`, `torus`, `star`, `complete`, `exponential`, `one-peer` or `random`; the path
+            of an edge list; a list of each rank's neighbours; or a mixing matrix. Edges and
+            neighbours get Metropolis weights.
         seed: for `random`.
         directed: for push-sum. An edge goes one way, a list names those that a rank sends to,
             and a matrix need only be column-stochastic.

@@ -18,7 +18,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from aggbench.aggregators import ops, registry
-from aggbench.aggregators.base import Aggregation, usual_target
+from aggbench.aggregators.base import Aggregation, lets_ranks_drift
 from aggbench.comm import routes, torch_private
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import densified
@@ -238,7 +238,7 @@ def attach(
         )
     agg, bucket_mb = registry.create(agg), number_in("bucket_mb", bucket_mb, "(0, inf)")
     name = type(agg).__name__
-    if usual_target(agg) != "grads" or agg.neighbors_only or agg.period > 1:
+    if agg.target == "weights" or lets_ranks_drift(agg):
         raise InputError(
             f"DDP needs the same gradients on all ranks in every step, and {name} does not give "
             f"them: {instead}"

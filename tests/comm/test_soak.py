@@ -36,7 +36,9 @@ def begin(choice, group, me, n, tag):
     """Draws a call and starts it if this rank is in the group. Gives its handles and checks."""
     kinds = ["all_reduce"] * 3 + ["coalesced", "all_gather", "broadcast", "all_to_all"]
     kind, dtype = (
-        choice.choice([*kinds, "reduce_scatter", "barrier", "ring"]),
+        choice.choice(
+            [*kinds, "reduce_scatter", "barrier", "ring", "in place", "mean", "mismatch"]
+        ),
         choice.choice(DTYPES),
     )
     size, name, root = (
@@ -58,7 +60,17 @@ def begin(choice, group, me, n, tag):
         works = [group.allreduce(list(result.tensor_split(cuts[0])), op)]
     elif kind == "all_gather":
         result, expected = mine.new_empty(n, size), given
-        works = [dist.all_gather(list(result), mine, **options)]
+        works = [dist.all_gather(list(result), result[me].copy_(mine) if root else mine, **options)]
+    elif kind == "in place":
+        result, expected = result[: size // n * n], given[:, size // n * me :][:, : size // n]
+        works, expected = [dist.all_to_all_single(result, result, **options)], expected.flatten()
+    elif kind == "mean":
+        result, expected = n * result.float(), given.sum(0)
+        works = [dist.all_reduce(result, dist.ReduceOp.AVG, **options)]
+    elif kind == "mismatch":
+        with pytest.raises(RuntimeError, match="different collectives"):
+            dist.barrier(group) if me == root else dist.all_reduce(result, group=group)
+        works, expected = [], given[me]
     elif kind == "broadcast":
         works, expected = [dist.broadcast(result, group_src=root, **options)], given[root]
     elif kind == "all_to_all":
@@ -92,7 +104,7 @@ def soak(rank, seed, operations):
     for index in range(operations):
         group, n = choice.choice(groups)
         if own.random() < 0.03:
-            time.sleep(own.choice([1e-4, 1e-3, 5e-3]))
+            time.sleep(own.choice([1e-4, 1e-3, 5e-3] * 20 + [0.1]))
         started, results = begin(choice, group, dist.get_rank(group), n, index)
         works, checks = works + started, checks + results
         if choice.random() < 0.4 or index == operations - 1:

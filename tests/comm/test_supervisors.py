@@ -5,12 +5,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 from aggbench.comm import cluster
-from aggbench.errors import STORE_THREAD, LostError
+from aggbench.errors import LostError
 
 
 @pytest.fixture
@@ -35,11 +36,26 @@ def test_one_that_is_interrupted_ends_the_other_and_no_thread_stays_at_the_store
         second.gather("never answered")
     second.leave(True)
     leaving.result()
-    assert STORE_THREAD not in [thread.name for thread in threading.enumerate()]
+    assert cluster._STORE_THREAD not in [thread.name for thread in threading.enumerate()]
+
+
+def test_an_interrupt_does_not_wait_for_a_frozen_master(pair):
+    first, second, threads = pair
+    thaw = threading.Event()
+    second._store = mock.Mock(
+        **{f"{name}.side_effect": lambda *_: thaw.wait() for name in ("set", "compare_set")}
+    )
+    second._store.multi_get.return_value = []
+    try:
+        threads.submit(second.leave, True).result(timeout=20)
+        assert second._waiter.is_alive()
+    finally:
+        thaw.set()
+        first.leave(True)
 
 
 STUCK = f"""
-import atexit, os, threading, aggbench_cli
+import atexit, os, threading, aggbench_cli, aggbench.comm.cluster
 
 class Late:
     def __del__(self, write=os.write):
@@ -47,7 +63,7 @@ class Late:
 
 late = Late()
 atexit.register(print, "cleaned up", end="")
-threading.Thread(target=threading.Event().wait, name={STORE_THREAD!r}, daemon=True).start()
+threading.Thread(target=threading.Event().wait, name={cluster._STORE_THREAD!r}, daemon=True).start()
 aggbench_cli.main(["compare", "missing.json"])
 """
 

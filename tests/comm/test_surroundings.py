@@ -64,7 +64,7 @@ def defined(path, **names):
 
 def compiled_afresh(folder):
     """As a new process would. The kernel calls a function from the file beside it."""
-    jit._edition.cache_clear()
+    jit._sources.cache_clear()
     factor = jit.inline(defined(folder / "callee.py"))
     caller = defined(folder / "caller.py", factor=factor)
     return jit.compile_cached(numba.njit, "i8(i8)", caller)

@@ -43,6 +43,28 @@ def test_a_device_mesh_with_a_dimension_of_one(ranks):
     assert ranks(2, work) == [[3, 1], [3, 2]]
 
 
+def test_fully_sharded_data_parallel(ranks):
+    def work(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+        model(torch.full((4,), rank + 1.0)).sum().backward()
+        return model.weight.grad.to_local().tolist()
+
+    assert ranks(2, work) == [[[1.5] * 4] * 2] * 2
+
+
+def test_the_backend_keeps_no_graph_and_no_storage_alive(ranks):
+    def work(rank):
+        large = torch.ones(9)
+        for tensor in (large[:1], (large * torch.ones(9, requires_grad=True)).sum()):
+            dist.all_reduce(tensor, async_op=True).wait()
+        lent = [each.result()[0] for each in dist.group.WORLD._lent]
+        return [each for each in lent if each.requires_grad or each._base is large]
+
+    assert ranks(2, work) == [[], []]
+
+
 def test_a_broadcast_does_not_spoil_a_tensor_that_autograd_has_saved(ranks):
     def work(rank):
         weight = torch.ones(2, 3).T.requires_grad_()

@@ -82,7 +82,7 @@ def doubts(pair: Pair, limits: list[Limit]) -> list[str]:
         if not limit.applies_to(pair):
             found.append(f"has no known {limit.figure} in {pair.before}")
         elif limit.figure == "median_s" and pair.change and not limit.breach(pair):
-            noisy = f"is {pair.change.ratio - 1:.0%} slower, but within the noise; raise --repeat"
+            noisy = f"is {pair.change.ratio - 1:.0%} slower, which may be noise; raise --repeat"
             found += [noisy] * (pair.change.ratio > 1 + limit.share)
     return found
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from aggbench.aggregators import ops
+from aggbench.aggregators.base import lets_ranks_drift
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench.check.trial import LAYOUTS, Trial, Values, play
 from aggbench.comm.pool import Pool
@@ -131,7 +132,7 @@ class Examiner:
         self, trial: Trial, name: str, given: list[Any], result: Any, compare: bool
     ) -> str | None:
         like = trial.tensors()[name]
-        fills_in = (self.strategy.neighbors_only or self.strategy.period > 1) and not trial.freeze
+        fills_in = (lets_ranks_drift(self.strategy)) and not trial.freeze
         if all(value is None for value in given):
             untouched = result is None or (fills_in and not result.any())
             return None if untouched else "has a gradient, though no rank had one"

@@ -1,4 +1,4 @@
-"""Properties about how a strategy behaves over a long run."""
+"""Properties about what a strategy touches, and how it behaves over a long run."""
 
 import io
 import pickle

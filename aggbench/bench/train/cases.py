@@ -13,7 +13,7 @@ import torch
 
 from aggbench import files
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import choices, memory
+from aggbench.bench import choices, room
 from aggbench.bench.site import Site
 from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
@@ -183,7 +183,7 @@ def plan(
     here = site.ranks_here(max(world_sizes))
     copies = _COPIES if settings.device == "cpu" else 1
     needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
-    memory.require(about["model"], here, needed, "use fewer ranks or a smaller model")
+    room.require(about["model"], here, needed, "use fewer ranks or a smaller model")
     for world_size, asked, link, (recipe, target, _) in product(
         world_sizes, backends, links, aimed
     ):
