@@ -27,7 +27,7 @@ from aggbench_cli.options import DEVICE, POSITIVE
 def check(strategies: tuple[str, ...], timeout: float, device: str) -> None:
     """Test a strategy on real ranks: awkward models and values, resuming, and its claims."""
     texts = [spec for text in strategies for spec in specs.expand(text)]
-    from aggbench.bench.check.suite import FAILED, NOT_APPLICABLE, PASSED, Suite
+    from aggbench.bench.check.suite import FAILED, NOT_APPLICABLE, NOT_RUN, PASSED, Suite
 
     with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
         suites = [Suite(text, timeout, device=device) for text in texts]
@@ -36,13 +36,14 @@ def check(strategies: tuple[str, ...], timeout: float, device: str) -> None:
         click.echo(
             paragraph(f"Checking {suite.recipe} on {', '.join(map(str, suite.sizes))} ranks") + "\n"
         )
-        counts: Counter[str] = Counter()
+        counts = Counter(dict.fromkeys([PASSED, FAILED, NOT_APPLICABLE], 0))
         for finding in suite:
-            click.echo(finding)
-            counts[finding.status] += 1
-        tally = ", ".join(
-            f"{counts[status]} {status}" for status in (PASSED, FAILED, NOT_APPLICABLE)
-        )
+            if finding.detail.startswith(NOT_RUN):
+                counts[finding.detail] += 1
+            else:
+                click.echo(finding)
+                counts[finding.status] += 1
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         click.echo(f"\n{tally}." + "\n" * (suite is not suites[-1]))
         failed |= counts[FAILED] > 0
     sys.exit(int(failed))

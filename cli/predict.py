@@ -53,7 +53,11 @@ _RANKS = click.IntRange(2, 2**16)
     help="Multiplies the compute times: 0.1 for a device that is ten times as fast.",
 )
 @click.option("--compute-from", type=FILE, help="Take compute times from this run, as on a GPU.")
-@click.option("--max-error", type=NOT_NEGATIVE, help="Recommend nothing with a larger error.")
+@click.option(
+    "--max-error",
+    type=NOT_NEGATIVE,
+    help="Recommend nothing with a larger error: for gradients, the accumulated one.",
+)
 @format_option
 def predict(
     file: Path,

@@ -1,8 +1,9 @@
 """The base class of all strategies."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -144,14 +145,14 @@ class Aggregation:
             scaler: the loop's `GradScaler`, so that state is kept in unscaled units.
         """
         method = self._agg_gradients_by_layer if by_layer else self._agg_gradients_by_model
-        return self.__bind(method, "grads", _Options(bucket_mb, scaler=scaler))
+        return self.__bind(by_layer, method, "grads", _Options(bucket_mb, scaler=scaler))
 
     def agg_model(
         self, by_layer: bool = False, *, bucket_mb: float | None = None, buffers: bool = False
     ) -> Aggregate:
         """As `agg_grad`, for the weights. With `buffers`, module buffers are aggregated too."""
         method = self._agg_weights_by_layer if by_layer else self._agg_weights_by_model
-        return self.__bind(method, "weights", _Options(bucket_mb, buffers=buffers))
+        return self.__bind(by_layer, method, "weights", _Options(bucket_mb, buffers=buffers))
 
     def _agg_gradients_by_layer(self, model: nn.Module, op: str = "avg", denom: Any = None) -> None:
         self.__aggregate("grads", True, model, op, denom)
@@ -168,7 +169,12 @@ class Aggregation:
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state. Each rank saves and loads its own."""
         memories = {target: memory.save() for target, memory in self.__memories.items()}
-        return {"version": _STATE_VERSION, "kind": self.__kind()} | memories
+        return {"version": _STATE_VERSION, "kind": self.__kind(), "rank": self.__rank()} | memories
+
+    def __rank(self) -> int | None:
+        with suppress(ValueError):  # Its group may have been destroyed.
+            return dist.get_rank(self.group) if dist.is_initialized() else None
+        return None
 
     def __kind(self) -> str:
         """The nearest built-in class, which users are free to subclass and rename."""
@@ -184,6 +190,14 @@ class Aggregation:
                 f"this is not a strategy's state ({error!r}): pass what its state_dict() returned"
             ) from None
         self.__owners = {}
+        saver, rank = state_dict.get("rank"), self.__rank()
+        is_anothers = None not in (saver, rank) and saver != rank
+        if is_anothers and any(state_dict[target]["parameters"] for target in TARGETS):
+            warnings.warn(
+                f"rank {rank} is loading the state of rank {saver}, residuals and all: save and "
+                "load a state_dict on each rank",
+                stacklevel=2,
+            )
 
     def _agg_layers(self, layers: Layers, op: str, denom: Any) -> Tensor | None:
         """The result shaped like `layers.packed()`, or None if `layers.tensors()` hold it."""
@@ -222,7 +236,13 @@ class Aggregation:
         if memory is not None:
             memory.clock.steps += 1
 
-    def __bind(self, method: Any, target: str, options: _Options) -> Aggregate:
+    def __bind(self, by_layer: object, method: Any, target: str, options: _Options) -> Aggregate:
+        if by_layer not in (True, False, None):
+            name = "agg_grad" if target == "grads" else "agg_model"
+            raise TypeError(
+                f"by_layer must be true or false, not a {type(by_layer).__name__}. {name}() "
+                f"returns the function that takes the model: call {name}()(model)"
+            )
         self.__require_target(target)
         if options.bucket_mb is not None:
             number_in("bucket_mb", options.bucket_mb, "(0, inf)")

@@ -24,9 +24,14 @@ def format_speed(ratio: float | None) -> str:
     return "?" if ratio is None else times(ratio) if ratio > 0.1 else f"{ratio:.2g}×"
 
 
+def error_kind(row: Row) -> str:
+    """What `row.error` is, with its article."""
+    return "an error" if row["accumulated_error"] is None else "an accumulated error"
+
+
 def _with_error(row: Row) -> str:
     lossy = row.error is not None and row.error > _ROUNDING and not row.is_baseline
-    return f", at an error of {format_error(row.error)}" if lossy else ""
+    return f", at {error_kind(row)} of {format_error(row.error)}" if lossy else ""
 
 
 def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = True) -> str | None:

@@ -4,6 +4,7 @@ import gc
 import os
 import tracemalloc
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -45,8 +46,13 @@ def peak_bytes_with_device(
 def _held_bytes() -> int:
     gc.collect()
     tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
-    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    sizes = {}
+    for tensor in tensors:
+        # Sparse and sharded tensors, and the compiler's fake ones, have no storage of their own.
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            with suppress(RuntimeError):
+                storage = tensor.untyped_storage()
+                sizes[storage.data_ptr()] = storage.nbytes()
     return sum(sizes.values()) + tracemalloc.get_traced_memory()[0]
 
 

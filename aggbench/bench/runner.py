@@ -64,7 +64,8 @@ def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
     pooled["median_s"] = statistics.median(pooled["samples_s"])
     for key in ("compute_s", "decode_s"):
         if all(launch.get(key) is not None for launch in launches):
-            pooled[key] = min(statistics.median(each[key] for each in launches), pooled["median_s"])
+            share = statistics.median(each[key] / each["median_s"] for each in launches)
+            pooled[key] = share * pooled["median_s"]
     if "compute_s" in pooled:
         pooled["comm_s"] = pooled["median_s"] - pooled["compute_s"]
     return pooled

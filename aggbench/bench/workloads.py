@@ -57,6 +57,10 @@ class Workload:
                 f"cannot use {text} as a model: write file.py:factory, or give a checkpoint that "
                 f"ends in {', '.join(checkpoint.SUFFIXES)}"
             )
+        if ":" in text and "=" in text.rpartition(":")[2] and not Path(text).exists():
+            raise InputError(
+                f"a model takes no options: write a factory for {text} that needs none"
+            )
         name = text if is_path else choose("model", text, BUILT_IN)
         if name.startswith("hf:"):
             model, synthetic = pretrained.skeleton(name[3:]), False
@@ -97,6 +101,11 @@ def _factory(name: str) -> Callable[[], tuple[nn.Module, Loss | None]]:
             raise InputError(
                 f"{name} gave a {type(made).__name__}: it must return a torch.nn.Module and a "
                 "function loss(module, seed), or the module alone"
+            )
+        if type(loss).__module__ == nn.MSELoss.__module__:
+            raise InputError(
+                f"{name} gave a {type(loss).__name__}, which needs data: return a function "
+                "loss(module, seed) that makes a batch and scores it"
             )
         if any(map(nn.parameter.is_lazy, model.parameters())):
             if loss is None:

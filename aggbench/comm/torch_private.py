@@ -49,18 +49,18 @@ def twin_of(group: Any) -> dist.ProcessGroup:
     timeout = group._get_backend(device).options._timeout if has_gloo else None
     ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
     partial = len(ranks) < dist.get_world_size()
-    # torch names such a group by how many the rank is in, and the members must agree on the name.
-    names, counts = dist.distributed_c10d._world.pg_names, [0] * len(ranks)
-    dist.all_gather_object(counts, len(names), group)
-    fillers: dict[Any, Any] = {object(): "" for _ in range(max(counts) - len(names))}
-    names.update(fillers)
+    # torch would name it by a count of groups, which differs among the members or, since 2.14,
+    # which it would raise on them alone. Either way ranks wait for each other under two names.
+    c10d: Any = dist.distributed_c10d
+    stem, naming = f"{group.group_name}-twin", c10d._process_group_name
+    name = f"{stem}-{sum(each.startswith(stem) for each in c10d._world.pg_names.values())}"
+    c10d._process_group_name = (lambda *_, **__: name) if partial else naming
     try:
         twin: dist.ProcessGroup = dist.new_group(
             ranks, timeout, backend, use_local_synchronization=partial
         )
     finally:
-        for filler in fillers:
-            del names[filler]
+        c10d._process_group_name = naming
     return twin
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import sysconfig
 import threading
 import time
 import traceback
@@ -12,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -25,6 +27,7 @@ from aggbench.network import Link
 
 _START_TIMEOUT = timedelta(minutes=5)
 _REPORT_PERIOD_S = 0.5
+_LIBRARIES = ("stdlib", "purelib", "platlib")
 _parent: Connection | None = None
 _last_report = 0.0
 
@@ -50,6 +53,15 @@ class Setup:
     outputs: list[Connection]
 
 
+def _users_line(error: BaseException) -> str:
+    """The last place in the traceback that is not in this package, Python or a library."""
+    theirs = (str(Path(__file__).parents[1]) + os.sep, "<", *map(sysconfig.get_path, _LIBRARIES))
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(theirs)
+    ]
+    return f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+
+
 @dataclass(frozen=True)
 class Failure:
     """An exception in a form that always reaches the parent."""
@@ -64,7 +76,9 @@ class Failure:
             kind = cloudpickle.dumps(type(error))
         except Exception:
             kind = pickle.dumps(RuntimeError)
-        return cls(summarize(error), "".join(traceback.format_exception(error)), kind)
+        return cls(
+            summarize(error) + _users_line(error), "".join(traceback.format_exception(error)), kind
+        )
 
 
 def report(progress: Any = None) -> None:

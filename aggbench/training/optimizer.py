@@ -34,6 +34,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         optimizer: the optimizer of `model`'s parameters.
         agg: a strategy, or its spec.
         by_layer: aggregate tensor by tensor rather than the whole model packed.
+        bucket_mb: pack layers into buckets of about this many MiB instead.
         target: `"grads"` or `"weights"`; by default, what the strategy is made for.
         scaler: the loop's `GradScaler`. Call `scaler.step` on this wrapper as usual.
 
@@ -53,6 +54,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         agg: Aggregation | str,
         by_layer: bool = False,
         *,
+        bucket_mb: float | None = None,
         op: str = "avg",
         target: str | None = None,
         scaler: Any = None,
@@ -75,11 +77,12 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             )
         for group in optimizer.param_groups:
             require_in_model(group["params"], self._model)
+        layout: dict[str, Any] = {} if bucket_mb is None else {"bucket_mb": bucket_mb}
         if self._target == "weights":
-            self._scaled = self._unscaled = self.agg.agg_model(by_layer)
+            self._scaled = self._unscaled = self.agg.agg_model(by_layer, **layout)
         else:
-            self._scaled = self.agg.agg_grad(by_layer, scaler=self._scaler)
-            self._unscaled = self.agg.agg_grad(by_layer)
+            self._scaled = self.agg.agg_grad(by_layer, **layout, scaler=self._scaler)
+            self._unscaled = self.agg.agg_grad(by_layer, **layout)
         self._aggregated = False
         self._watches: list[RemovableHandle] = []
         self._start = CommonStart(self._model, self.agg.group)

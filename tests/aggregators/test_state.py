@@ -3,6 +3,7 @@
 import io
 import itertools
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -238,3 +239,21 @@ def test_another_strategy_s_state_and_a_part_of_a_bucket_are_refused():
         aggbench.create("diloco").load_state_dict(aggbench.create("choco").state_dict())
     with pytest.raises(ValueError, match="all of data, not a part"):
         step(Halves(), make(), noise(make(), 0))
+
+
+@pytest.mark.parametrize(("spec", "warned"), [("topk", [0, 1]), ("allreduce", [0, 0])])
+def test_loading_rank_0_s_residuals_everywhere_is_warned_of(ranks, spec, warned):
+    def work(rank):
+        strategy, model = aggbench.create(spec), make()
+        step(strategy, model, noise(model, rank))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            strategy.load_state_dict(aggbench.comm.broadcast(strategy.state_dict()))
+        return sum("loading the state of rank 0" in str(each.message) for each in caught)
+
+    assert ranks(2, work) == warned
+
+
+@pytest.mark.parametrize("method", ["agg_grad", "agg_model"])
+def test_a_model_is_not_taken_for_by_layer(method):
+    with pytest.raises(TypeError, match=rf"call {method}\(\)\(model\)"):
+        getattr(Running(), method)(make())

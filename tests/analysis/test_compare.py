@@ -225,5 +225,5 @@ def test_the_gate_on_several_launches_must_be_sure_of_half_its_limit(cli, spread
     offsets = [-spread, -spread / 2, 0, spread / 2, spread]
     save("old.json", launched("x", [10 + each for each in offsets]))
     save("new.json", launched("x", [11.2 + each for each in offsets]))
-    (row,) = compared(cli, "old.json new.json --fail-if median:10%", status)
+    (row,) = compared(cli, "old.json new.json --fail-if time:10%", status)
     assert row["verdict"] == "slower"

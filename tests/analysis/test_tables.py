@@ -24,8 +24,9 @@ def test_figures_and_the_closing_sentence():
     text = flowing(exact, lossy)
     assert "topk 10.0 ms ±5% 3.1× ? ? 60.0 kB 0.8 0.25 ?" in text
     assert text.endswith(
-        "topk won, 3.1× faster than allreduce, at an error of 0.25. topk sent the fewest bytes, "
-        "100× fewer than allreduce, at an error of 0.25."
+        "topk won, 3.1× faster than allreduce, at an accumulated error of 0.25. topk sent the "
+        "fewest bytes, "
+        "100× fewer than allreduce, at an accumulated error of 0.25."
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from aggbench.bench import runner
 from aggbench.bench.models import BUILT_IN
 from aggbench.bench.models.checkpoint import read_shapes
 from aggbench.bench.workloads import Workload
@@ -83,3 +84,11 @@ def test_a_transformers_model(tmp_path):
     assert gradient(model, loss, 0).any()
     with pytest.raises(InputError, match="cannot load hf:"):
         Workload.of_model(f"hf:{tmp_path}/lost/model")
+
+
+def test_launches_of_unlike_speed_keep_their_split_of_time():
+    launches = [
+        {"status": "ok", "launches": [], "samples_s": [s] * n, "median_s": s, "compute_s": 0.9 * s}
+        for s, n in ((1, 5), (3, 1))
+    ]
+    assert runner._pooled(launches)["comm_s"] == pytest.approx(0.1)

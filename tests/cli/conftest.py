@@ -84,10 +84,11 @@ def bare():
 def huge():
     return torch.nn.Linear(2**20, 2**20)
 
-def task(draw=lambda: torch.tensor(__import__("numpy").random.randn(64, 2)).float()):
+def task(draw=lambda: torch.tensor(__import__("numpy").random.randn(64, 2)).float(), wrap=None):
     inputs = draw()
     labels = torch.where(torch.arange(64) % 2 == 0, (inputs[:, 0] > 0).long(), -100)
     data = torch.utils.data.TensorDataset(inputs, labels)
+    data = wrap(data) if wrap else data
     loss, sgd = torch.nn.CrossEntropyLoss(), lambda weights: torch.optim.SGD(weights, 1)
     return Task(torch.nn.LazyLinear(2), data, data, loss, sgd, steps=20)
 
@@ -96,6 +97,12 @@ def unseeded_task():
 
 def spoilt_task():
     return task(lambda: torch.full((64, 2), torch.nan))
+
+def criterion():
+    return bare(), torch.nn.MSELoss()
+
+def loader_task():
+    return task(lambda: torch.ones(64, 2), torch.utils.data.DataLoader)
 
 def wrong():
     return 7

@@ -46,3 +46,11 @@ def test_check_exit_status(cli, name, status):
     assert ("FAILED          claim exact" in result.stdout) == (status == 1)
     assert ("it uses the default group" in " ".join(result.stdout.split())) == (status < 2)
     assert max(map(len, result.stdout.splitlines()), default=0) <= 100
+
+
+def test_check_says_once_that_nothing_works(cli):
+    output = " ".join(cli("check --strategy mine.py:Raises", 1).stdout.split())
+    assert output.count("which fails in the same way") == 2
+    assert re.search(
+        r"3 failed, 0 not applicable, \d+ not run, since it works in no layout.$", output
+    )

@@ -3,6 +3,7 @@ import csv
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -83,6 +84,8 @@ def test_cases_that_fail_or_hang_are_recorded_and_the_rest_go_on(cli):
         assert case["status"] == "failed"
         assert cause in case["error"]
     assert failed[0]["median_s"] is None
+    line = int(re.search(r" \(at mine.py:(\d+)\)$", failed[0]["error"])[1])
+    assert "raise KeyError" in Path("mine.py").read_text().splitlines()[line - 1]
     assert (bypass["status"], bypass["wire_bytes"], bypass["comm_s"]) == ("ok", None, None)
     assert "not counted" in result.stdout
     assert "[red]" in result.stdout
@@ -153,6 +156,8 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
         ("--model resnet5", "Did you mean 'resnet50'?"),
         ("--model mine.py", "write file.py:factory"),
         ("--model mine.py:wrong", "must return a torch.nn.Module"),
+        ("--model mine.py:criterion", "loss(module, seed)"),
+        ("--model mine.py:tiny:width=3", "a model takes no options"),
         ("--model lost.pt", "there is no checkpoint lost.pt"),
         ("--model mine.py:huge", "needs about 88.0 TB of memory"),
         ("--size 4TB", "of memory"),

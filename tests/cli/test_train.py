@@ -137,6 +137,7 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--data lost.txt", "cannot read lost.txt"),
         ("--task mine.py:bare", "return an aggbench.Task"),
         ("--task mine.py:spoilt_task", "loss of mine.py:spoilt_task is not finite"),
+        ("--task mine.py:loader_task", "pass its dataset"),
         ("--task mine.py", "say which function"),
         ("--lr 0", "must be a number above 0"),
         ("--target-loss nan", "finite"),

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
+from aggbench.bench import memory
 from aggbench.comm import meter
 from aggbench.training import AggregatingOptimizer, attach
 
@@ -130,10 +132,19 @@ def test_options_of_ddp_that_a_strategy_cannot_follow_are_refused(ranks):
 def test_attach_on_a_subgroup_whose_members_are_in_different_numbers_of_groups(ranks):
     def work(rank):
         pair, _ = dist.new_group([0, 1]), dist.new_group([1, 2])
-        if rank < 2:
+        grads = []
+        for _ in range(2 * (rank < 2)):
             ddp = DistributedDataParallel(torch.nn.Linear(1, 1), process_group=pair)
             attach(ddp, "allreduce")
             ddp(torch.tensor([float(rank)])).sum().backward()
-            return ddp.module.weight.grad.item()
+            grads.append(ddp.module.weight.grad.item())
+        dist.barrier(dist.new_group())
+        return grads
 
-    assert ranks(3, work) == [0.5, 0.5, None]
+    assert ranks(3, work) == [[0.5, 0.5], [0.5, 0.5], []]
+
+
+def test_memory_is_measured_beside_the_compiler_s_tensors():
+    kept = [FakeTensorMode().from_tensor(torch.ones(3)), torch.ones(3).to_sparse()]
+    grown = memory.growth_bytes(lambda: None, lambda: kept.append(torch.ones(10**6)))
+    assert grown == pytest.approx(4e6, rel=0.05)

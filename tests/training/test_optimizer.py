@@ -218,3 +218,11 @@ def test_an_overflow_that_clipping_hides_still_skips_the_step(spec):
     scaler.step(optimizer)
     scaler.update()
     assert (model.weight.item(), scaler.get_scale()) == (before, 512)
+
+
+def test_buckets_are_those_of_the_explicit_call():
+    model = torch.nn.Sequential(torch.nn.Linear(300, 1, False), torch.nn.Linear(1, 300, False))
+    model(torch.ones(300)).sum().backward()
+    sgd = torch.optim.SGD(model.parameters(), 1)
+    AggregatingOptimizer(sgd, model, "topk:ratio=0.01", bucket_mb=0.002).step()
+    assert [int(parameter.grad.count_nonzero()) for parameter in model.parameters()] == [3, 3]

@@ -33,6 +33,7 @@ class Limit:
                 f"cannot read {text!r}: write a figure and a percentage, as median:10%"
             )
         names = {name.removesuffix("_s"): name for name in FIGURES}
+        names |= {"time": "median_s", "bytes": "wire_bytes", "memory": "peak_memory_bytes"}
         return cls(
             names[choose("figure", match[1].removesuffix("_s"), names)], float(match[2]) / 100
         )

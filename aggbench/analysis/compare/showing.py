@@ -19,6 +19,7 @@ _LEGEND = (
     "change: in time, with its 95% confidence interval. It is called faster or slower only if it "
     "is over 5% and the interval leaves out zero."
 )
+_ACCUMULATED = " error: accumulated over 30 steps, for gradients."
 _PACED = (
     " It allows for the machine's speed during each launch, so it can differ from that between the "
     "two times."
@@ -116,7 +117,9 @@ class Outcome:
         return [
             *([heading] if heading else []),
             *(table(title, pairs) for (_, title), pairs in tables.items()),
-            _LEGEND + _PACED * any(pair.is_paced for pair in self.pairs),
+            _LEGEND
+            + _PACED * any(pair.is_paced for pair in self.pairs)
+            + _ACCUMULATED * any(row["accumulated_error"] is not None for row in rows),
             *self._troubles(name),
             *findings.about_workloads(rows),
             *findings.about_ranks(rows),
@@ -145,7 +148,8 @@ class Outcome:
             return [
                 f"The largest lead is that of {name(best)}: "
                 f"{findings.times(1 / best.change.ratio)} "
-                f"faster than {best.old.row['spec']}, at an error of {_figure(best.new, 'error')}."
+                f"faster than {best.old.row['spec']}, at {findings.error_kind(best.entry.row)} of "
+                f"{_figure(best.new, 'error')}."
             ]
         tally = ", ".join(f"{n:,} {what}" for what, n in Counter(map(_status, self.pairs)).items())
         found = [f"In time: {tally}."]

@@ -34,10 +34,11 @@ def recommended(ranking: list[Prediction]) -> Prediction | None:
 
 def _fidelity(best: Prediction) -> str:
     error, sizes = best.best_known_error, [str(row["world_size"]) for row in best.scaling.rows]
-    text = f"at an error of {findings.format_error(error)}"
+    kind = findings.error_kind(best.row)
+    text = f"at {kind} of {findings.format_error(error)}"
     if best.error is None:
         there = f"{findings.format_error(error)} on {' and '.join(sizes)} ranks"
-        text = f"with an error that is unknown here, and was {there}"
+        text = f"with {kind} that is unknown here, and was {there}"
     if (period := best.row["period"]) > 1:
         text += f"; it exchanges on one step in {period}, which that error does not show"
     return text
@@ -79,6 +80,10 @@ def recommendation(ranking: list[Prediction], label: Label) -> str:
             f"Use {label(best.row)}: predicted {findings.times(best.total_speedup(False))} faster "
             f"than allreduce{whole}, {_fidelity(best)}."
         ]
+    chosen = best or ranking[0].plain
+    half_is_ahead = _TIE * chosen.half.seconds(chosen.link) < chosen.step_s
+    if half_is_ahead and not any(each.row.is_half for each in ranking):
+        sentences.append("16-bit all-reduce may be faster: measure it with --strategy fp16.")
     if other := depends_on_device(ranking, label):
         sentences.append(f"It depends on the device: with free encoding, {other} wins.")
     if scenario.step_time_s and (other := _rival(ranking, lambda each: each.total_s(True), label)):

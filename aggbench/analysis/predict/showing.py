@@ -12,10 +12,10 @@ from aggbench.analysis.text import Table
 from aggbench.units import format_bytes, format_seconds
 
 _LEGEND = (
-    "step: predicted time to aggregate. free: the same if encoding took no time. link: bytes over "
-    "a host's link. error: shown only where it was measured or is exact. beats: the break-even "
-    "bandwidth against allreduce and against 16-bit all-reduce, which is the row with no entry "
-    "there."
+    "time: to aggregate, as predicted. free: the same if encoding took no time. sent: bytes over a "
+    "host's link. error: accumulated over 30 steps for gradients, and shown only where it was "
+    "measured or is exact. beats: the break-even bandwidth against allreduce, and against the "
+    "quicker of fp16 and bf16."
 )
 
 
@@ -54,10 +54,10 @@ def _blocks(
     found: list[Table | str] = [f"Predicted, not measured. From {source or 'this file'}{scale}"]
     header = [
         "strategy",
-        "step",
+        "time",
         "speed",
         "free",
-        "link",
+        "sent",
         "error",
         "beats allreduce",
         "beats 16-bit",

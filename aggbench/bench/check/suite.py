@@ -1,5 +1,6 @@
 """Running the properties over groups of several sizes."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from aggbench.errors import InputError, choose
 from aggbench.network import LOCAL
 
 PASSED, FAILED, NOT_APPLICABLE = "passed", "failed", "not applicable"
+NOT_RUN = "not run, since "
 DEFAULT_TIMEOUT_S = 10.0
 _COMPILING_S = 30
 
@@ -80,6 +82,7 @@ class Suite:
         self._pools = ExitStack()
         self._hang: Finding | None = None
         self._stopped = ""
+        self._crashes: dict[str, str] = {}
         self._claims = claims_of(self._strategy)
         self.sizes = self._choose_sizes()
 
@@ -113,7 +116,7 @@ class Suite:
     def _examine(self, subject: Property, name: str = "") -> Finding:
         name = name or subject.name
         if self._stopped:
-            return Finding(name, NOT_APPLICABLE, f"not run, since {self._stopped}")
+            return Finding(name, NOT_APPLICABLE, NOT_RUN + self._stopped)
         for size in self.sizes:
             examiner = self._examiner(size)
             try:
@@ -129,9 +132,21 @@ class Suite:
                     )
                     self._stopped = "it hangs"
                     return Finding(name, FAILED, "it hangs", examiner.example, _HANG_HINT)
-                hint = _HANG_HINT if "different collectives" in error.summary else subject.hint
-                return Finding(name, FAILED, error.summary[:600], examiner.example, hint)
+                return self._crash(name, error, examiner.example, subject.hint)
         return Finding(name, PASSED)
+
+    def _crash(self, name: str, error: RankError, example: str, hint: str) -> Finding:
+        """A property's hint is for a fault of its own, not for one that others have met."""
+        cause = re.sub(r"\d+(?!\d*\)$)", "", error.summary)  # Sizes differ, and the line does not.
+        if "different collectives" in cause:
+            hint = _HANG_HINT
+        elif (first := self._crashes.setdefault(cause, name)) != name:
+            hint = f'Mend "{first}" first, which fails in the same way.'
+        elif "must match the size" in cause:
+            hint += " A tensor kept on self fits one bucket only: use self.bucket.state."
+        elif isinstance(error, InputError):
+            hint = ""
+        return Finding(name, FAILED, error.summary[:600], example, hint)
 
     def _examine_claims(self) -> Iterator[Finding]:
         if self._claims:
@@ -171,7 +186,7 @@ class Suite:
             for subject in (*models.PROPERTIES, *numbers.PROPERTIES, *habits.PROPERTIES):
                 yield self._examine(subject)
             yield self._hang or (
-                Finding("no hang", NOT_APPLICABLE, f"not run, since {self._stopped}")
+                Finding("no hang", NOT_APPLICABLE, NOT_RUN + self._stopped)
                 if self._stopped
                 else Finding("no hang", PASSED)
             )

@@ -88,6 +88,8 @@ def _try_out(task: Task, name: str) -> str:
     """The loss on the first samples of each set must be finite. Returns a hash of those samples."""
     digest, was_training = hashlib.sha256(), task.model.training
     for kind, data in (("training", task.train_data), ("validation", task.validation_data)):
+        if isinstance(data, torch.utils.data.DataLoader):
+            raise InputError(f"the {kind} data of {name} is a DataLoader: pass its dataset")
         if not len(data):
             raise InputError(f"the {kind} data of {name} is empty: give it samples")
         digest.update(str(len(data)).encode())
