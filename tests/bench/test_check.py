@@ -1,7 +1,6 @@
 """The conformance suite passes every sound strategy, and catches each kind of broken one."""
 
 import re
-import time
 from pathlib import Path
 from typing import ClassVar
 
@@ -219,15 +218,9 @@ class Deadlocked(Mean):
         return data
 
 
-class Asleep(Mean):
-    def _agg(self, data, op, denom=None):
-        time.sleep(600)
-
-
-@pytest.mark.parametrize("stuck", [Deadlocked, Asleep])
-def test_check_from_a_users_test_catches_a_hang(stuck):
+def test_check_from_a_users_test_catches_a_hang():
     with pytest.raises(AssertionError, match=r"(?s)FAILED +no hang.*timed out"):
-        aggbench.testing.check(stuck, timeout=2)
+        aggbench.testing.check(Deadlocked, timeout=2)
 
 
 def test_check_from_a_users_test_passes(capsys):

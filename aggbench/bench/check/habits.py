@@ -125,7 +125,7 @@ def memory_growth(examiner: Examiner) -> None:
 def _strays(rank: int, recipe: Recipe, trial: Trial) -> bool:
     group, counted = dist.new_group(), meter.Meter()
     player = Player(recipe, trial, group)
-    with watching.recording(counted):
+    with (watching if watching.is_needed() else meter).recording(counted):
         for index in range(trial.exchanges):
             player.exchange(trial.inputs(rank, index))
     dist.barrier(group)
