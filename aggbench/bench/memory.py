@@ -2,12 +2,43 @@
 
 import gc
 import os
+import time
 import tracemalloc
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import accumulate
+from pathlib import Path
 
 import torch
+
+_NAP_S, _MOST_NAPS = 0.005, 100
+
+
+def _running_threads() -> int:
+    """As Linux tells it, and none elsewhere."""
+    count = 0
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):
+            count += path.read_bytes().rpartition(b") ")[2].startswith(b"R")
+    return count
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """It stops only once the other threads are at rest.
+
+    A thread of gloo's takes the interpreter to free a tensor, and crashes if tracing stops while
+    it waits for that (CPython's issue 128679).
+    """
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        for _ in range(_MOST_NAPS):
+            time.sleep(_NAP_S)
+            if _running_threads() <= 1:
+                break
+        tracemalloc.stop()
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
@@ -17,13 +48,12 @@ def peak_bytes(work: Callable[[], object]) -> int:
     """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces itself otherwise.
     gc.collect()
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        tracemalloc.start()
-        try:
-            work()
-            _, python = tracemalloc.get_traced_memory()
-        finally:
-            tracemalloc.stop()
+    with (
+        torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile,
+        _tracing(),
+    ):
+        work()
+        _, python = tracemalloc.get_traced_memory()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
@@ -58,11 +88,8 @@ def _held_bytes() -> int:
 
 def growth_bytes(settle: Callable[[], object], work: Callable[[], object]) -> int:
     """How much more is held after `work` than after `settle`, which is run first."""
-    tracemalloc.start()
-    try:
+    with _tracing():
         settle()
         before = _held_bytes()
         work()
         return _held_bytes() - before
-    finally:
-        tracemalloc.stop()

@@ -86,6 +86,10 @@ class Group(DerivedCalls):
     def getBackendName(self) -> str:
         return NAME
 
+    def size(self) -> int:
+        """torch's would look for an override first, which takes microseconds."""
+        return self._size
+
     # torch would keep these in a registered backend, and a group of one has none.
     def setGroupName(self, name: str) -> None:
         self._name = name

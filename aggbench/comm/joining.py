@@ -115,7 +115,7 @@ def group_of_one() -> Iterator[None]:
 def resolve(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     """The group that `None` stands for."""
     resolved = dist.group.WORLD if process_group is None else process_group
-    if not isinstance(resolved, dist.ProcessGroup):
+    if not isinstance(resolved, (group.Group, dist.ProcessGroup)):  # The first is the quicker.
         raise InputError("this rank is not a member of the group: call it on the members only")
     return resolved
 

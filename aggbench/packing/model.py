@@ -1,7 +1,6 @@
 """Reading a model's gradients or weights for one call, and putting the results back."""
 
 from functools import cached_property
-from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +13,6 @@ from aggbench.packing.layout import Entry, Pack
 
 #: What a rank has for a parameter. The ranks use the largest of their answers.
 MISSING, SPARSE, DENSE = range(3)
-
-_FACTS = attrgetter("shape", "dtype", "device")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -31,9 +28,9 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
     """Those that share memory with another, leaving out one of each cluster."""
-    found, end = [], 0
-    for start, index in sorted(zip(map(Tensor.data_ptr, tensors.values()), tensors, strict=True)):
-        if start < end:
+    found, end, starts = [], 0, {index: tensor.data_ptr() for index, tensor in tensors.items()}
+    for index in sorted(starts, key=starts.__getitem__):
+        if (start := starts[index]) < end:
             found.append(index)
         if (stop := start + tensors[index].nbytes) > end:
             end = stop
@@ -45,6 +42,7 @@ class Weights:
 
     Attributes:
         outline: all that `entries` follows from, in a form that is quick to make and to compare.
+            It is flat, since a tuple for each of many tensors sets off full garbage collections.
     """
 
     def __init__(self, model: nn.Module, buffers: bool = False) -> None:
@@ -58,12 +56,14 @@ class Weights:
         self._sources: dict[int, Tensor] = {}
         self._copied: list[int] = []
         self._model = model
-        self.outline: list[object] = [self._names, self._first_buffer]
+        outline: list[object] = [self._names, self._first_buffer]
         try:
-            self.outline += map(_FACTS, self.members)
-            self.outline.append([*map(Tensor.data_ptr, self.members)].count(0))
+            for member in self.members:
+                outline += member.shape
+                outline += member.dtype, member.device, not member.data_ptr()
         except (RuntimeError, ValueError):
-            self.outline += self.entries  # This says what is wrong.
+            outline += self.entries  # This says what is wrong.
+        self.outline = outline
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -114,10 +114,13 @@ class Gradients(Weights):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._grads = [member.grad for member in self.members]
-        self.outline += [
-            getattr(member, "grad_dtype", None) if grad is None else (grad.shape, grad.dtype)
-            for member, grad in zip(self.members, self._grads, strict=True)
-        ]
+        outline = self.outline
+        for member, grad in zip(self.members, self._grads, strict=True):
+            if grad is None:
+                outline += None, getattr(member, "grad_dtype", None)
+            else:
+                outline += grad.shape
+                outline.append(grad.dtype)
 
     def _dtype(self, name: str, member: Tensor) -> torch.dtype:
         grad = member.grad

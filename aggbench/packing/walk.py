@@ -15,9 +15,9 @@ def parameters_of(model: nn.Module) -> tuple[list[str], list[Tensor]]:
     if getattr(model.named_parameters, "__func__", None) is not nn.Module.named_parameters:
         return _by_torch(model)
     names, members, seen, usual = [], [], {id(None)}, nn.Module.named_modules
-    waiting: list[tuple[str, Any]] = [("", model)]
+    prefixes, waiting = [""], list[Any]([model])
     while waiting:
-        prefix, module = waiting.pop()
+        prefix, module = prefixes.pop(), waiting.pop()
         if id(module) in seen:
             continue
         if type(module).named_modules is not usual:
@@ -29,5 +29,7 @@ def parameters_of(model: nn.Module) -> tuple[list[str], list[Tensor]]:
                 names.append(prefix + name)
                 members.append(parameter)
         if children := module._modules:
-            waiting += [(f"{prefix}{name}.", child) for name, child in reversed(children.items())]
+            for name, child in reversed(children.items()):
+                prefixes.append(f"{prefix}{name}.")
+                waiting.append(child)
     return names, members

@@ -1,5 +1,8 @@
 """What torch builds on a process group works on the backend, and is counted."""
 
+import sys
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -148,3 +151,23 @@ def test_memory_is_measured_beside_the_compiler_s_tensors():
     kept = [FakeTensorMode().from_tensor(torch.ones(3)), torch.ones(3).to_sparse()]
     grown = memory.growth_bytes(lambda: None, lambda: kept.append(torch.ones(10**6)))
     assert grown == pytest.approx(4e6, rel=0.05)
+
+
+def test_measuring_memory_outlasts_a_gloo_thread_that_waits_for_the_interpreter(ranks):
+    def leave_one_waiting():
+        dist.all_reduce(torch.ones(10**5), async_op=True)  # gloo is left the last reference.
+        end = time.monotonic() + 0.05
+        while time.monotonic() < end:
+            pass
+
+    def work(rank):
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(5)
+        try:
+            peaks = [memory.peak_bytes(leave_one_waiting) for _ in range(3)]
+        finally:
+            sys.setswitchinterval(usual)
+        dist.barrier()
+        return peaks[-1]
+
+    assert min(ranks(2, work, backend="stock")) >= 4e5
