@@ -108,6 +108,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def _aggregate(self, denom: float | None) -> None:
         (self._scaled if self._is_scaled() else self._unscaled)(self._model, self._op, denom)
 
+    @torch_private.never_compiled
     def _mark(self, aggregated: bool) -> None:
         """The mark lasts until the next backward pass, however the gradients are cleared."""
         self._aggregated = aggregated
