@@ -23,8 +23,8 @@ class Plan:
 
     def suits(self, tensors: Weights, layout: Layout) -> bool:
         """Entries are slow to make and check, so that is done only when the outline changes."""
-        known = self._outline
-        if layout != self.layout or (tensors.outline != known and tensors.entries != self.entries):
+        is_same = tensors.outline == self._outline or tensors.entries == self.entries
+        if layout != self.layout or not is_same:
             return False
         self._outline = tensors.outline
         return True

@@ -17,9 +17,9 @@ _NAP_S, _MOST_NAPS = 0.005, 100
 def _running_threads() -> int:
     """As Linux tells it, and none elsewhere."""
     count = 0
-    for path in Path("/proc/self/task").glob("*/stat"):
-        with suppress(OSError):
-            count += path.read_bytes().rpartition(b") ")[2].startswith(b"R")
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # It may have ended since.
+            count += (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
     return count
 
 

@@ -94,9 +94,8 @@ class ClusterSite(Site):
         return self._cluster.together(work)
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        info = self._here
-        versions = {f"the version of {name}": info[name].partition("+")[0] for name in _VERSIONS}
-        python = {"the version of Python": info["python"].rpartition(".")[0]}
+        versions = {f"the version of {n}": self._here[n].partition("+")[0] for n in _VERSIONS}
+        python = {"the version of Python": self._here["python"].rpartition(".")[0]}
         self._cluster.require_same(versions | python | facts)
 
     def close(self, is_early: bool) -> None:

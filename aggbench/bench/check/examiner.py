@@ -132,7 +132,7 @@ class Examiner:
         self, trial: Trial, name: str, given: list[Any], result: Any, compare: bool
     ) -> str | None:
         like = trial.tensors()[name]
-        fills_in = (lets_ranks_drift(self.strategy)) and not trial.freeze
+        fills_in = lets_ranks_drift(self.strategy) and not trial.freeze
         if all(value is None for value in given):
             untouched = result is None or (fills_in and not result.any())
             return None if untouched else "has a gradient, though no rank had one"
