@@ -51,9 +51,7 @@ class Agreement:
         sent = torch.from_numpy(np.frombuffer(message, np.uint8))
         device = routes.device_for(sent.device, group)
         reduced = sent.to(device)
-        shared = routes.shared_memory(group)
-        if not (shared and shared.reduce_now([reduced], dist.ReduceOp.MAX)):
-            dist.all_reduce(reduced, dist.ReduceOp.MAX, group=group)
+        dist.all_reduce(reduced, dist.ReduceOp.MAX, group=group)
         if reduced is not sent:
             sent.copy_(reduced)
         if message[: len(hashed)] != hashed:

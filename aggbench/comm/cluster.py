@@ -53,9 +53,14 @@ def _interface_to(host: str, port: int) -> str | None:
     return None
 
 
-def _at_the_store(work: Callable[[], None]) -> threading.Thread:
-    """Run `work` in a thread that can be abandoned, since a store that is lost never answers."""
-    thread = threading.Thread(target=work, name=_STORE_THREAD, daemon=True)
+def _at_the_store(work: Callable[[], object]) -> threading.Thread:
+    """Run `work` in a thread that can be abandoned, since a lost store raises or never answers."""
+
+    def attempt() -> None:
+        with suppress(RuntimeError):
+            work()
+
+    thread = threading.Thread(target=attempt, name=_STORE_THREAD, daemon=True)
     thread.start()
     return thread
 
@@ -99,18 +104,17 @@ class Cluster:
     def _beat(self) -> None:
         """Each supervisor listens for the next one's heart, and tells all if it stops."""
         watched, beats, heard_at = (self.rank + 1) % self.world_size, -1, time.monotonic()
-        with suppress(RuntimeError):
-            store = dist.PrefixStore(self._prefix, dist.TCPStore(*self._address))
-            while not self._leaving.wait(_BEAT_S):
-                store.add(f"beats/{self.rank}", 1)
-                if (latest := store.add(f"beats/{watched}", 0)) != beats:
-                    beats, heard_at = latest, time.monotonic()
-                if time.monotonic() - heard_at > SILENCE_S:
-                    store.compare_set("lost", "", f"rank {watched} has stopped answering")
-                if store.check(["lost"]):
-                    self._loss = store.get("lost").decode()
-                self._has_failed = store.add("failed", 0)
-                self._answered_at = time.monotonic()
+        store = dist.PrefixStore(self._prefix, dist.TCPStore(*self._address))
+        while not self._leaving.wait(_BEAT_S):
+            store.add(f"beats/{self.rank}", 1)
+            if (latest := store.add(f"beats/{watched}", 0)) != beats:
+                beats, heard_at = latest, time.monotonic()
+            if time.monotonic() - heard_at > SILENCE_S:
+                store.compare_set("lost", "", f"rank {watched} has stopped answering")
+            if store.check(["lost"]):
+                self._loss = store.get("lost").decode()
+            self._has_failed = store.add("failed", 0)
+            self._answered_at = time.monotonic()
 
     def require_whole(self) -> None:
         if self._loss is None and time.monotonic() - self._answered_at > SILENCE_S:
@@ -178,7 +182,7 @@ class Cluster:
         """Wait for the others, since `torchrun` ends a host's processes when one of them fails."""
         if is_early and self._loss is None:
             self._loss = f"rank {self.rank} was interrupted or has failed"
-            self._tell(partial(self._store.compare_set, "lost", "", self._loss))
+            _at_the_store(partial(self._store.compare_set, "lost", "", self._loss)).join(_BEAT_S)
         with suppress(LostError):
             self._exchange("farewell", None)
         self._leaving.set()
@@ -192,15 +196,7 @@ class Cluster:
         return Venue(*self._address, f"{self._prefix}/ranks/{self._round}", is_local=False)
 
     def announce_failure(self) -> None:
-        self._tell(partial(self._store.set, "failed", str(self._round + 1)))
-
-    @staticmethod
-    def _tell(call: Callable[[], object]) -> None:
-        def attempt() -> None:
-            with suppress(RuntimeError):
-                call()
-
-        _at_the_store(attempt).join(_BEAT_S)
+        _at_the_store(partial(self._store.set, "failed", str(self._round + 1))).join(_BEAT_S)
 
     @property
     def hears_of_failure(self) -> bool:

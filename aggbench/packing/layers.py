@@ -14,13 +14,13 @@ def _in_order(tensor: Tensor) -> Tensor:
     A lone layer is its own output, and torch refuses two views of it whose strides differ.
     """
     tensor = tensor.contiguous()
-    if 1 not in (shape := tensor.shape) or tensor.stride() == _usual_strides(shape):
+    if 1 not in (shape := tensor.shape) or tensor.stride() == usual_strides(shape):
         return tensor
-    return tensor.as_strided(shape, _usual_strides(shape))
+    return tensor.as_strided(shape, usual_strides(shape))
 
 
 @lru_cache(1024)
-def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
+def usual_strides(shape: torch.Size) -> tuple[int, ...]:
     return torch.empty(shape, device="meta").stride()
 
 

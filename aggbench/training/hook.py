@@ -22,7 +22,7 @@ from aggbench.aggregators.base import Aggregation, lets_ranks_drift
 from aggbench.comm import routes, torch_private
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import densified
-from aggbench.packing.layers import Layers
+from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
 
@@ -68,7 +68,7 @@ def _as_the_parameter(view: Tensor, parameter: Tensor) -> Tensor:
     like = torch.view_as_real(parameter) if parameter.is_complex() else parameter
     strides = torch.empty_like(like, device="meta").stride()
     if strides != like.stride():  # DDP makes the gradient of a parameter with gaps contiguous.
-        strides = torch.empty(like.shape, device="meta").stride()
+        strides = usual_strides(like.shape)
     return (torch.view_as_real(view) if view.is_complex() else view).as_strided(like.shape, strides)
 
 
