@@ -1,5 +1,7 @@
-"""Checkpoints of format 1 keep loading. The file is never made again; a new format adds one."""
+"""Checkpoints of format 1 keep loading. The files are never made again; a new format adds one."""
 
+import gzip
+import io
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 import aggbench
 from aggbench import stats, training
 from aggbench.comm import trees
+from tests import resuming
 from tests.aggregators.models import make, noise, step
 
 SAVED = torch.load(Path(__file__).parent / "files/states-1.pt", weights_only=True)
@@ -54,3 +57,19 @@ def test_the_rest_open_whole(name):
     owner = OTHERS[name]()
     owner.load_state_dict(SAVED[name])
     assert_all_is_there(SAVED[name], owner)
+
+
+@pytest.mark.parametrize("backend", ["shm", "stock"])
+def test_released_checkpoints_resume_to_the_steps_that_followed_them(ranks, backend):
+    def work(rank):
+        packed = (Path(__file__).parent / "files/resumed-1.pt.gz").read_bytes()
+        runs = torch.load(io.BytesIO(gzip.decompress(packed)), weights_only=True)[rank]
+        assert list(runs) == resuming.RUNS
+        errors = {}
+        for key, (saved, expected) in runs.items():
+            # A 16-bit sum is rounded at each rank on gloo, and once on shared memory.
+            if backend == "shm" or key[0][2:4] != "16":
+                errors[key] = (resuming.run(rank, *key, saved)[1] - expected).abs().max().item()
+        return {key: error for key, error in errors.items() if not error < 1e-4}
+
+    assert ranks(resuming.RANKS, work, backend=backend) == [{}] * resuming.RANKS
