@@ -31,7 +31,7 @@ peers: $(PEERS)/.ready
 	done
 
 soak: $(READY)
-	AGGBENCH_SOAK=100000 AGGBENCH_KILLS=100 $(BIN)/pytest -q tests/comm/test_soak.py tests/cli/test_killing.py
+	AGGBENCH_SOAK=100000 AGGBENCH_KILLS=100 $(BIN)/pytest -q tests/backend/test_soak.py tests/cli/test_killing.py
 
 network: $(READY)
 	$(BIN)/python scripts/check_network.py results/network

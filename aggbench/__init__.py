@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from aggbench.aggregators.topk import SparsifiedAggregation as SparsifiedAggregation
     from aggbench.bench.train.task import Task as Task
     from aggbench.codecs.base import Codec as Codec
-    from aggbench.comm.joining import init as init
-    from aggbench.comm.launching import launch as launch
+    from aggbench.launcher.local import launch as launch
+    from aggbench.launcher.rendezvous import init as init
     from aggbench.packing.flat import pack_tensors as pack_tensors
     from aggbench.packing.flat import unpack_tensors as unpack_tensors
 
@@ -46,8 +46,8 @@ _HOMES = {
     "SparsifiedAggregation": "aggregators.topk",
     "Task": "bench.train.task",
     "create": "aggregators.registry",
-    "init": "comm.joining",
-    "launch": "comm.launching",
+    "init": "launcher.rendezvous",
+    "launch": "launcher.local",
     "pack_tensors": "packing.flat",
     "register": "aggregators.registry",
     "unpack_tensors": "packing.flat",

@@ -27,8 +27,10 @@ class _Commands(click.Group):
         try:
             return super().main(*args, **kwargs)
         except SystemExit as end:
-            if cluster := sys.modules.get("aggbench.comm.cluster"):  # To import it takes torch.
-                cluster.exit_past_stuck_threads(end.code if isinstance(end.code, int) else 1)
+            if supervisor := sys.modules.get(
+                "aggbench.launcher.supervisor"
+            ):  # To import it takes torch.
+                supervisor.exit_past_stuck_threads(end.code if isinstance(end.code, int) else 1)
             raise
 
     def invoke(self, ctx: click.Context) -> Any:

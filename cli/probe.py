@@ -4,8 +4,8 @@ import click
 
 from aggbench.analysis.text import paragraph
 from aggbench.network import Link
-from aggbench_cli.joining import joined
 from aggbench_cli.options import BACKEND, LINK, WORLD_SIZE, Name, timeout_option
+from aggbench_cli.rendezvous import joined
 
 
 @click.command(context_settings={"show_default": True})
@@ -27,7 +27,7 @@ def probe(world_size: int | None, backend: str, link: str, timeout_s: float, sty
     Start it under torchrun on the hosts that you will train on.
     """
     from aggbench.bench.probe import probe
-    from aggbench.comm.pool import RankError
+    from aggbench.launcher.pool import RankError
 
     with joined() as site:
         (size,) = site.world_sizes([world_size] if world_size else [])

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from aggbench.analysis import formats, results
-from aggbench_cli.joining import joined
 from aggbench_cli.progress import Progress
+from aggbench_cli.rendezvous import joined
 
 Entries = Generator[dict[str, Any], None, None]
 

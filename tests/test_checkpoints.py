@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import aggbench
-from aggbench import stats, training
-from aggbench.comm import trees
+from aggbench import stats, training, trees
 from tests import resuming
 from tests.aggregators.models import make, noise, step
 

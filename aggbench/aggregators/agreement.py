@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from aggbench.comm import routes
+from aggbench.backend import routes
 from aggbench.errors import InputError
 from aggbench.packing.layout import Entry
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aggbench.aggregators import ops
 from aggbench.aggregators.direct import DirectAggregation
-from aggbench.comm import joining, routes
+from aggbench.backend import default_group, routes
 from aggbench.errors import flag
 from aggbench.packing.layers import Layers
 
@@ -23,7 +23,7 @@ def all_reduce(
     divide_before: bool = False,
 ) -> Tensor | None:
     """Over shared memory the layers are reduced where they lie; otherwise they are packed."""
-    group = joining.resolve(group)
+    group = default_group.resolve(group)
     size = group.size()
     shared = routes.shared_memory(group) if layers.pack.device.type == "cpu" else None
     reduce_op, divisor = _REDUCE_OPS.get(op, dist.ReduceOp.SUM), ops.divisor(op, denom, size)

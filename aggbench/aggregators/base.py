@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from aggbench import torch_private
 from aggbench.aggregators import ops as _ops
 from aggbench.aggregators.agreement import Agreement
 from aggbench.aggregators.plan import Plan
 from aggbench.aggregators.state import Bucket, Memory
-from aggbench.comm import joining, meter, routes, torch_private
+from aggbench.backend import default_group, meter, routes
 from aggbench.errors import InputError, number_in, require_state
 from aggbench.packing.flat import cuda_device, densified
 from aggbench.packing.layers import Layers
@@ -255,7 +256,7 @@ class Aggregation:
         _ops.require(type(self).__name__, self.ops, op, denom)
         outer, self.__options = self.__options, options
         try:
-            with nullcontext() if dist.is_initialized() else joining.group_of_one():
+            with nullcontext() if dist.is_initialized() else default_group.group_of_one():
                 return method(model, op, denom)
         finally:
             self.__options = outer
@@ -291,7 +292,7 @@ class Aggregation:
         memory = self._memory(target, model)
         memory.clock.was_read |= self.period > 1
         if memory.calls % self.period == 0:
-            alone = nullcontext() if dist.is_initialized() else joining.group_of_one()
+            alone = nullcontext() if dist.is_initialized() else default_group.group_of_one()
             with alone, torch.no_grad():
                 self.__exchange(target, by_layer, model, op, denom)
             memory.clock.steps += 1
@@ -310,7 +311,7 @@ class Aggregation:
 
         independent = lets_ranks_drift(self)
         presence = tensors.presence(fill_in=independent)
-        if joining.resolve(self.group).size() > 1 and not (independent and plan.compared):
+        if default_group.resolve(self.group).size() > 1 and not (independent and plan.compared):
             lines, digest = plan.description(_ops.canonical(op))
             presence = self.__agreement.reach(lines, digest, presence, self.group)
             plan.compared = True

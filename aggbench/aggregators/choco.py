@@ -9,9 +9,9 @@ from torch import Tensor
 from aggbench.aggregators import registry
 from aggbench.aggregators.compressed import codec_state, wide_output
 from aggbench.aggregators.neighbors import NeighborAggregation, Round, mix
+from aggbench.backend.p2p import SendRecv
 from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, CodecState, Message
-from aggbench.comm.swapping import Swap
 from aggbench.errors import InputError, number_in
 from aggbench.kernels import dense, flags
 from aggbench.packing.layers import Layers
@@ -127,8 +127,8 @@ class ChocoAggregation(NeighborAggregation):
         if like is None:
             announced = dict.fromkeys(step.targets, torch.full([1], size, device=device))
             rooms = {source: torch.empty(1, dtype=torch.int64, device=device) for source in sizes}
-            sizes = {s: int(n) for s, n in Swap(announced, rooms, self.group).wait().items()}
+            sizes = {s: int(n) for s, n in SendRecv(announced, rooms, self.group).wait().items()}
         sent = wire.write(mine, True, size, device)
         rooms = {source: sent.new_empty(length) for source, length in sizes.items()}
-        received = Swap(dict.fromkeys(step.targets, sent), rooms, self.group).wait()
+        received = SendRecv(dict.fromkeys(step.targets, sent), rooms, self.group).wait()
         return {source: wire.read(packed, like) for source, packed in received.items()}

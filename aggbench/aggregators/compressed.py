@@ -10,9 +10,9 @@ from torch import Tensor
 from aggbench.aggregators import ops
 from aggbench.aggregators.direct import DirectAggregation
 from aggbench.aggregators.state import Bucket
+from aggbench.backend import routes
 from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, CodecState, FusedCodec, Message
-from aggbench.comm import routes
 from aggbench.errors import InputError, flag
 from aggbench.kernels import dense, flags
 from aggbench.kernels.flags import Flag

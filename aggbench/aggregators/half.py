@@ -11,7 +11,7 @@ from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.quantized import Half
 from aggbench.kernels import flags, half
-from aggbench.kernels.dispatch import is_remote
+from aggbench.kernels.dispatch import is_accelerator
 from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Pack
@@ -41,7 +41,7 @@ class _HalfAggregation(CompressedAggregation):
     def _compress(self, layers: Layers, alpha: float) -> Exchanged:
         if self.error_feedback:
             return super()._compress(layers, alpha)
-        if is_remote(layers.pack.device):
+        if is_accelerator(layers.pack.device):
             return self._exchange_on_device(layers.packed(), True, layers, alpha)
         total, scale = self._sum(layers.tensors(), True, layers.pack)
         half.widen(total, layers.tensors(), alpha / scale, False)
@@ -50,7 +50,7 @@ class _HalfAggregation(CompressedAggregation):
     def _exchange(
         self, work: Tensor, finite: Flag, state: CodecState, layers: Layers, alpha: float
     ) -> Exchanged:
-        if is_remote(work.device):
+        if is_accelerator(work.device):
             return self._exchange_on_device(work, finite, layers, alpha)
         total, scale = self._sum([work], finite, layers.pack)
         half.widen(total, layers.tensors(), alpha / scale, False)

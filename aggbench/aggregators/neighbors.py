@@ -14,8 +14,8 @@ from torch import Tensor
 
 from aggbench import topology as topologies
 from aggbench.aggregators.direct import DirectAggregation
-from aggbench.comm import routes
-from aggbench.comm.swapping import Swap
+from aggbench.backend import routes
+from aggbench.backend.p2p import SendRecv
 from aggbench.errors import InputError, whole_number
 from aggbench.kernels import dense
 from aggbench.packing.layout import Pack
@@ -80,7 +80,7 @@ def mix(
     # By layer, each would keep a copy of itself for every neighbour.
     room = pack.room if len(pack.names) > 1 else lambda *_: tensors[0].new_empty(shape)
     buffers = room("pieces", shape, tensors[0].dtype)
-    flying: deque[tuple[list[Tensor], Tensor, Swap]] = deque()
+    flying: deque[tuple[list[Tensor], Tensor, SendRecv]] = deque()
 
     def land() -> None:
         piece, mine, swap = flying.popleft()
@@ -99,7 +99,7 @@ def mix(
         spare, *rooms = buffers[index % _PIECES_IN_FLIGHT, :, :size].unbind()
         mine = piece[0] if len(piece) == 1 else torch.cat(piece, out=spare)
         receives = dict(zip(step.sources, rooms, strict=False))
-        flying.append((piece, mine, Swap(dict.fromkeys(step.targets, mine), receives, group)))
+        flying.append((piece, mine, SendRecv(dict.fromkeys(step.targets, mine), receives, group)))
     while flying:
         land()
 

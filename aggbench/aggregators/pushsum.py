@@ -9,7 +9,7 @@ import torch.distributed as dist
 from aggbench.aggregators.neighbors import NeighborAggregation, mix
 from aggbench.errors import whole_number
 from aggbench.kernels import dense, flags
-from aggbench.kernels.dispatch import is_remote
+from aggbench.kernels.dispatch import is_accelerator
 from aggbench.packing.layers import Layers
 
 
@@ -62,6 +62,6 @@ class PushSumAggregation(NeighborAggregation):
             w = step.matrix @ w
         dense.weighted_sum(layers.tensors(), [x], [1 / w[dist.get_rank(self.group)]])
         torch._foreach_sub_(dense.parts(x, layers.tensors()), layers.tensors())
-        if is_remote(x.device) or not flags.is_finite(x):
+        if is_accelerator(x.device) or not flags.is_finite(x):
             x.nan_to_num_(0, 0, 0)  # Or weights that are put right would be spoilt again.
         self._begin(w.tolist())

@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.aggregators.compressed import CompressedAggregation, Exchanged
+from aggbench.backend import routes
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.quantized import Quantizer
-from aggbench.comm import routes
 from aggbench.kernels import flags
 from aggbench.kernels.flags import Flag
 from aggbench.packing.layers import Layers

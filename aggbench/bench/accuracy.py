@@ -16,7 +16,7 @@ from aggbench.aggregators import ops
 from aggbench.aggregators.registry import claims_of
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import BATCHES, Subject, denominator
-from aggbench.comm.worker import report
+from aggbench.launcher.worker import report
 
 ACCUMULATED_STEPS = 30
 CUT = 1000

@@ -9,7 +9,7 @@ import torch
 
 from aggbench import units
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import choices, room
+from aggbench.bench import capacity, choices
 from aggbench.bench.site import Site
 from aggbench.bench.workloads import Workload
 from aggbench.errors import InputError
@@ -88,12 +88,12 @@ def _require_memory(workload: Workload, dtype: str, ranks: int) -> None:
     itemsize = max(4, getattr(torch, dtype).itemsize)
     per_element = ranks * (_COPIES * itemsize + 8)
     needed = workload.built_elements * per_element + ranks * 2 * workload.frozen * itemsize
-    fits = room.available_bytes(ranks) / (workload.elements * per_element)
+    fits = capacity.available_bytes(ranks) / (workload.elements * per_element)
     remedy = "use fewer ranks or a smaller workload"
     if fits > 0 and workload.size_bytes is None:
         share = min(0.05, float(f"{fits / 2:.1g}"))
         remedy = f"measure a share of its layers with --sample {share:g}, or use fewer ranks"
-    room.require(workload.name, ranks, needed, remedy)
+    capacity.require(workload.name, ranks, needed, remedy)
 
 
 def plan(

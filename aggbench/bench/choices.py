@@ -9,14 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from aggbench import comm, specs
+from aggbench import comm, specs, torch_private
 from aggbench.aggregators import ops
 from aggbench.aggregators.base import Aggregation, usual_target
 from aggbench.aggregators.registry import Recipe
 from aggbench.analysis.rows import ITEM_BYTES
-from aggbench.comm import emulation, joining, torch_private
-from aggbench.comm.group import Group
+from aggbench.backend import emulation
+from aggbench.backend.group import Group
 from aggbench.errors import InputError
+from aggbench.launcher import rendezvous
 from aggbench.network import Link
 
 BASELINE = "allreduce"
@@ -83,7 +84,7 @@ def choose_carrier(
     if asked == "nccl" and not has_nccl:
         raise InputError("this build of torch has no NCCL: use the backend auto")
     usable = device == "cuda" and has_nccl and (world_size > 1 or asked == "nccl")
-    return joining.choose_backend(asked, ranks_on_host, gpus * usable, link)
+    return rendezvous.choose_backend(asked, ranks_on_host, gpus * usable, link)
 
 
 def backend(asked: str, device: str, world_size: int, ranks_on_host: int, link: str) -> str:

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from aggbench.comm.pool import Pool
-from aggbench.comm.shm.reducers import reducer
+from aggbench.backend.shm.reducers import reducer
 from aggbench.kernels import dense, draws, half, jit, lowrank, qsgd, sign, sparse  # noqa: F401
+from aggbench.launcher.pool import Pool
 
 
 def _compile(rank: int, stride: int, dtypes: list[str], op: str) -> None:

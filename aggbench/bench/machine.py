@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from aggbench import __version__
-from aggbench.comm.pool import cores
+from aggbench.launcher.pool import cores
 
 
 def _read(path: str) -> str:

@@ -11,8 +11,8 @@ import torch
 from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
-from aggbench.comm.worker import report
 from aggbench.kernels import dispatch
+from aggbench.launcher.worker import report
 
 # The workload last built, kept from case to case.
 _subjects: dict[object, Subject] = {}

@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from aggbench import comm, network
 from aggbench.analysis import text
+from aggbench.backend import emulation
 from aggbench.bench.site import Site
-from aggbench.comm import emulation
-from aggbench.comm.worker import report
 from aggbench.errors import InputError
+from aggbench.launcher.worker import report
 from aggbench.network import LOCAL, Link
 from aggbench.units import format_bytes, format_rate, format_seconds
 

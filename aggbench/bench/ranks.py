@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from aggbench.backend import default_group
 from aggbench.bench.choices import all_counted
 from aggbench.bench.compiling import compile_kernels
 from aggbench.bench.site import Site
-from aggbench.comm import joining
-from aggbench.comm.pool import Pool, RankError
+from aggbench.launcher.pool import Pool, RankError
 from aggbench.network import LOCAL
 
 # A collective's own timeout says more than the parent's, so it should come first.
@@ -17,7 +17,7 @@ _BUILD_TIMEOUT_S = 1800
 
 
 def _backend(rank: int) -> str:
-    return joining.backend_of()
+    return default_group.backend_of()
 
 
 def _explained(summary: str) -> str:

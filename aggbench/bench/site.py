@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aggbench.bench import machine
-from aggbench.comm import cluster
-from aggbench.comm.pool import Pool, cores
 from aggbench.errors import InputError
+from aggbench.launcher import supervisor
+from aggbench.launcher.pool import Pool, cores
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class ClusterSite(Site):
     """The hosts on which `torchrun` has started this command, once for each rank."""
 
     def __init__(self) -> None:
-        self._cluster = cluster.Cluster()
+        self._cluster = supervisor.Cluster()
         self.is_leader = self._cluster.rank == 0
         name, self._here = socket.gethostname(), machine.machine_info()
         mine = {"name": name} | self._here
@@ -82,7 +82,7 @@ class ClusterSite(Site):
         return min(len(cpus) / crowds[name] for name, cpus in pooled.items())
 
     def pool(self, *args: Any, **options: Any) -> Pool:
-        return cluster.ClusterPool(self._cluster, *args, **options)
+        return supervisor.ClusterPool(self._cluster, *args, **options)
 
     def machine_info(self) -> dict[str, Any]:
         hosts: dict[str, dict[str, Any]] = {}
@@ -103,4 +103,4 @@ class ClusterSite(Site):
 
 
 def find() -> Site:
-    return ClusterSite() if cluster.is_described() else Site()
+    return ClusterSite() if supervisor.is_described() else Site()

@@ -12,8 +12,8 @@ from aggbench.aggregators.base import Aggregation, warm_up_periods
 from aggbench.bench import choices
 from aggbench.bench.cases import Case
 from aggbench.bench.workloads import Loss
-from aggbench.comm.worker import report
 from aggbench.errors import InputError
+from aggbench.launcher.worker import report
 from aggbench.packing.flat import densified
 
 BATCHES = 3

@@ -4,8 +4,8 @@ import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
+from aggbench.backend import meter
 from aggbench.bench.timing import Timing
-from aggbench.comm import meter
 
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 

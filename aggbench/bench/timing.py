@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from aggbench import comm
+from aggbench.backend import emulation, meter, stock_meter
 from aggbench.bench.cases import Case
 from aggbench.bench.choices import all_counted
 from aggbench.bench.subject import BATCHES, Subject
 from aggbench.bench.yardstick import Yardstick
-from aggbench.comm import emulation, meter, watching
-from aggbench.comm.worker import report
+from aggbench.launcher.worker import report
 from aggbench.network import Link
 
 _BUDGET_S = 1.5
@@ -91,7 +91,11 @@ class _Stopwatch:
 
 def time_steps(subject: Subject, case: Case) -> Timing:
     """On a GPU, counting would make the host wait in every call, so it gets steps of its own."""
-    watch, link, is_stock = _Stopwatch(subject, case), Link.parse(case.link), watching.is_needed()
+    watch, link, is_stock = (
+        _Stopwatch(subject, case),
+        Link.parse(case.link),
+        stock_meter.is_needed(),
+    )
     enough, period = watch.warm_up(case.settings.warmup, link), watch.strategy.period
     batches = range(case.settings.warmup, case.settings.warmup + (case.settings.iters or enough))
     counted, blocked = meter.Meter(device=subject.device), list[float]()
@@ -99,7 +103,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
     @contextmanager
     def counting() -> Iterator[None]:
         before = counted.blocked_s
-        with (watching if is_stock else meter).recording(counted):
+        with (stock_meter if is_stock else meter).recording(counted):
             yield
         blocked.append((counted.blocked_s - before) / period)
 

@@ -3,12 +3,9 @@
 Importing this registers the `aggbench` backend with torch.distributed.
 """
 
-from aggbench.comm import group as _group
-from aggbench.comm.place import backend, device, local_rank, rank, world_size
-from aggbench.comm.reducing import all_reduce
-from aggbench.comm.sharing import all_gather, barrier, broadcast
-
-_group.register_backend()
+from aggbench.comm.collectives import all_gather, barrier, broadcast
+from aggbench.comm.ranks import backend, device, local_rank, rank, world_size
+from aggbench.comm.reductions import all_reduce
 
 __all__ = [
     "all_gather",

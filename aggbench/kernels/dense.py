@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aggbench import torch_private
 from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.flags import Flag, is_finite
@@ -69,7 +70,9 @@ def accumulate(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     """target = keep · target + layers, and whether that is finite. A `keep` of 0 overwrites."""
     if keep not in (0, 1):
         target.mul_(keep)
-    (torch._foreach_add_ if keep else torch._foreach_copy_)(parts(target, layers), layers)
+    (torch_private.foreach_add_ if keep else torch_private.foreach_copy_)(
+        parts(target, layers), layers
+    )
     return is_finite(target)
 
 
@@ -112,7 +115,7 @@ def weighted_sum(layers: list[Tensor], sources: list[Tensor], weights: list[floa
     total = sources[0].to(torch.promote_types(sources[0].dtype, torch.float32)) * weights[0]
     for source, weight in zip(sources[1:], weights[1:], strict=True):
         total.add_(source, alpha=weight)
-    torch._foreach_copy_(layers, parts(total, layers))
+    torch_private.foreach_copy_(layers, parts(total, layers))
 
 
 @kernel("void(i8, i8, i8, i8, i8, i8)")

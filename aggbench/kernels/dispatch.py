@@ -34,7 +34,7 @@ def using(kind: str) -> Iterator[None]:
         _kind = outer
 
 
-def is_remote(device: torch.device) -> bool:
+def is_accelerator(device: torch.device) -> bool:
     """Whether to read a value that is there would make the host wait."""
     return device.type != "cpu" or _kind == AS_IF_GPU
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from aggbench.kernels.dispatch import Operation, is_remote
+from aggbench.kernels.dispatch import Operation, is_accelerator
 
 #: A bool for data on the host, and otherwise a tensor of one bool.
 Flag = bool | Tensor
 
 
 def of(condition: Tensor) -> Flag:
-    return condition if is_remote(condition.device) else bool(condition)
+    return condition if is_accelerator(condition.device) else bool(condition)
 
 
 def is_finite(tensor: Tensor) -> Flag:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.comm import routes
+from aggbench.backend import routes
 from aggbench.errors import InputError, choose, number_in
 from aggbench.stats import syncing
 from aggbench.stats.metric import Metric

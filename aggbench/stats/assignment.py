@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import comm
-from aggbench.comm import routes
+from aggbench.backend import routes
 from aggbench.errors import InputError, number_in, whole_number
 
 

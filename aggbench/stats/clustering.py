@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import comm
-from aggbench.comm import routes
+from aggbench.backend import routes
 from aggbench.errors import InputError, whole_number
 
 #: The assignment of a sample that no rank holds, which `cross_entropy` ignores.

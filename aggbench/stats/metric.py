@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.comm import trees
+from aggbench import trees
 from aggbench.errors import InputError, require_state
 from aggbench.stats.syncing import synchronized
 

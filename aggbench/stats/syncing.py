@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import comm
-from aggbench.comm import reducing, routes
+from aggbench.backend import routes
+from aggbench.comm import reductions
 from aggbench.errors import InputError, choose
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +66,7 @@ def synchronized(
     them. Large tensors take one more for each op.
     """
     packed = {n: state[n] if ops[n] == "list" else _packed(n, state[n]) for n in ops}
-    owners, ranks = zip(*routes.gather_objects((owner, packed), group, roomy=True), strict=True)
+    owners, ranks = zip(*routes.gather_objects((owner, packed), group, large=True), strict=True)
     if len(set(owners)) > 1:
         raise InputError(
             f"the ranks computed different meters, {' and '.join(dict.fromkeys(owners))}: compute "
@@ -78,7 +79,7 @@ def synchronized(
         if op == "list":
             results[name] = values
         elif not any(isinstance(value, _Piece) for value in values):
-            results[name] = reducing.combine(values, op) if values else None
+            results[name] = reductions.combine(values, op) if values else None
         else:
             shape, dtype = _form(name, values, op)
             home = own.device if isinstance(own, Tensor) else device

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench import comm
-from aggbench.comm import routes
+from aggbench.backend import routes
 from aggbench.errors import InputError, summarize, whole_number
 from aggbench.packing.model import unwrap
 from aggbench.training import feeding

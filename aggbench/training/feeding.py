@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aggbench.comm import trees
+from aggbench import trees
 
 
 def moved(batch: Any, device: torch.device) -> Any:

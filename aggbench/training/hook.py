@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from aggbench import torch_private
 from aggbench.aggregators import ops, registry
 from aggbench.aggregators.base import Aggregation, lets_ranks_drift
-from aggbench.comm import routes, torch_private
+from aggbench.backend import routes
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
@@ -250,7 +251,7 @@ def attach(
     if agg.group is not None and dist.get_process_group_ranks(agg.group) != members:
         raise InputError(f"{name} is on other ranks than DDP is: leave out its group")
     if agg not in _workers:
-        _move_to(agg, torch_private.twin_of(ddp_model.process_group))
+        _move_to(agg, torch_private.duplicate_group(ddp_model.process_group))
         routes.connect(agg.group)
         _workers[agg] = ThreadPoolExecutor(1, "aggbench-hook")
     ddp_model.register_comm_hook(_Hook(ddp_model, agg, bucket_mb, scaler), _hook)

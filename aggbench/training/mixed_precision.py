@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from aggbench.comm import trees
+from aggbench import trees
 from aggbench.errors import InputError
 from aggbench.packing.model import unwrap
 

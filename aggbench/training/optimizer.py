@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from aggbench import comm
+from aggbench import comm, torch_private
 from aggbench.aggregators import ops, registry
 from aggbench.aggregators.base import TARGETS, Aggregation, usual_target
-from aggbench.comm import torch_private
 from aggbench.errors import InputError, choose
 from aggbench.packing.model import unwrap
 from aggbench.training.start import CommonStart

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from aggbench import comm
-from aggbench.comm import trees
+from aggbench import comm, trees
 from aggbench.errors import InputError, require_state, whole_number
 
 _STATE_VERSION = 1

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from aggbench import comm
 from aggbench.aggregators import agreement
-from aggbench.comm.staging import as_bytes
+from aggbench.backend.staging import as_bytes
 from aggbench.packing.model import Weights
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import aggbench
 from aggbench import Aggregation, AllReduceAggregation
-from aggbench.comm import meter
+from aggbench.backend import meter
 from tests.aggregators.models import LAYOUTS, SHAPES, get, make, near, noise, put, stacked, step
 
 

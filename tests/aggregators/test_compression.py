@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import aggbench
 from aggbench import Codec, CompressedAggregation
-from aggbench.comm import meter
+from aggbench.backend import meter
 from aggbench.kernels import dispatch
 from tests.aggregators.models import LAYOUTS, get, kept, make, near, noise, put, stacked, step
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import aggbench
 from aggbench import DecentralizedAggregation, topology
 from aggbench.aggregators.pushsum import PushSumAggregation
+from aggbench.backend import meter
 from aggbench.bench import memory
-from aggbench.comm import meter
 from aggbench.topology.creation import NAMES
 from tests.aggregators.models import LAYOUTS, get, make, near, noise, stacked, step
 

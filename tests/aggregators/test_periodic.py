@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import aggbench
-from aggbench.comm import meter
+from aggbench.backend import meter
 from tests.aggregators.models import LAYOUTS, make, near, noise, stacked, step
 
 

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import aggbench
-from aggbench import Aggregation
+from aggbench import Aggregation, trees
 from aggbench.aggregators.registry import BUILT_IN
-from aggbench.comm import trees
 from tests.aggregators.models import LAYOUTS, kept, make, near, noise, put, step
 
 SPECS = [

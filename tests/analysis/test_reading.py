@@ -11,9 +11,9 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aggbench import trees
 from aggbench.analysis import reading, sources
 from aggbench.analysis.report import charts, page, saving
-from aggbench.comm import trees
 from aggbench.errors import InputError
 from aggbench_cli import main
 

@@ -19,7 +19,7 @@ from mpi4py import MPI
 
 import aggbench
 from aggbench.analysis import text
-from aggbench.comm import group as backend
+from aggbench.backend import group as backend
 from aggbench.units import format_seconds, parse_size, three_digits
 from tests.benchmarks import test_ddp
 from tests.benchmarks.race import first_results, race, subject

@@ -28,7 +28,7 @@ def ring_gossip(model, group):
     neighbours = {(group.rank() + hop) % group.size() for hop in (-1, 1)}
     received = {peer: torch.empty_like(flat) for peer in neighbours}
     works = [dist.isend(flat, peer, group) for peer in neighbours]
-    works += [dist.irecv(room, peer, group) for peer, room in received.items()]
+    works += [dist.irecv(buffer, peer, group) for peer, buffer in received.items()]
     for work in works:
         work.wait()
     _split(torch.stack([flat, *received.values()]).mean(0), weights)

@@ -106,6 +106,6 @@ def test_whole_steps(versus, spec, target):
         for parameter in model.parameters():
             parameter.grad = torch.randn_like(parameter)
 
-    with aggbench.comm.joining.group_of_one():
+    with aggbench.backend.default_group.group_of_one():
         samples = race(ours, dispatch.using("torch")(plain), refill=refill)
     versus(f"{spec}, a whole step; --kernels torch", *samples, times_faster=target)

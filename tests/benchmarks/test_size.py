@@ -3,8 +3,8 @@
 import pytest
 
 import aggbench
+from aggbench.backend import meter
 from aggbench.bench import memory
-from aggbench.comm import meter
 from aggbench.units import format_bytes
 from tests.benchmarks.race import subject
 

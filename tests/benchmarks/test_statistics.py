@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from aggbench import comm, stats
-from aggbench.comm import meter
+from aggbench.backend import meter
 from aggbench.units import format_seconds
 from tests.benchmarks.race import race, stock_gloo
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from aggbench.analysis import reading
-from aggbench.comm.pool import Pool
+from aggbench.launcher.pool import Pool
 
 KILLS = int(os.environ.get("AGGBENCH_KILLS", "2"))
 

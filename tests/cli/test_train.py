@@ -151,7 +151,7 @@ def test_bad_options(cli, monkeypatch, options, message):
 
 def test_a_task_that_does_not_fit_is_refused_with_the_estimate(cli, monkeypatch):
     monkeypatch.setattr("aggbench.bench.site.Pool", None)
-    monkeypatch.setattr("aggbench.bench.room.memory_limit_bytes", lambda: 4 * 10**8)
+    monkeypatch.setattr("aggbench.bench.capacity.memory_limit_bytes", lambda: 4 * 10**8)
     assert "on 2 ranks needs about 406 MB of memory, and 400 MB" in cli("train", status=2).stderr
 
 

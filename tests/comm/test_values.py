@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aggbench import comm
-from aggbench.comm import meter
+from aggbench.backend import meter
 
 Pair = namedtuple("Pair", "left right")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from aggbench.backend import group, meter, staging, stock_meter
 from aggbench.bench import cases, choices, measure, summary
 from aggbench.bench.site import Site
-from aggbench.comm import group, meter, staging, watching
 from aggbench.network import Link
 
 
@@ -62,34 +62,34 @@ def everything(rank):
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_staged_tensors_give_what_plain_ones_give(ranks, backend):
     def work(rank):
-        rooms, plain = [], staging.is_plain
+        buffers, plain = [], staging.is_plain
 
-        def is_a_room(tensor):
-            return any(tensor.data_ptr() - r.data_ptr() in range(r.nbytes) for r in rooms)
+        def is_a_buffer(tensor):
+            return any(tensor.data_ptr() - r.data_ptr() in range(r.nbytes) for r in buffers)
 
-        def room_for(tensor):
-            rooms.append(real_room(tensor))
-            return rooms[-1]
+        def host_buffer(tensor):
+            buffers.append(real_buffer(tensor))
+            return buffers[-1]
 
-        real_room = staging.room_for
+        real_buffer = staging.host_buffer
         with pytest.MonkeyPatch.context() as patch:
             for module in (staging, group):
                 patch.setattr(
-                    module, "is_plain", lambda tensor: plain(tensor) and is_a_room(tensor)
+                    module, "is_plain", lambda tensor: plain(tensor) and is_a_buffer(tensor)
                 )
-                patch.setattr(module, "room_for", room_for)
-            return everything(rank), len(rooms)
+                patch.setattr(module, "host_buffer", host_buffer)
+            return everything(rank), len(buffers)
 
-    results, rooms = zip(*ranks(3, work, backend=backend), strict=True)
+    results, buffers = zip(*ranks(3, work, backend=backend), strict=True)
     assert list(results) == ranks(3, everything, backend="stock")
-    assert min(rooms) > 10
+    assert min(buffers) > 10
 
 
 def test_a_stock_backend_is_counted_as_ours_is(ranks):
     def work(rank):
-        with watching.recording(counted := meter.Meter()):
+        with stock_meter.recording(counted := meter.Meter()):
             everything(rank)
-        return watching.is_needed(), counted.operations
+        return stock_meter.is_needed(), counted.operations
 
     for ours, stock in zip(ranks(3, work), ranks(3, work, backend="stock"), strict=True):
         assert (ours[0], stock[0]) == (False, True)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from sklearn import metrics
 
 from aggbench import stats
-from aggbench.comm import meter
+from aggbench.backend import meter
 
 _generator = torch.Generator().manual_seed(0)
 SCORES = torch.rand(60, 5, generator=_generator)

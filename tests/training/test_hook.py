@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import aggbench
 from aggbench import Aggregation
-from aggbench.comm import meter
+from aggbench.backend import meter
 from aggbench.training import attach
 from tests.aggregators.test_base import Mean
 from tests.training.loops import Loop, loss_of, network

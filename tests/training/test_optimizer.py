@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import aggbench
-from aggbench.comm import meter
+from aggbench.backend import meter
 from aggbench.training import AggregatingOptimizer
 from tests.training.loops import Loop, flat, loss_of, network, one_process, sgd
 

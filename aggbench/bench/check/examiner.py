@@ -11,7 +11,7 @@ from aggbench.aggregators import ops
 from aggbench.aggregators.base import lets_ranks_drift
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench.check.trial import LAYOUTS, Trial, Values, play
-from aggbench.comm.pool import Pool
+from aggbench.launcher.pool import Pool
 
 
 class FailedError(Exception):

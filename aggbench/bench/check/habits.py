@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from aggbench.aggregators.registry import Recipe
+from aggbench.backend import meter, stock_meter
+from aggbench.backend.default_group import resolve
 from aggbench.bench import memory
 from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, holds, show
 from aggbench.bench.check.models import MODELS
 from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
 from aggbench.bench.choices import device_of
-from aggbench.comm import meter, watching
-from aggbench.comm.joining import resolve
-from aggbench.comm.worker import report
+from aggbench.launcher.worker import report
 from aggbench.units import format_bytes
 
 _EXCHANGES = 24
@@ -125,7 +125,7 @@ def memory_growth(examiner: Examiner) -> None:
 def _strays(rank: int, recipe: Recipe, trial: Trial) -> bool:
     group, counted = dist.new_group(), meter.Meter()
     player = Player(recipe, trial, group)
-    with (watching if watching.is_needed() else meter).recording(counted):
+    with (stock_meter if stock_meter.is_needed() else meter).recording(counted):
         for index in range(trial.exchanges):
             player.exchange(trial.inputs(rank, index))
     dist.barrier(group)

@@ -9,9 +9,9 @@ import torch
 from aggbench.aggregators import ops
 from aggbench.aggregators.direct import DirectAggregation
 from aggbench.aggregators.registry import Recipe
+from aggbench.backend import meter
 from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, holds, show
 from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, play, zeros
-from aggbench.comm import meter
 
 
 def _all(value: float) -> Callable[[Values, int, int], object]:

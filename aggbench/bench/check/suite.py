@@ -12,8 +12,8 @@ from aggbench.bench import choices
 from aggbench.bench.check import claims, habits, models, numbers
 from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, Property
 from aggbench.bench.compiling import compile_kernels
-from aggbench.comm.pool import Pool, RankError
 from aggbench.errors import InputError, choose
+from aggbench.launcher.pool import Pool, RankError
 from aggbench.network import LOCAL
 
 PASSED, FAILED, NOT_APPLICABLE = "passed", "failed", "not applicable"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench.choices import device_of
-from aggbench.comm.worker import report
+from aggbench.launcher.worker import report
 
 LAYOUTS = ("packed", "layer", "bucketed")
 

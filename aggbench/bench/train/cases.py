@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from aggbench import files
+from aggbench import files, trees
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import choices, room
+from aggbench.bench import capacity, choices
 from aggbench.bench.site import Site
 from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
-from aggbench.comm import trees
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
 from aggbench.network import LOCAL
 
@@ -185,7 +184,7 @@ def plan(
     here = site.ranks_here(max(world_sizes))
     copies = _COPIES if settings.device == "cpu" else 1
     needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
-    room.require(about["model"], here, needed, "use fewer ranks or a smaller model")
+    capacity.require(about["model"], here, needed, "use fewer ranks or a smaller model")
     for world_size, asked, link, (recipe, target, _) in product(
         world_sizes, backends, links, aimed
     ):

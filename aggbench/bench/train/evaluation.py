@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.bench.train import batches
 from aggbench.bench.train.task import Task
-from aggbench.comm.worker import report
+from aggbench.launcher.worker import report
 from aggbench.stats import Average, NotComputableError, TopKAccuracy
 from aggbench.training import DistributedSamplerWrapper
 

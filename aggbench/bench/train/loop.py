@@ -13,14 +13,14 @@ from torch import nn
 from aggbench import comm
 from aggbench.aggregators.base import warm_up_periods
 from aggbench.aggregators.topk import SparsifiedAggregation
+from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices
 from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.evaluation import evaluate
 from aggbench.bench.train.task import Task
-from aggbench.comm import emulation, meter, routes, watching
-from aggbench.comm.worker import report
 from aggbench.errors import InputError
+from aggbench.launcher.worker import report
 from aggbench.network import Link
 from aggbench.training import AggregatingOptimizer, StepwiseGradualLR
 
@@ -108,9 +108,9 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
     period, counted = optimizer.agg.period, meter.Meter()
     # A GPU compiles a kernel at its first use, which may be after the strategy's own warm-up.
     steps(3 + period * (1 + warm_up_periods(optimizer.agg)) * (device.type == "cuda"))
-    if not watching.is_needed():
+    if not stock_meter.is_needed():
         return None
-    with watching.recording(counted):
+    with stock_meter.recording(counted):
         steps(period)
     return counted.wire_bytes / period
 

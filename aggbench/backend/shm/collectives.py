@@ -1,0 +1,118 @@
+"""The collectives on shared memory: describes each call to the kernels, and sees it through."""
+
+import time
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from aggbench.backend.shm import lockstep, reducers
+from aggbench.backend.shm.atomics import YIELDS
+from aggbench.backend.shm.lockstep import LINE
+from aggbench.backend.shm.segment import Segment
+from aggbench.backend.shm.watch import Watch
+from aggbench.kernels.dtypes import DTYPE_CODES, DTYPES
+from aggbench.kernels.jit import Kernel
+
+#: Two slots and the data in hand stay within a core's second-level cache.
+SLOT_BYTES = 256 * 1024
+
+_KINDS = ("all_reduce", "all_gather", "broadcast", "all_to_all", "barrier")
+
+#: The address and size of a message.
+Span = tuple[int, int]
+NOTHING: Span = (0, 0)
+
+
+def encode_call(kind: str, dtype: torch.dtype, detail: int = 0) -> int:
+    """One number for what all ranks must agree on. `detail` is the op or the root."""
+    return _KINDS.index(kind) | DTYPE_CODES[dtype] << 8 | detail << 16
+
+
+def _describe(header: np.ndarray, world_size: int) -> str:
+    call = int(header[lockstep.CALL])
+    kind, dtype, detail = _KINDS[call & 255], DTYPES[call >> 8 & 255], call >> 16
+    if kind == "barrier":
+        return kind
+    if kind == "all_reduce":
+        op = reducers.OPS[detail] if detail < len(reducers.OPS) else "another op"
+        size = header[lockstep.BYTES] // dtype.itemsize
+        return f"all_reduce ({op}) of {f'{size} × ' if size else ''}{dtype}"
+    sizes = header[lockstep.PEER_BYTES :][: 2 * world_size] // dtype.itemsize
+    sends, expects = sizes.reshape(2, -1).tolist()
+    root = f" from rank {detail}" if kind == "broadcast" else ""
+    return f"{kind}{root} of {dtype}, sending {sends} and expecting {expects} elements"
+
+
+class Collectives:
+    """One rank's view of the counters, headers and slots, which start at `offset`."""
+
+    def __init__(self, segment: Segment, offset: int, rank: int, size: int, watch: Watch) -> None:
+        header_bytes = self._header_bytes(size)
+        headers = offset + size * LINE
+        slots = headers + 2 * size * header_bytes
+        self._counters = segment.words(offset, size * LINE)[:: LINE // 8]
+        self._headers = segment.words(headers, slots - headers).reshape(size, 2, -1)
+        base = segment.address
+        fields = [rank, size, base + offset, base + headers, header_bytes, base + slots]
+        self._context = array("q", [*fields, self._slot_bytes(size), 0, 0])
+        self._context_at = self._context.buffer_info()[0]
+        self._rank, self._size, self._watch = rank, size, watch
+
+    @staticmethod
+    def _header_bytes(size: int) -> int:
+        return -(-8 * (lockstep.PEER_BYTES + 2 * size) // LINE) * LINE
+
+    @staticmethod
+    def _slot_bytes(size: int) -> int:
+        return max(SLOT_BYTES, size * LINE)
+
+    @classmethod
+    def bytes_needed(cls, size: int) -> int:
+        return size * (LINE + 2 * cls._header_bytes(size) + 2 * cls._slot_bytes(size))
+
+    def all_reduce(self, call: int, tensors: Sequence[torch.Tensor], reducer: int) -> int:
+        """Reduce contiguous tensors of one dtype in place, and return their size in bytes."""
+        if len(tensors) == 1:
+            table = array("q", (tensors[0].data_ptr(), 0, tensors[0].nbytes))
+        else:
+            table = array("q", [tensor.data_ptr() for tensor in tensors])
+            table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
+        self._complete(lockstep.all_reduce, call, table.buffer_info()[0], len(tensors), reducer)
+        return table[-1]
+
+    def exchange(self, call: int, sends: list[Span], receives: list[Span], personal: bool) -> None:
+        """Send a span to each rank and receive one from each; this rank's own are ignored."""
+        spans = [*sends, *receives]
+        spans[self._rank] = spans[self._size + self._rank] = NOTHING
+        table = array("q", [span[0] for span in spans] + [span[1] for span in spans])
+        trades = personal or self._size == 2
+        self._complete(lockstep.exchange, call, table.buffer_info()[0], int(trades))
+
+    def _complete(self, kernel: Kernel, call: int, *arguments: int) -> None:
+        self._watch.require_usable()
+        try:
+            status = kernel.compiled(self._context_at, call, *arguments, YIELDS, YIELDS)
+            since, steps = 0.0, -1
+            while status == lockstep.WAITING:
+                if steps != self._counters[self._rank]:
+                    since, steps = time.monotonic(), self._counters[self._rank]
+                self._watch.check(_KINDS[call & 255], since, self._behind)
+                status = kernel.compiled(self._context_at, call, *arguments, YIELDS, 0)
+        except BaseException as error:
+            self._watch.give_up(error)
+            raise
+        if status == lockstep.MISMATCH:
+            headers = self._headers[:, self._context[lockstep.FIRST] & 1]
+            calls = [f"rank {r}: {_describe(h, self._size)}" for r, h in enumerate(headers)]
+            self._context[lockstep.FIRST] += 1
+            raise dist.DistBackendError(
+                f"the ranks called different collectives ({'; '.join(calls)}). All ranks must "
+                "pass the same sizes and dtypes, in the same order"
+            )
+
+    def _behind(self) -> list[int]:
+        return [int(r) for r in np.flatnonzero(self._counters < self._counters[self._rank])]

@@ -1,0 +1,42 @@
+"""Putting tensors where a transport can reach them: contiguous, and in the host's memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+After = Callable[[], None]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a transport can take the tensor's memory as it lies."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_cpu:
+        return False
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def host_buffer(tensor: Tensor) -> Tensor:
+    """The tensor if it is plain, or else a buffer. torch keeps pinned ones for the next call."""
+    if is_plain(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def staged(tensor: Tensor) -> Tensor:
+    """As `host_buffer`, with the values. The copy waits for the work on the caller's stream."""
+    room = host_buffer(tensor)
+    return room if room is tensor else room.copy_(tensor.detach())
+
+
+def copy_back(targets: list[Tensor], sources: list[Tensor], then: After | None = None) -> None:
+    """The copies have ended when this returns, so any stream may use the targets."""
+    for target, source in zip(targets, sources, strict=True):
+        if target is not source:
+            target.data.copy_(source.reshape(target.shape))  # As gloo, unseen by autograd.
+    if then is not None:
+        then()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat view of a contiguous tensor. Every backend moves bytes, but not every dtype."""
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

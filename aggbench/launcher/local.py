@@ -1,0 +1,37 @@
+"""Running a function on local ranks."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aggbench.launcher.pool import Pool
+from aggbench.launcher.rendezvous import DEFAULT_TIMEOUT_S
+from aggbench.network import Link
+
+T = TypeVar("T")
+
+
+def launch(
+    fn: Callable[..., T],
+    world_size: int,
+    *args: Any,
+    backend: str = "auto",
+    link: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT_S,
+) -> list[T]:
+    """Run `fn(local_rank, *args)` in `world_size` processes that form a process group.
+
+    A script calls this under `if __name__ == "__main__":`, since each rank imports the script.
+
+    Args:
+        backend: `shm`, `gloo`, `nccl` or `auto`.
+        link: a network to emulate for each rank, such as `1gbit` or `100mbit,5ms`.
+        timeout: seconds that a collective may wait for another rank.
+
+    Returns:
+        What `fn` returned on each rank, in rank order.
+
+    Raises:
+        The first failure, with that rank's traceback. The other ranks are ended.
+    """
+    with Pool(world_size, backend, timeout, link=Link.parse(link)) as pool:
+        return pool.run(fn, *args)

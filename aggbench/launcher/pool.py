@@ -1,0 +1,250 @@
+"""Local ranks that stay in their group between tasks."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+import torch.distributed as dist
+
+from aggbench.errors import InputError, number_in, whole_number
+from aggbench.launcher import rendezvous, worker
+from aggbench.network import Link
+
+# How long to look for a rank that died, before blaming one that only noticed it.
+_GRACE_S = 0.1
+_EXIT_S = 10.0
+
+
+class RankError(RuntimeError):
+    """A rank failed. The error is also of the type that the rank raised."""
+
+    def __init__(self, summary: str, traceback: str = "") -> None:
+        Exception.__init__(self, summary, traceback)
+        self.summary = summary
+
+    def __str__(self) -> str:
+        return "\n\n".join(part.rstrip() for part in self.args if part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RankError, self.args
+
+    @staticmethod
+    def of(index: int, failure: worker.Failure) -> "RankError":
+        summary = f"rank {index} failed: {failure.summary}"
+        with suppress(Exception):
+            kind = pickle.loads(failure.pickled_type)
+            if issubclass(kind, Exception):
+                error: RankError = type("RankError", (RankError, kind), {})(
+                    summary, failure.traceback
+                )
+                return error
+        return RankError(summary, failure.traceback)
+
+
+def cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _context() -> Any:
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    # Ranks fork from a server that has imported torch, and so start in a tenth of a second.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["aggbench.launcher.preload"])
+    return context
+
+
+@contextmanager
+def _main_without_a_file() -> Iterator[None]:
+    """Keep multiprocessing from trying to import a script that was piped to Python."""
+    main = vars(sys.modules["__main__"])
+    path = main.get("__file__")
+    if path is not None and not Path(path).is_file():
+        del main["__file__"]
+    try:
+        yield
+    finally:
+        if path is not None:
+            main["__file__"] = path
+
+
+class Pool:
+    """`world_size` processes in a group. Any failure ends all of them.
+
+    With `quiet_stdout`, what the ranks print goes to stderr. Without `use_gpus`, the backend
+    `auto` is never NCCL.
+    """
+
+    def __init__(
+        self,
+        world_size: int,
+        backend: str = "auto",
+        timeout_s: float = rendezvous.DEFAULT_TIMEOUT_S,
+        threads: int | None = None,
+        quiet_stdout: bool = False,
+        use_gpus: bool = True,
+        link: Link | None = None,
+    ) -> None:
+        self.world_size = whole_number("world_size", world_size, 1)
+        timeout_s = number_in("timeout", timeout_s, "(0, inf)")
+        self._processes: dict[int, Any] = {}
+        self._pipes: dict[Connection, int] = {}
+        self._store: dist.Store | None = None
+        address, ranks, on_host = self._host()
+        backend = rendezvous.choose_backend(
+            backend, on_host, rendezvous.usable_gpus() * use_gpus, link
+        )
+        outputs = [Connection(os.dup(number)) for number in (2 if quiet_stdout else 1, 2)]
+        threads = threads or max(1, cores() // on_host)
+        setup = worker.Setup(world_size, address, threads, dict(os.environ), outputs)
+        try:
+            with _main_without_a_file():
+                for index in ranks:
+                    self._spawn(index, setup)
+            self._joined = False
+            self.run(worker.join, world_size, backend, link, timeout_s, address)
+            self._joined = True
+        except BaseException:
+            self.kill()
+            raise
+        finally:
+            for output in outputs:
+                output.close()
+
+    def _host(self) -> tuple[worker.StoreAddress, list[int], int]:
+        """Where the ranks meet, those to start here, and how many share this host."""
+        # Left to itself the store would listen on every interface.
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = worker.StoreAddress(*listener.getsockname())
+        self._store = dist.TCPStore(
+            address.host, address.port, is_master=True, master_listen_fd=listener.detach()
+        )
+        return address, list(range(self.world_size)), self.world_size
+
+    def _look_around(self) -> None:
+        """Called while a task runs, to end it by raising."""
+
+    def _spawn(self, index: int, setup: worker.Setup) -> None:
+        context = _context()
+        ours, theirs = context.Pipe()
+        process = context.Process(target=worker.serve, args=(index, setup, theirs))
+        process.start()
+        theirs.close()
+        self._processes[index], self._pipes[ours] = process, index
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._processes)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        patience_s: float | None = None,
+        on_progress: Callable[[Any], None] | None = None,
+    ) -> list[Any]:
+        """`function(rank, *arguments)` on every rank.
+
+        It fails if no rank reports progress or ends for `patience_s` seconds.
+        """
+        try:
+            task = cloudpickle.dumps((function, arguments))
+        except Exception as error:
+            raise InputError(
+                f"cannot send the function and its arguments to the ranks ({error}): pass values "
+                "that can be pickled, and make the others inside the function"
+            ) from error
+        try:
+            for pipe in self._pipes:
+                with suppress(OSError):
+                    pipe.send_bytes(task)
+            return self._collect(patience_s, on_progress)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _collect(
+        self, patience_s: float | None, on_progress: Callable[[Any], None] | None
+    ) -> list[Any]:
+        results: dict[int, Any] = {}
+        failure: RankError | None = None
+        waiting = dict(self._pipes)
+        heard = time.monotonic()
+        while waiting:
+            ready = wait(list(waiting), _GRACE_S if failure else 0.25)
+            self._look_around()
+            for index in waiting.values():
+                # A rank's own children can hold its pipe open after its death.
+                if not self._processes[index].is_alive():
+                    raise self._death(index)
+            if failure and time.monotonic() - heard > _GRACE_S:
+                break
+            if not ready and patience_s and time.monotonic() - heard > patience_s:
+                stuck = ", ".join(map(str, waiting.values()))
+                raise RankError(f"timed out: no progress for {patience_s:g} s on rank {stuck}")
+            for pipe in [pipe for pipe in waiting if pipe in ready]:
+                index = waiting[pipe]
+                try:
+                    status, value = pickle.loads(pipe.recv_bytes())
+                except (EOFError, OSError):
+                    raise self._death(index) from None
+                heard = heard if failure else time.monotonic()
+                if status == "progress":
+                    if on_progress is not None and value is not None:
+                        on_progress(value)
+                    continue
+                del waiting[pipe]
+                results[index] = value
+                if status == "failed":
+                    failure = failure or RankError.of(index, value)
+        if failure:
+            raise failure
+        return [results[index] for index in self._processes]
+
+    def _death(self, index: int) -> RankError:
+        self._processes[index].join(1)
+        code = self._processes[index].exitcode
+        if code is not None and code < 0:
+            memory = ": the system may have run out of memory" if -code == signal.SIGKILL else ""
+            name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+            return RankError(f"rank {index} was killed by {name}{memory}")
+        guard = ' while starting: call launch under `if __name__ == "__main__":`'
+        return RankError(f"rank {index} exited with status {code}{'' if self._joined else guard}")
+
+    def close(self) -> None:
+        """Let the ranks end by themselves, so that they flush their files."""
+        try:
+            for pipe in self._pipes:
+                with suppress(OSError):
+                    pipe.send_bytes(b"")
+            deadline = time.monotonic() + _EXIT_S
+            for process in self._processes.values():
+                process.join(max(0, deadline - time.monotonic()))
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process, pipe in zip(self._processes.values(), self._pipes, strict=True):
+            process.join()
+            process.close()
+            pipe.close()
+        self._processes, self._pipes, self._store = {}, {}, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close() if kind is None else self.kill()

@@ -1,0 +1,115 @@
+"""The undocumented names of torch's groups, compiler and scaler, which a new torch may change."""
+
+import inspect
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
+
+DispatchMode: Any = TorchDispatchMode
+
+_NEWEST_TESTED = (2, 14)
+
+
+def is_known() -> bool:
+    """Whether the tests have run on this version of torch, or on older and newer ones."""
+    return tuple(map(int, torch.__version__.split(".")[:2])) <= _NEWEST_TESTED
+
+
+def can_host_backend() -> bool:
+    """Whether torch still has what a process group that is written in Python needs."""
+    needs = [(dist.ProcessGroup, n) for n in ("_register_backend", "_set_default_backend")]
+    return all(hasattr(*need) for need in [*needs, (dist.AllreduceOptions, "asyncOp")])
+
+
+def initialize_group(group: Any, rank: int, size: int) -> None:
+    """Run the constructor of a `ProcessGroup` whose methods are written in Python."""
+    dist.ProcessGroup.__init__(group, rank, size)  # type: ignore[call-arg]
+
+
+def all_groups() -> set[dist.ProcessGroup]:
+    return set(dist.distributed_c10d._world.pg_map)
+
+
+def adopt_gloo(group: Any, gloo: Any) -> None:
+    """Give `gloo` whatever the group has no method for, and the queries about its backend."""
+    kind = dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), kind, gloo)
+    group._set_default_backend(kind)
+
+
+def duplicate_group(group: Any) -> dist.ProcessGroup:
+    """A new group with the same ranks, backend and timeout. Only its members call this."""
+    device = torch.device("cpu")
+    has_gloo = device in group._device_types
+    timeout = group._get_backend(device).options._timeout if has_gloo else None
+    ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
+    partial = len(ranks) < dist.get_world_size()
+    # torch would name it by a count of groups, which differs among the members or, since 2.14,
+    # which it would raise on them alone. Either way ranks wait for each other under two names.
+    c10d: Any = dist.distributed_c10d
+    stem, naming = f"{group.group_name}-twin", c10d._process_group_name
+    name = f"{stem}-{sum(each.startswith(stem) for each in c10d._world.pg_names.values())}"
+    c10d._process_group_name = (lambda *_, **__: name) if partial else naming
+    try:
+        twin: dist.ProcessGroup = dist.new_group(
+            ranks, timeout, backend, use_local_synchronization=partial
+        )
+    finally:
+        c10d._process_group_name = naming
+    return twin
+
+
+def divides_by_all_ranks(ddp: Any) -> bool:
+    """False once DDP has been told to divide by the ranks that have not joined."""
+    return bool(getattr(ddp, "_divide_by_initial_world_size", True))
+
+
+def never_compiled(owner: T) -> T:
+    """Keep `torch.compile` out of a function, or of a class's methods, and out of all they call.
+
+    `torch.compiler.disable` would import the compiler, and slow each call.
+    """
+    functions = vars(owner).values() if isinstance(owner, type) else [owner]
+    with suppress(AttributeError, TypeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for function in filter(inspect.isfunction, functions):
+            frames.set_code_exec_strategy(function.__code__, skip)
+            vars(function)["_torchdynamo_disable"] = True
+    return owner
+
+
+def named_arguments(op: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    """The positional arguments of an op of the dispatcher."""
+    return {each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}
+
+
+def unboxed_group(boxed: Any) -> dist.ProcessGroup:
+    """A group as the dispatcher passes it."""
+    return dist.ProcessGroup.unbox(boxed)
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    return bool(scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED")
+
+
+def find_overflows(scaler: Any, optimizer: Any) -> tuple[bool, list[torch.Tensor]]:
+    """Unscale if need be. Gives whether any was found, and the flags that `scaler.update` reads."""
+    earlier = []
+    if not has_unscaled(scaler, optimizer):
+        scaler.unscale_(optimizer)
+    else:
+        earlier = list(scaler._found_inf_per_device(optimizer).values())  # Clipping may hide these.
+        scaler._check_inf_per_device(optimizer)
+    flags = list(scaler._found_inf_per_device(optimizer).values())
+    return any(earlier + flags), flags
+
+
+# One call for many tensors, which on a GPU is one launch.
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+foreach_div_, foreach_mul_ = torch._foreach_div_, torch._foreach_mul_
