@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+#: The elements that share a scale.
+SIGN_BLOCK, QSGD_BLOCK = 2048, 512
+
+#: Below this a scale's inverse could overflow, so QSGD sends the block as zeros.
+QSGD_SMALLEST_SCALE = 1e-35
+
 
 def count(size: int, block: int) -> int:
     return -(-size // block)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -50,9 +49,11 @@ def has_triton(device: torch.device) -> bool:
     if find_spec("triton") is None:
         return False
     try:
+        from aggbench.kernels import gpu
+
         trial = torch.zeros(1, device=device)
         with _current(device):
-            import_module("aggbench.kernels.gpu").filling.fill_unless_set(trial, trial.bool(), 1)
+            gpu.fill.fill_unless_set(trial, trial.bool(), 1)
     except Exception as error:
         cause = summarize(error).splitlines()[0]
         warnings.warn(
@@ -92,7 +93,10 @@ class Operation(Generic[P, R]):
         return register
 
     def on_gpu(self, function: Callable[P, R]) -> Callable[P, R]:
-        """Decorates the version for float32 CUDA tensors that are not empty."""
+        """Decorates the version for float32 CUDA tensors that are not empty.
+
+        It is called only where Triton works, so it imports `gpu` in its body.
+        """
         self._on_gpu = function
         return function
 

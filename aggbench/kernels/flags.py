@@ -30,3 +30,10 @@ def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:
 @Operation
 def fill_unless_set(target: Tensor, flag: Tensor, value: float) -> None:
     target.masked_fill_(~flag, value)
+
+
+@fill_unless_set.on_gpu
+def _fill_unless_set_gpu(target: Tensor, flag: Tensor, value: float) -> None:
+    from aggbench.kernels import gpu
+
+    gpu.fill.fill_unless_set(target, flag, value)

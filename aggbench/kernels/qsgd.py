@@ -15,10 +15,7 @@ from aggbench.kernels import blocks, threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import bits_of, float_of, kernel, pointer, prefetch, scratch, splitmix
 
-BLOCK = 512
-
-# Below this a scale's inverse could overflow, so the block is sent as zeros.
-SMALLEST = 1e-35
+BLOCK, SMALLEST = blocks.QSGD_BLOCK, blocks.QSGD_SMALLEST_SCALE
 
 
 def counter_of(seed: int) -> int:
@@ -171,3 +168,17 @@ def _encode_fused(
 def _decode_fused(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
     arguments = target.data_ptr(), target.numel(), message.data_ptr(), bits, alpha, add
     threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)
+
+
+@encode.on_gpu
+def _encode_gpu(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool) -> None:
+    from aggbench.kernels import gpu
+
+    gpu.qsgd.encode(data, message, bits, None if seed is None else counter_of(seed), subtract)
+
+
+@decode.on_gpu
+def _decode_gpu(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
+    from aggbench.kernels import gpu
+
+    gpu.qsgd.decode(target, message, bits, alpha, add)

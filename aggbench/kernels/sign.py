@@ -14,7 +14,7 @@ from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import bits_of, inline, kernel, pointer
 from aggbench.kernels.masks import LANES
 
-BLOCK = 2048
+BLOCK = blocks.SIGN_BLOCK
 
 
 def _places(like: Tensor) -> Tensor:
@@ -94,3 +94,17 @@ def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
 def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
     arguments = target.data_ptr(), target.numel(), message.data_ptr(), alpha, add
     threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)
+
+
+@encode.on_gpu
+def _encode_gpu(data: Tensor, message: Tensor, subtract: bool) -> None:
+    from aggbench.kernels import gpu
+
+    gpu.sign.encode(data, message, subtract)
+
+
+@decode.on_gpu
+def _decode_gpu(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+    from aggbench.kernels import gpu
+
+    gpu.sign.decode(target, message, alpha, add)

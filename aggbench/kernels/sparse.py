@@ -154,6 +154,16 @@ def _top_k_fused(data: Tensor, k: int) -> Tensor:
     return out
 
 
+@top_k.on_gpu
+def _top_k_gpu(data: Tensor, k: int) -> Tensor:
+    from aggbench.kernels import gpu
+
+    sample, nth, room = plan_search(len(data), k)
+    if not room:
+        return top_k.reference(data, k)
+    return gpu.selection.top_k(data, k, sample, nth, room)
+
+
 @kernel("i8(i8, i8, i8, i8, i8)")
 def _above(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
     return int(_scan(data_at, size, limit, out_at, room))
@@ -186,6 +196,13 @@ def _above_fused(data: Tensor, magnitude: float) -> Tensor:
     return out[:count]
 
 
+@above.on_gpu
+def _above_gpu(data: Tensor, magnitude: float) -> Tensor:
+    from aggbench.kernels import gpu
+
+    return gpu.selection.above(data, bits_of_magnitude(magnitude))
+
+
 @Operation
 def take(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     """The elements at distinct indices; with `clear`, zeros are left in their place."""
@@ -212,6 +229,13 @@ def _take_fused(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     return values
 
 
+@take.on_gpu
+def _take_gpu(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
+    from aggbench.kernels import gpu
+
+    return gpu.sparse.take(data, indices, clear)
+
+
 @Operation
 def scatter_add(target: Tensor, indices: Tensor, values: Tensor, alpha: float) -> None:
     """target[indices] += alpha · values."""
@@ -236,3 +260,10 @@ def _scatter_add_fused(target: Tensor, indices: Tensor, values: Tensor, alpha: f
     addresses = indices.data_ptr(), values.data_ptr()
     if not _scatter_add(target.data_ptr(), target.numel(), *addresses, indices.numel(), alpha):
         raise IndexError(f"a message has an index beyond the {target.numel()} elements here")
+
+
+@scatter_add.on_gpu
+def _scatter_add_gpu(target: Tensor, indices: Tensor, values: Tensor, alpha: float) -> None:
+    from aggbench.kernels import gpu
+
+    gpu.sparse.scatter_add(target, indices, values, alpha)

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from aggbench.kernels import gpu
+from aggbench.kernels import gpu, qsgd, sparse
 
 compiled = set()
 
@@ -25,21 +25,21 @@ def compile_instead(kernel, *args, grid, warmup, **options):
 def launch_all():
     data, message = torch.randn(9000), torch.zeros(10_000, dtype=torch.uint8)
     indices = torch.arange(9, dtype=torch.int32)
-    gpu.filling.fill_unless_set(data, torch.tensor(True), 0)
+    gpu.fill.fill_unless_set(data, torch.tensor(True), 0)
     gpu.sparse.take(data, indices, True)
     gpu.sparse.scatter_add(data, indices, data[:9], 1)
-    gpu.selection.top_k(data, 90)
+    gpu.selection.top_k(data, 90, *sparse.plan_search(len(data), 90))
     gpu.sign.encode(data, message, True)
     gpu.sign.decode(data, message, 1, True)
-    for bits, seed in ((2, None), (8, 1)):
-        gpu.qsgd.encode(data, message, bits, seed, True)
+    for bits, counter in ((2, None), (8, qsgd.counter_of(1))):
+        gpu.qsgd.encode(data, message, bits, counter, True)
         gpu.qsgd.decode(data, message, bits, 1, True)
 
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     launch_all()
-    modules = gpu.filling, gpu.sparse, gpu.selection, gpu.sign, gpu.qsgd
+    modules = gpu.fill, gpu.sparse, gpu.selection, gpu.sign, gpu.qsgd
     kernels = {k for m in modules for k in vars(m).values() if isinstance(k, JITFunction)}
     inlined = {k for k in kernels if any(f"{k.__name__}(" in c.src for c in compiled)}
     assert kernels == compiled | inlined

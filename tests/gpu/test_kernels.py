@@ -44,6 +44,44 @@ def test_triton_is_what_runs():
     assert kinds == ["triton", "reference"]
 
 
+def test_every_triton_version_is_reached(monkeypatch):
+    from aggbench.kernels import gpu
+
+    assert dispatch.has_triton(torch.device(DEVICE))
+    reached, data = [], noise(9001).to(DEVICE)
+    calls = [
+        (gpu.fill, flags, "fill_unless_set", (data, 0)),
+        (gpu.selection, sparse, "top_k", (90,)),
+        (gpu.selection, sparse, "above", (1.0,)),
+        (gpu.sparse, sparse, "take", (data, False)),
+        (gpu.sparse, sparse, "scatter_add", (data, data, 1.0)),
+        (gpu.sign, sign, "encode", (data, False)),
+        (gpu.sign, sign, "decode", (data, 1.0, False)),
+        (gpu.qsgd, qsgd, "encode", (data, 4, None, False)),
+        (gpu.qsgd, qsgd, "decode", (data, 4, 1.0, False)),
+    ]
+    for triton_module, module, name, arguments in calls:
+        monkeypatch.setattr(triton_module, name, lambda *_, name=name: reached.append(name))
+        with dispatch.using(KERNELS):
+            getattr(module, name)(data, *arguments)
+    assert reached == [name for _, _, name, _ in calls]
+
+
+def test_triton_is_imported_late_and_torch_stands_in_if_it_fails():
+    program = f"""
+import sys, torch
+from aggbench.kernels import dispatch, flags, qsgd, sign, sparse
+sparse.top_k(torch.ones(3), 1)
+assert "triton" not in sys.modules
+sys.modules["triton.language"] = None
+with dispatch.using({KERNELS!r}):
+    assert sparse.above(torch.arange(3.0, device={DEVICE!r}), 1).tolist() == [2]
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "using plain torch ops, since Triton fails" in done.stderr
+
+
 def assert_top_k(data, k):
     (ours,), (theirs,) = on_both(lambda x: [sparse.top_k(x, k)], data)
     assert (ours.dtype, len(ours.unique())) == (torch.int32, k)

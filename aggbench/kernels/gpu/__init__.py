@@ -1,6 +1,7 @@
 """The Triton versions of the operations, with the wire formats of the others.
 
-Importing this registers them. None reads a value back to the host, unless it says so.
+Importing this imports Triton, so the operations put that off until they are given a GPU tensor.
+No function here reads a value back to the host, unless it says so.
 """
 
-from aggbench.kernels.gpu import filling, qsgd, selection, sign, sparse  # noqa: F401
+from aggbench.kernels.gpu import fill, qsgd, selection, sign, sparse  # noqa: F401

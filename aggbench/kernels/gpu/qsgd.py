@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aggbench.kernels import blocks, qsgd
+from aggbench.kernels import blocks
 
 _GROUP = 4
-_BLOCK, _SMALLEST = tl.constexpr(qsgd.BLOCK), tl.constexpr(qsgd.SMALLEST)
+_BLOCK, _SMALLEST = tl.constexpr(blocks.QSGD_BLOCK), tl.constexpr(blocks.QSGD_SMALLEST_SCALE)
 
 
 @triton.jit
@@ -93,22 +93,21 @@ def _decode(
 
 def _launches(size: int) -> Iterator[tuple[int, tuple[int, int, int], tuple[bool, int]]]:
     """The programs, the blocks with their length, and whether they are whole and how grouped."""
-    whole, rest = divmod(size, qsgd.BLOCK)
+    whole, rest = divmod(size, blocks.QSGD_BLOCK)
     if whole:
-        yield triton.cdiv(whole, _GROUP), (0, whole, qsgd.BLOCK), (True, _GROUP)
+        yield triton.cdiv(whole, _GROUP), (0, whole, blocks.QSGD_BLOCK), (True, _GROUP)
     if rest:
         yield 1, (whole, whole + 1, rest), (False, 1)
 
 
-@qsgd.encode.on_gpu
-def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool) -> None:
-    fields, counter = blocks.fields(message, len(data), qsgd.BLOCK), qsgd.counter_of(seed or 0)
+def encode(data: Tensor, message: Tensor, bits: int, counter: int | None, subtract: bool) -> None:
+    """The random draws start at `counter`. With none, it rounds to nearest."""
+    fields, random = blocks.fields(message, len(data), blocks.QSGD_BLOCK), counter is not None
     for programs, span, form in _launches(len(data)):
-        _encode[programs,](data, *fields, *span, counter, bits, *form, seed is not None, subtract)
+        _encode[programs,](data, *fields, *span, counter or 0, bits, *form, random, subtract)
 
 
-@qsgd.decode.on_gpu
 def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
-    fields = blocks.fields(message, len(target), qsgd.BLOCK)
+    fields = blocks.fields(message, len(target), blocks.QSGD_BLOCK)
     for programs, span, form in _launches(len(target)):
         _decode[programs,](target, *fields, *span, float(alpha), bits, *form, add)

@@ -9,8 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aggbench.kernels import sparse
-
 _BLOCK = 4096
 
 
@@ -95,13 +93,9 @@ class _Scan:
         return indices, sizes
 
 
-@sparse.top_k.on_gpu
-def top_k(data: Tensor, k: int) -> Tensor:
-    """A sample bounds the search, and the few that are above its bound are ranked exactly."""
+def top_k(data: Tensor, k: int, sample: int, nth: int, room: int) -> Tensor:
+    """The `nth` magnitude of a sample bounds the search, and the few above it are ranked."""
     size = len(data)
-    sample, nth, room = sparse.plan_search(size, k)
-    if not room:
-        return sparse.top_k.reference(data, k)
     # One from each stretch, at no regular distance, as on the CPU.
     j = torch.arange(sample, device=data.device)
     drawn = data[j * size // sample + (j * 2654435761 >> 11) % (size // sample)]
@@ -115,10 +109,8 @@ def top_k(data: Tensor, k: int) -> Tensor:
     return indices[sizes.topk(k, sorted=False).indices]
 
 
-@sparse.above.on_gpu
-def above(data: Tensor, magnitude: float) -> Tensor:
-    """The count is read back, since it is the length of the result."""
-    bits = sparse.bits_of_magnitude(magnitude)
+def above(data: Tensor, bits: int) -> Tensor:
+    """`bits` is the limit as an integer. The count is read back, to size the result."""
     scan = _Scan(data, torch.full([1], bits, dtype=torch.int32, device=data.device))
     count = int(scan.counts[0].sum())
     return scan.compact(0, max(1, count))[0][:count]

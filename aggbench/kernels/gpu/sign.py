@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aggbench.kernels import blocks, sign
+from aggbench.kernels import blocks
 
 
 @triton.jit
@@ -39,13 +39,11 @@ def _decode(target, size, scales, codes, alpha, ADD: tl.constexpr, BLOCK: tl.con
     tl.store(target + places, values, mask=places < size)
 
 
-@sign.encode.on_gpu
 def encode(data: Tensor, message: Tensor, subtract: bool) -> None:
-    scales, codes = blocks.fields(message, len(data), sign.BLOCK)
-    _encode[len(scales),](data, len(data), scales, codes, subtract, sign.BLOCK)
+    scales, codes = blocks.fields(message, len(data), blocks.SIGN_BLOCK)
+    _encode[len(scales),](data, len(data), scales, codes, subtract, blocks.SIGN_BLOCK)
 
 
-@sign.decode.on_gpu
 def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    scales, codes = blocks.fields(message, len(target), sign.BLOCK)
-    _decode[len(scales),](target, len(target), scales, codes, float(alpha), add, sign.BLOCK)
+    scales, codes = blocks.fields(message, len(target), blocks.SIGN_BLOCK)
+    _decode[len(scales),](target, len(target), scales, codes, float(alpha), add, blocks.SIGN_BLOCK)

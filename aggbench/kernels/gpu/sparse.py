@@ -4,8 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aggbench.kernels import sparse
-
 _BLOCK = 512
 
 
@@ -20,7 +18,6 @@ def _take(data, indices, values, count, CLEAR: tl.constexpr, BLOCK: tl.constexpr
         tl.store(sources, 0.0, mask=inside)
 
 
-@sparse.take.on_gpu
 def take(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     values = data.new_empty(len(indices))
     _take[triton.cdiv(len(indices), _BLOCK),](data, indices, values, len(indices), clear, _BLOCK)
@@ -37,7 +34,6 @@ def _scatter_add(target, size, indices, values, count, alpha, BLOCK: tl.constexp
     tl.atomic_add(target + chosen, terms, mask=inside, sem="relaxed")
 
 
-@sparse.scatter_add.on_gpu
 def scatter_add(target: Tensor, indices: Tensor, values: Tensor, alpha: float) -> None:
     """An index beyond the target is dropped, since to raise would take a read-back."""
     count = len(indices)

@@ -4,8 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aggbench.kernels import flags
-
 _BLOCK, _MOST_PROGRAMS = 2048, 1024
 
 
@@ -20,7 +18,6 @@ def _fill_unless(target, flag, value, size, BLOCK: tl.constexpr):
             start += tl.num_programs(0) * BLOCK
 
 
-@flags.fill_unless_set.on_gpu
 def fill_unless_set(target: Tensor, flag: Tensor, value: float) -> None:
     programs = min(_MOST_PROGRAMS, triton.cdiv(target.numel(), _BLOCK))
     _fill_unless[programs,](target, flag, float(value), target.numel(), _BLOCK)
