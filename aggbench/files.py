@@ -1,8 +1,8 @@
 """The files that users point to: reading text and Python code, and writing results."""
 
-import codecs
 import importlib
 import importlib.util
+import json
 import os
 import sys
 import zlib
@@ -27,15 +27,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
         raise InputError(
             f"{path} is larger than {limit_bytes:,} bytes: check that it is the right file"
         )
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding, errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def replace_whole(path: Path, content: bytes) -> None:
