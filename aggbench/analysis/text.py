@@ -4,8 +4,7 @@ import csv
 import io
 import re
 import textwrap
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,41 +30,41 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(
-        1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text
-    )
-
-
 def paragraph(text: str, indent: str = "", start: str = "") -> str:
     """Wrapped to `WIDTH`, with `start` before the first line and `indent` before the others."""
     wrapper = textwrap.TextWrapper(WIDTH, start, indent, break_on_hyphens=False)
     return wrapper.fill(printable(" ".join(text.split())))
 
 
+def _cells(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
+    """The header and the rows, with short rows filled up."""
+    rows = table.header, *table.rows
+    return [[*map(escape, row), *[""] * (len(table.header) - len(row))] for row in rows]
+
+
 def plain(block: Table | str) -> str:
     """At most `WIDTH` wide. A first cell that is too long for that gets a line of its own."""
     if isinstance(block, str):
         return paragraph(block)
-    rows = [[printable(cell) for cell in row] for row in (block.header, *block.rows)]
-    widths = [max(_width(row[i]) for row in rows if i < len(row)) for i in range(len(block.header))]
-    room = max(_width(rows[0][0]), WIDTH - sum(widths[1:]) - 2 * len(widths[1:]))
-    widths[0] = max(_width(row[0]) for row in rows if _width(row[0]) <= room)
-    lines = [paragraph(block.title)] if block.title else []
-    for number, row in enumerate(rows):
-        if _width(row[0]) > room:
-            lines.append(paragraph(row[0]))
-            row[0] = ""
-        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
-        cells = [
-            c + p if i < block.left else p + c
-            for i, (c, p) in enumerate(zip(row, pads, strict=True))
-        ]
-        lines.append("  ".join(cells).rstrip())
-        if number == 0:
-            lines.append("  ".join("-" * width for width in widths))
+    # Importing these would make `aggbench --help` a third slower.
+    from tabulate import tabulate
+    from wcwidth import wcswidth
+
+    rows = _cells(block, printable)
+    sides = ["left" if i < block.left else "right" for i in range(len(block.header))]
+
+    def aligned(first_column: list[str]) -> list[str]:
+        """The lines of the rows, between two rules. As `headers`, a row would be padded."""
+        cells = [[first, *row[1:]] for first, row in zip(first_column, rows, strict=True)]
+        text = tabulate(cells, colalign=sides, disable_numparse=True, preserve_whitespace=True)
+        return text.split("\n")
+
+    widest = max(wcswidth(rows[0][0]), WIDTH - len(aligned([""] * len(rows))[0]))
+    first_column = [row[0] if wcswidth(row[0]) <= widest else "" for row in rows]
+    rule, header, *body, _ = aligned(first_column)
+    lines = [paragraph(block.title), header, rule] if block.title else [header, rule]
+    for row, first, line in zip(rows[1:], first_column[1:], body, strict=True):
+        lines += [line] if first == row[0] else [paragraph(row[0]), line]
     return "\n".join(lines)
 
 
@@ -77,9 +76,7 @@ def markdown(block: Table | str) -> str:
     if isinstance(block, str):
         return _escaped(" ".join(block.split()))
     columns = len(block.header)
-    header, *rows = (
-        [*map(_escaped, row), *[""] * (columns - len(row))] for row in (block.header, *block.rows)
-    )
+    header, *rows = _cells(block, _escaped)
     rule = ["---" if i < block.left else "---:" for i in range(columns)]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
     return "\n".join([f"**{_escaped(block.title)}**", "", *lines] if block.title else lines)
@@ -106,14 +103,8 @@ def latex(block: Table | str) -> str:
     if isinstance(block, str):
         return paragraph(block, "% ", "% ")
     columns = len(block.header)
-    header, *rows = (
-        " & ".join(
-            printable(cell).translate(str.maketrans(_LATEX))
-            for cell in [*row, *[""] * (columns - len(row))]
-        )
-        + r" \\"
-        for row in (block.header, *block.rows)
-    )
+    cells = _cells(block, lambda cell: printable(cell).translate(str.maketrans(_LATEX)))
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
     begin = rf"\begin{{tabular}}{{{'l' * block.left}{'r' * (columns - block.left)}}}"
     lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
     return "\n".join([latex(block.title), *lines] if block.title else lines)
