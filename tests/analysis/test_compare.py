@@ -86,10 +86,17 @@ def test_the_spread_between_launches_decides(cli):
     ]
 
 
+def test_few_launches_give_students_interval():
+    old, new = [10, 10.4, 9.5], [12, 12.9]
+    found = change.between(change.Times(10, old, old), change.Times(12.45, new, new))
+    logs = [[*map(math.log, side)] for side in (new, old)]
+    squares = sum(stats.tvar(side) * (len(side) - 1) for side in logs) + 2 * 0.03**2
+    scale = math.sqrt(squares / 5 * (1 / 3 + 1 / 2))
+    ends = stats.t.interval(0.95, 5, stats.tmean(logs[0]) - stats.tmean(logs[1]), scale)
+    assert [found.low, found.high] == pytest.approx([*map(math.exp, ends)])
+
+
 def test_the_interval_covers_the_truth_nineteen_times_in_twenty():
-    assert [change.student(n) for n in range(3, 40)] == pytest.approx(
-        stats.t.ppf(0.975, range(3, 40)), rel=0.003
-    )
     generator = random.Random(0)
 
     def times(scale):

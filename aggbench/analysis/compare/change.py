@@ -15,6 +15,9 @@ _FOLLOWS = 0.6
 _ONE_STEP = 0.1
 # Launches on each side from which their order alone gives an interval.
 _ENOUGH_TO_RANK = 4
+# The upper end of a 95% interval, as a probability and in standard deviations.
+_UPPER = 0.975
+_Z = statistics.NormalDist().inv_cdf(_UPPER)
 
 
 @dataclass(frozen=True)
@@ -64,17 +67,11 @@ class Change:
         return "faster" if self.high < 1 and self.ratio < 1 / SMALLEST_CHANGE else "no change"
 
 
-def student(freedom: int) -> float:
-    """The 97.5th percentile of Student's t from 3 degrees on, by Cornish and Fisher's series."""
-    return sum(
-        term / freedom**power for power, term in enumerate((1.96, 2.372, 2.823, 2.556, 1.59))
-    )
-
-
 def _by_rank(old: list[float], new: list[float]) -> tuple[float, float]:
     """Mann and Whitney's interval, which one stalled launch cannot stretch."""
+    # scipy has the test, but not its interval.
     gaps = sorted(after - before for before in old for after in new)
-    outside = int(len(gaps) / 2 - 1.96 * math.sqrt(len(gaps) * (len(old) + len(new) + 1) / 12))
+    outside = int(len(gaps) / 2 - _Z * math.sqrt(len(gaps) * (len(old) + len(new) + 1) / 12))
     return gaps[outside - 1], gaps[-outside]
 
 
@@ -83,14 +80,18 @@ def _by_spread(old: Times, new: Times) -> tuple[float, float]:
     sides = old.logs, new.logs
     means, freedom = [statistics.fmean(side) for side in sides], len(sides[0]) + len(sides[1])
     if freedom > 2:
+        from scipy.special import stdtrit  # Only here, since it is slow to import.
+
         squares = sum(
             (x - mean) ** 2 for side, mean in zip(sides, means, strict=True) for x in side
         )
         variance = (squares + 2 * ASSUMED_LUCK**2) / freedom
-        reach = student(freedom) * math.sqrt(variance * sum(1 / len(side) for side in sides))
+        reach = stdtrit(freedom, _UPPER) * math.sqrt(
+            variance * sum(1 / len(side) for side in sides)
+        )
     else:
         steps = old.variance_of_median + new.variance_of_median
-        reach = 1.96 * math.sqrt(steps + 2 * ASSUMED_LUCK**2)
+        reach = _Z * math.sqrt(steps + 2 * ASSUMED_LUCK**2)
     return means[1] - means[0] - reach, means[1] - means[0] + reach
 
 
