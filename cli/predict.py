@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from aggbench import units
-from aggbench.analysis import reading
-from aggbench.analysis.predict import forecast, showing
+from aggbench.analysis import reader
+from aggbench.analysis.predict import forecast, output
 from aggbench.network import Link
 from aggbench_cli.options import FILE, LINK, NOT_NEGATIVE, Parsed, format_option
 
@@ -78,7 +78,7 @@ def predict(
         )
     if circumstances["step_time_s"] == 0:
         raise click.BadParameter("it must be above 0.", param_hint="--step-time")
-    document, timed = reading.read(file), reading.read(compute_from) if compute_from else None
+    document, timed = reader.read(file), reader.read(compute_from) if compute_from else None
     scenario = forecast.Scenario(list(world_sizes), networks, **circumstances)
     rankings = forecast.forecast(document, scenario, timed)
-    click.echo(showing.render(rankings, document, style), nl=False)
+    click.echo(output.render(rankings, document, style), nl=False)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from aggbench.analysis import sources
-from aggbench.analysis.report import charts, saving
+from aggbench.analysis.report import charts, export
 from aggbench.analysis.rows import Row
 from aggbench.analysis.text import printable
 from aggbench_cli.options import FILE, Name, reading_results
@@ -36,5 +36,5 @@ def report(
     keep = sources.selection(found, strategies, models)
     with_baseline = sources.selection(found, [], models)
     found = sources.narrowed(found, lambda c: keep(c) or (Row(c).is_baseline and with_baseline(c)))
-    saving.save(found, chart, output)
+    export.save(found, chart, output)
     click.echo(printable(f"Saved {output}"), err=True)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from aggbench_cli.options import DEVICE, POSITIVE, SEED, Name, Number, measuring
-from aggbench_cli.saving import lists_and_settings, run_and_save
+from aggbench_cli.run_and_save import lists_and_settings, run_and_save
 
 _DTYPES = Name(
     ["float32", "float16", "bfloat16", "float64"],

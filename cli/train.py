@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from aggbench_cli.options import DEVICE, POSITIVE, SEED, Name, measuring
-from aggbench_cli.saving import lists_and_settings, run_and_save
+from aggbench_cli.run_and_save import lists_and_settings, run_and_save
 
 
 @click.command(context_settings={"show_default": True})

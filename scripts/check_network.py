@@ -14,7 +14,7 @@ from pathlib import Path
 
 import namespaces
 
-from aggbench.analysis import reading, text
+from aggbench.analysis import reader, text
 from aggbench.analysis.predict.forecast import Scenario, forecast
 from aggbench.network import Link
 from aggbench.units import format_seconds
@@ -37,7 +37,7 @@ def measure(path: Path, model: str, options: list[str], hosts: int = 0) -> dict[
         started = [subprocess.Popen(each, stdout=sys.stderr) for each in commands or [local]]
         if any([process.wait() for process in started]):  # noqa: C419
             sys.exit(f"The run for {path} failed: delete that file, and see the errors above.")
-    return {case["spec"]: case["median_s"] for case in reading.read(path)["cases"]}
+    return {case["spec"]: case["median_s"] for case in reader.read(path)["cases"]}
 
 
 def probe(path: Path, hosts: int) -> Link:
@@ -55,7 +55,7 @@ def probe(path: Path, hosts: int) -> Link:
 
 
 def predict(path: Path, size: int, link: Link) -> dict[str, float]:
-    rankings = forecast(reading.read(path), Scenario([size], [link]))
+    rankings = forecast(reader.read(path), Scenario([size], [link]))
     return {each.row["spec"]: each.step_s for ranking in rankings for each in ranking}
 
 

@@ -43,9 +43,9 @@ def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = Tru
     rival = best.baseline if best.baseline and not best.is_baseline else ranked[1]
     if best.clearly_beats(rival):
         ratio = times(rival["median_s"] / best["median_s"])
-        pace = f" per step, exchanging on one in {best['period']}" * (best["period"] > 1)
+        per_step = f" per step, exchanging on one in {best['period']}" * (best["period"] > 1)
         sentence = (
-            f"{label(best)} won, {ratio} faster than {label(rival)}{pace}{_with_error(best)}."
+            f"{label(best)} won, {ratio} faster than {label(rival)}{per_step}{_with_error(best)}."
         )
     else:
         sentence = f"{label(best)} and {label(rival)} were about as fast."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aggbench import specs
-from aggbench.analysis import reading
+from aggbench.analysis import reader
 from aggbench.errors import InputError, choose, fold
 
 Case = dict[str, Any]
@@ -36,7 +36,7 @@ def load(paths: Sequence[Path]) -> list[Source]:
         inside = sorted(path.glob("*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]
         if not (inside := [each for each in inside if each == path or each.name[0] != "."]):
             raise InputError(f"{path} holds no .json file: name a result file, or their folder")
-        found += sorted(((each, reading.read(each)) for each in inside), key=lambda f: _began(f[1]))
+        found += sorted(((each, reader.read(each)) for each in inside), key=lambda f: _began(f[1]))
     names = [path.name for path, _ in found]
     names = names if len(set(names)) == len(names) else [str(path) for path, _ in found]
     names = (

@@ -1,4 +1,4 @@
-"""Showing the result of `aggbench run`."""
+"""The tables and sentences for a result of `aggbench run`."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Showing the result of `aggbench train`."""
+"""The tables and sentences for a result of `aggbench train`."""
 
 import json
 import math
@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from aggbench.analysis import conditions, findings, text
-from aggbench.analysis.arrivals import PLACE, Comparison, Runs, Test
 from aggbench.analysis.conditions import describe, varying
 from aggbench.analysis.rows import Row
 from aggbench.analysis.text import Table
+from aggbench.analysis.time_to_target import PLACE, Comparison, Runs, Test
 from aggbench.units import format_bytes, format_seconds
 
 _LEGEND = (
@@ -38,12 +38,12 @@ def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
     target = comparison.target
     share = "?" if runs.aggregating_share is None else f"{runs.aggregating_share:.0%}"
     if (steps := runs.to_target(target, "step")) is None:
-        reached = len(runs.arrivals(target))
+        reached = len(runs.first_at_target(target))
         partly = f"{reached} of {len(runs.rows)} seeds" if reached else "not reached"
         outcome = partly if target else "?"
         return [*cells, outcome, "", "", "", share]
     sent, speedup = runs.to_target(target, "wire_bytes"), comparison.speedup(runs)
-    seconds = [point["seconds"] for point in runs.arrivals(target)]
+    seconds = [point["seconds"] for point in runs.first_at_target(target)]
     return [
         *cells,
         f"{steps:,.0f}",

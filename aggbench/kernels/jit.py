@@ -66,7 +66,7 @@ def _folder(function: Callable[..., Any]) -> Path:
     return Path(function.__code__.co_filename).parent
 
 
-def _edition(function: Callable[..., Any]) -> str:
+def _build_hash(function: Callable[..., Any]) -> str:
     processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
     return hashlib.sha256(processor + _sources(_folder(function))).hexdigest()[:12]
 
@@ -75,12 +75,12 @@ def _edition(function: Callable[..., Any]) -> str:
 def compile_cached(decorator: Any, signature: str, function: Any, **options: Any) -> Any:
     """Compile for one signature, through the disk cache if that works.
 
-    Each edition of a function gets a name, and so files, of its own. numba looks only at the
+    Each build of a function gets a name, and so files, of its own. numba looks only at the
     function's own source file, and numbers the entries under a name without a lock: it would load
     stale code after an upgrade, after a failed write, or when ranks fill the cache at once.
     """
     try:
-        function.__qualname__ += f"_{_edition(function)}"
+        function.__qualname__ += f"_{_build_hash(function)}"
         return decorator(signature, cache=True, error_model="numpy", **options)(function)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
         _warn_of_no_cache()
@@ -131,13 +131,13 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def scratch(_: Any, count: Any, dtype: Any) -> Any:
-    """Room on the stack for a constant number of elements."""
+    """A scratch buffer on the stack, with a constant number of elements."""
 
     def generate(context: Any, builder: Any, _: Any, __: Any) -> Any:
         element = context.get_data_type(dtype.dtype)
-        room = cgutils.alloca_once(builder, element, size=count.literal_value)
-        room.align = 64
-        return room
+        buffer = cgutils.alloca_once(builder, element, size=count.literal_value)
+        buffer.align = 64
+        return buffer
 
     return types.CPointer(dtype.dtype)(count, dtype), generate
 

@@ -55,9 +55,9 @@ def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract:
         generator = torch.Generator(data.device).manual_seed(seed)
         steps += torch.empty_like(steps).uniform_(levels, levels + 1, generator=generator)
     codes = steps.clamp_(0, 2 * levels).to(torch.uint8).view(-1)
-    for elements, room, width in _sections(len(data), bits):
+    for elements, code_bytes, width in _sections(len(data), bits):
         planes = blocks.rows(codes[elements], width * 8 // bits).view(-1, 8 // bits, width)
-        packed[room] = (planes << _shifts(bits, data)).sum(1, dtype=torch.uint8).view(-1)
+        packed[code_bytes] = (planes << _shifts(bits, data)).sum(1, dtype=torch.uint8).view(-1)
     if subtract:
         decode.reference(data, message, bits, -1.0, True)
 
@@ -67,8 +67,8 @@ def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) 
     """Write or `add` alpha times what the message carries."""
     scales, packed = blocks.fields(message, len(target), BLOCK)
     levels = 2 ** (bits - 1) - 1
-    for elements, room, width in _sections(len(target), bits):
-        planes = packed[room].view(-1, 1, width) >> _shifts(bits, target) & 2**bits - 1
+    for elements, code_bytes, width in _sections(len(target), bits):
+        planes = packed[code_bytes].view(-1, 1, width) >> _shifts(bits, target) & 2**bits - 1
         steps = scales[elements.start // BLOCK :][: len(planes)].to(target.dtype) / levels * alpha
         values = (planes.flatten(1).to(target.dtype) - levels) * steps[:, None]
         part = target[elements]

@@ -36,13 +36,13 @@ def above(data: Tensor, magnitude: float) -> Tensor:
 
 
 @inline
-def _scan(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
+def _scan(data_at: int, size: int, limit: int, out_at: int, capacity: int) -> int:
     """Count the magnitudes above `limit`, and write as many of their indices as fit."""
     bits, out, count = pointer(data_at, np.int32), pointer(out_at, np.int32), 0
     whole = size // LANES * LANES
     for start in range(0, whole, LANES):
         mask = masks.exceeding(data_at + 4 * start, limit)
-        if count + masks.count_bits(mask) > room:
+        if count + masks.count_bits(mask) > capacity:
             count += masks.count_bits(mask)
             continue
         while mask:
@@ -51,7 +51,7 @@ def _scan(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
             count += 1
     for i in range(whole, size):
         if bits[i] & MAGNITUDE > limit:
-            if count < room:
+            if count < capacity:
                 out[count] = i
             count += 1
     return count
@@ -97,26 +97,33 @@ def _bound(data_at: int, size: int, values_at: int, sample: int, nth: int) -> in
 
 @kernel("void(i8, i8, i8, i8, i8, i8, i8, i8)")
 def _top_k(
-    data_at: int, size: int, k: int, out_at: int, work_at: int, room: int, limit: int, count: int
+    data_at: int,
+    size: int,
+    k: int,
+    out_at: int,
+    work_at: int,
+    capacity: int,
+    limit: int,
+    count: int,
 ) -> None:
     """Rank exactly the `count` elements above `limit`, or all the data if that bound misleads.
 
-    `work` has `room` integers for their indices, and as many again to spare.
+    `work` has `capacity` integers for their indices, and as many again to spare.
     """
     bits, out = pointer(data_at, np.int32), pointer(out_at, np.int32)
-    if room:
-        found, values = pointer(work_at, np.int32), pointer(work_at + 4 * room, np.int32)
+    if capacity:
+        found, values = pointer(work_at, np.int32), pointer(work_at + 4 * capacity, np.int32)
         if count <= k:
             for j in range(count):
                 out[j] = found[j]
             if _add_ties(bits, size, limit, out, count, k) == k:
                 return
-        elif count <= room:
+        elif count <= capacity:
             for j in range(count):
                 values[j] = bits[found[j]]
             limit = _kth_largest(values, count, k)
             _add_ties(
-                values, count, limit, out, _scan(work_at + 4 * room, count, limit, out_at, k), k
+                values, count, limit, out, _scan(work_at + 4 * capacity, count, limit, out_at, k), k
             )
             for j in range(k):
                 out[j] = found[out[j]]
@@ -126,16 +133,16 @@ def _top_k(
 
 
 def plan_search(size: int, k: int) -> tuple[int, int, int]:
-    """The size of a sample, which of it bounds the search, and the room for what is above that.
+    """The size of a sample, which of it bounds the search, and the capacity for what is above it.
 
-    No room means that a sample would not pay.
+    A capacity of 0 means that a sample would not pay.
     """
     sample = min(_LARGEST_SAMPLE, max(256, size // 128))
     # Four standard deviations of the sample's count on each side make a second search rare.
     expected = k / size * sample
     nth = math.ceil(expected + 4 * math.sqrt(expected) + 4)
-    room = max(sample, math.ceil((nth + 4 * math.sqrt(nth) + 4) / sample * size))
-    return sample, nth, room if 4 * room <= size else 0
+    capacity = max(sample, math.ceil((nth + 4 * math.sqrt(nth) + 4) / sample * size))
+    return sample, nth, capacity if 4 * capacity <= size else 0
 
 
 def bits_of_magnitude(magnitude: float) -> int:
@@ -145,12 +152,12 @@ def bits_of_magnitude(magnitude: float) -> int:
 @top_k.fused()
 def _top_k_fused(data: Tensor, k: int) -> Tensor:
     size, out = data.numel(), _indices(k)
-    sample, nth, room = plan_search(size, k)
-    work, limit, count = _indices(2 * room), 0, 0
-    if room:
+    sample, nth, capacity = plan_search(size, k)
+    work, limit, count = _indices(2 * capacity), 0, 0
+    if capacity:
         limit = _bound(data.data_ptr(), size, work.data_ptr(), sample, nth)
-        count = _find_above(data, limit, work, room)
-    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), room, limit, count)
+        count = _find_above(data, limit, work, capacity)
+    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), capacity, limit, count)
     return out
 
 
@@ -158,31 +165,31 @@ def _top_k_fused(data: Tensor, k: int) -> Tensor:
 def _top_k_gpu(data: Tensor, k: int) -> Tensor:
     from aggbench.kernels import gpu
 
-    sample, nth, room = plan_search(len(data), k)
-    if not room:
+    sample, nth, capacity = plan_search(len(data), k)
+    if not capacity:
         return top_k.reference(data, k)
-    return gpu.selection.top_k(data, k, sample, nth, room)
+    return gpu.selection.top_k(data, k, sample, nth, capacity)
 
 
 @kernel("i8(i8, i8, i8, i8, i8)")
-def _above(data_at: int, size: int, limit: int, out_at: int, room: int) -> int:
-    return int(_scan(data_at, size, limit, out_at, room))
+def _above(data_at: int, size: int, limit: int, out_at: int, capacity: int) -> int:
+    return int(_scan(data_at, size, limit, out_at, capacity))
 
 
-def _find_above(data: Tensor, limit: int, out: Tensor, room: int) -> int:
+def _find_above(data: Tensor, limit: int, out: Tensor, capacity: int) -> int:
     """As `_scan`, in threads. All but the first write to memory of their own, at first."""
 
     def scan(start: int, stop: int) -> tuple[int, int, Tensor]:
-        mine = _indices(room) if start else out
+        mine = _indices(capacity) if start else out
         return (
             start,
-            _above(data.data_ptr() + 4 * start, stop - start, limit, mine.data_ptr(), room),
+            _above(data.data_ptr() + 4 * start, stop - start, limit, mine.data_ptr(), capacity),
             mine,
         )
 
     (_, total, _), *others = threads.spread(scan, data.numel(), LANES)
     for start, count, found in others:
-        if total + count <= room:
+        if total + count <= capacity:
             torch.add(found[:count], start, out=out[total : total + count])
         total += count
     return total

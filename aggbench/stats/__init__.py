@@ -7,7 +7,7 @@ from aggbench.stats.clustering import kmeans
 from aggbench.stats.metric import NotComputableError
 from aggbench.stats.precision import Precision, Recall
 from aggbench.stats.ranking import PrecisionAtK, RecallAtK, TopKAccuracy
-from aggbench.stats.syncing import sync_all_reduce
+from aggbench.stats.sync import sync_all_reduce
 
 __all__ = [
     "Average",

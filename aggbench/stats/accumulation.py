@@ -14,7 +14,7 @@ from torch import Tensor
 
 from aggbench.backend import routes
 from aggbench.errors import InputError, choose, number_in
-from aggbench.stats import syncing
+from aggbench.stats import sync
 from aggbench.stats.metric import Metric
 
 
@@ -77,7 +77,7 @@ class VariableAccumulation(Metric):
         if not callable(op):
             raise TypeError(f"op must be a function (accumulator, value), not {op!r}")
         self._op, self._initial = op, initial
-        self._reduce = None if reduce is None else choose("reduction", reduce, syncing.OPS)
+        self._reduce = None if reduce is None else choose("reduction", reduce, sync.OPS)
         self._reductions = {"accumulator": self._reduce} if self._reduce else {"values": "local"}
         super().__init__(device=device, group=group)
 

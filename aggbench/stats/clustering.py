@@ -37,8 +37,8 @@ class _Bank:
         return torch.promote_types(self.features.dtype, torch.float32)
 
     def chunks(self, k: int) -> Iterator[Tensor]:
-        room = _CPU_CHUNK if self.features.is_cpu else _GPU_CHUNK
-        length = max(64, room // max(k, self.features.shape[1]))
+        most_elements = _CPU_CHUNK if self.features.is_cpu else _GPU_CHUNK
+        length = max(64, most_elements // max(k, self.features.shape[1]))
         for rows in self.rows.split(length) if len(self.rows) else ():
             yield self.features.index_select(0, rows).to(self.dtype)
 

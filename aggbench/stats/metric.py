@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aggbench import trees
 from aggbench.errors import InputError, require_state
-from aggbench.stats.syncing import synchronized
+from aggbench.stats.sync import synchronized
 
 _STATE_VERSION = 1
 

@@ -18,8 +18,10 @@ def steady(spec, ms, **more):
     return case(spec, [ms * (1 + i / 1000) for i in range(-5, 6)], **more)
 
 
-def launched(spec, medians_ms, pace=1):
-    return case(spec, medians_ms, launches=[{"samples": 1, "yardstick_s": pace}] * len(medians_ms))
+def launched(spec, medians_ms, calibration_s=1):
+    return case(
+        spec, medians_ms, launches=[{"samples": 1, "yardstick_s": calibration_s}] * len(medians_ms)
+    )
 
 
 def compared(cli, options, status=0):
@@ -77,8 +79,8 @@ def test_files_are_matched_and_nothing_is_dropped(cli):
 
 
 def test_the_spread_between_launches_decides(cli):
-    save("old.json", launched("steady", [10, 10.1, 9.9]), launched("lucky", [8, 10, 13]))
-    save("new.json", launched("steady", [12, 12.1, 11.9]), launched("lucky", [9, 12, 15]))
+    save("old.json", launched("steady", [10, 10.1, 9.9]), launched("noisy", [8, 10, 13]))
+    save("new.json", launched("steady", [12, 12.1, 11.9]), launched("noisy", [9, 12, 15]))
     rows = compared(cli, "old.json new.json --fail-if median:10%", status=1)
     assert [(row["verdict"], bool(row["regression"])) for row in rows] == [
         ("slower", True),
@@ -221,7 +223,7 @@ def test_a_new_option_does_not_make_a_case_missing(cli):
 
 def test_a_slower_moment_of_the_same_machine_is_no_regression(cli):
     save("old.json", launched("x", [10, 10.1, 9.9, 10]))
-    slow = launched("x", [13, 13.1, 12.9, 13], pace=1.55)
+    slow = launched("x", [13, 13.1, 12.9, 13], calibration_s=1.55)
     assert compared(cli, f"old.json {save('new.json', slow)}")[0]["ratio"] == pytest.approx(1, 0.01)
     other = save("other.json", slow, machine_info={"cpu": "another"})
     assert compared(cli, f"old.json {other}")[0]["ratio"] == pytest.approx(1.3)

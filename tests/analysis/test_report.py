@@ -11,7 +11,7 @@ import pytest
 
 from aggbench.aggregators.registry import BUILT_IN
 from aggbench.analysis.report import charts
-from aggbench.analysis.report.looks import looks_of
+from aggbench.analysis.report.palette import palette_for
 from tests.analysis.cases import counted, save
 
 FILES = Path(__file__).parent / "files"
@@ -75,11 +75,10 @@ def test_one_chart_for_a_paper(cli, suffix, start):
 
 
 def test_each_strategy_has_a_look_of_its_own_in_every_report():
-    looks = looks_of(["mine", *BUILT_IN])
-    assert (
-        len({colour for colour, _ in looks.values()}) == len({m for _, m in looks.values()}) == 16
-    )
-    assert looks_of(["sign"])["sign"] == looks["sign"]
+    palette = palette_for(["mine", *BUILT_IN])
+    colours, markers = zip(*palette.values(), strict=True)
+    assert len({*colours}) == len({*markers}) == 16
+    assert palette_for(["sign"])["sign"] == palette["sign"]
 
 
 def test_bad_usage(cli):

@@ -40,7 +40,7 @@ class Liar(Mean):
     def _agg(self, data, op, denom=None):
         return 1.01 * super()._agg(data, op)
 
-class Spoilt(Mean):
+class NonFinite(Mean):
     def _agg(self, data, op, denom=None):
         return data / 0
 
@@ -95,7 +95,7 @@ def task(draw=lambda: torch.tensor(__import__("numpy").random.randn(64, 2)).floa
 def unseeded_task():
     return task(lambda: torch.full((64, 2), float(os.getpid() % 997)))
 
-def spoilt_task():
+def nan_task():
     return task(lambda: torch.full((64, 2), torch.nan))
 
 def criterion():

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from aggbench.analysis import reading
+from aggbench.analysis import reader
 from aggbench.launcher.pool import Pool
 
 KILLS = int(os.environ.get("AGGBENCH_KILLS", "2"))
@@ -42,7 +42,7 @@ def test_the_run_ends_soon_names_the_rank_and_leaves_nothing(cli, monkeypatch, s
     options = f"--world-size {size} --backend {backend} --strategy {strategy} --no-baseline"
     result = cli(f"run --size 1MiB --iters 1000000 {options} --output out.json", status=1)
     assert time.monotonic() - killed_at[0] < 5
-    (case,) = reading.read(Path("out.json"))["cases"]
+    (case,) = reader.read(Path("out.json"))["cases"]
     assert case["error"].startswith(f"rank {victim} was killed by SIGKILL")
     assert case["error"][:20] in result.stdout
     assert not [pid for pid in pids if psutil.pid_exists(pid)]

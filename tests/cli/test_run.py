@@ -69,7 +69,7 @@ def test_a_users_subclass_gets_every_column_on_both_backends(cli):
 
 
 def test_cases_that_fail_or_hang_are_recorded_and_the_rest_go_on(cli):
-    names = ["Raises", "Dies", "Hangs", "Liar", "Spoilt", "Bypass"]
+    names = ["Raises", "Dies", "Hangs", "Liar", "NonFinite", "Bypass"]
     strategies = " ".join(f"--strategy mine.py:{name}" for name in names)
     result = cli(f"run {TINY} {strategies} --timeout 4 --no-baseline", status=1)
     *failed, bypass = result.cases

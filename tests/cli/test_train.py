@@ -124,8 +124,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkeypatch, damage):
     monkeypatch.setattr("aggbench.bench.site.Pool", None)
-    spoil, message = DAMAGE[damage]
-    spoil(pictures / "train-images-idx3-ubyte.gz")
+    corrupt, message = DAMAGE[damage]
+    corrupt(pictures / "train-images-idx3-ubyte.gz")
     assert message in cli(f"train --task images --data {pictures}", status=2).stderr
 
 
@@ -136,7 +136,7 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--task imgaes", "Did you mean 'images'"),
         ("--data lost.txt", "cannot read lost.txt"),
         ("--task mine.py:bare", "return an aggbench.Task"),
-        ("--task mine.py:spoilt_task", "loss of mine.py:spoilt_task is not finite"),
+        ("--task mine.py:nan_task", "loss of mine.py:nan_task is not finite"),
         ("--task mine.py:loader_task", "pass its dataset"),
         ("--task mine.py", "say which function"),
         ("--lr 0", "must be a number above 0"),

@@ -54,7 +54,7 @@ def test_all_reduce_keeps_the_structure_and_the_input(everywhere, op, reference)
 
 def test_awkward_values(everywhere):
     def work(rank):
-        spoilt = torch.tensor([math.nan if rank == 1 else 1.0, rank])
+        with_nan = torch.tensor([math.nan if rank == 1 else 1.0, rank])
         with pytest.raises(OverflowError, match="uint8"):
             comm.all_reduce(torch.tensor([200], dtype=torch.uint8))
         with pytest.raises(ValueError, match="different keys"):
@@ -68,7 +68,7 @@ def test_awkward_values(everywhere):
             comm.all_reduce(torch.tensor([40000.0], dtype=torch.float16), "avg"),
             comm.all_reduce([torch.tensor([True]), torch.tensor([3], dtype=torch.int16)]),
             comm.all_reduce([torch.ones(1), torch.tensor([1 + 2j]), torch.empty(0, 2)]),
-            [comm.all_reduce([spoilt, spoilt[0].item()], op) for op in ("min", "max")],
+            [comm.all_reduce([with_nan, with_nan[0].item()], op) for op in ("min", "max")],
             comm.all_reduce(list(range(20_000)))[-1],
         )
 

@@ -164,7 +164,7 @@ def test_random_rounding_is_that_of_the_cpu_kernel(bits):
 
 @pytest.mark.parametrize("bits", [1, 4])
 @pytest.mark.parametrize("odd", [0.0, 1e-42, *POISONS])
-def test_an_odd_value_spoils_its_own_block_at_most(bits, odd):
+def test_an_odd_value_affects_its_own_block_at_most(bits, odd):
     data = torch.cat([torch.full((2048,), 0.0), noise(600)])
     data[3] = odd
     (*_, ours, _, _), (*_, theirs, _, _) = on_both(quantized(bits), data)
@@ -188,6 +188,6 @@ def test_filling_on_a_flag_and_drawing_indices(flag):
 @pytest.mark.skipif(HAS_GPU, reason="the other tests have compiled them for this GPU")
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.compiling"]
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     both = [subprocess.Popen([*command, arch], env=environment) for arch in ("80", "90")]
     assert [each.wait() for each in both] == [0, 0]

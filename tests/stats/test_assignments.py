@@ -95,6 +95,6 @@ def test_every_rank_refuses_what_is_wrong_on_one(split):
             kmeans(features, 3)
         return True
 
-    spoilt = FEATURES.clone()
-    spoilt[-1, 0] = torch.nan
-    assert all(split(work, spoilt))
+    with_nan = FEATURES.clone()
+    with_nan[-1, 0] = torch.nan
+    assert all(split(work, with_nan))

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from aggbench.analysis.rows import SMALLEST_CHANGE
 
-#: How much launches are taken to differ where neither side was launched twice.
-ASSUMED_LUCK = 0.03
+#: The standard deviation of a launch's log time that is assumed until launches measure it.
+ASSUMED_LAUNCH_STDEV = 0.03
 
-# A step slows by about this power of what the yardstick does, which is quicker to lose its cache.
-_FOLLOWS = 0.6
+# A step slows by about this power of the calibration work's slowdown, since that work is quicker
+# to lose its cache.
+_DRIFT_EXPONENT = 0.6
 # How much a step is taken to vary where there is only one.
-_ONE_STEP = 0.1
+_ASSUMED_STEP_STDEV = 0.1
 # Launches on each side from which their order alone gives an interval.
 _ENOUGH_TO_RANK = 4
 # The upper end of a 95% interval, as a probability and in standard deviations.
@@ -24,18 +25,18 @@ _Z = statistics.NormalDist().inv_cdf(_UPPER)
 class Times:
     """`launches` has the median of each launch, and `samples` the steps of all of them.
 
-    `paces` has the time of a fixed piece of work in each launch, where that is a guide to a step.
+    `calibrations_s` has each launch's time for a fixed piece of work, where that predicts a step's.
     """
 
     median_s: float
     launches: list[float]
     samples: list[float]
-    paces: list[float] | None = None
+    calibrations_s: list[float] | None = None
 
-    def paced(self) -> "Times":
-        """Without most of what the machine's neighbours did to them."""
-        pairs = zip(self.launches, self.paces or (), strict=True)
-        launches = [time / pace**_FOLLOWS for time, pace in pairs]
+    def drift_corrected(self) -> "Times":
+        """The times with most of the drift in the machine's speed divided out."""
+        pairs = zip(self.launches, self.calibrations_s or (), strict=True)
+        launches = [time / calibration**_DRIFT_EXPONENT for time, calibration in pairs]
         return Times(statistics.median(launches), launches, self.samples)
 
     @property
@@ -46,7 +47,7 @@ class Times:
     def variance_of_median(self) -> float:
         """Of its logarithm, from the interquartile range, so that stray slow steps do not count."""
         if len(self.samples) < 2:
-            return _ONE_STEP**2
+            return _ASSUMED_STEP_STDEV**2
         low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
         return math.pi / 2 * (math.log(high / low) / 1.349) ** 2 / len(self.samples)
 
@@ -76,7 +77,7 @@ def _by_rank(old: list[float], new: list[float]) -> tuple[float, float]:
 
 
 def _by_spread(old: Times, new: Times) -> tuple[float, float]:
-    """Student's interval. The assumed luck counts as two launches: few may agree by chance."""
+    """Student's interval. The assumed spread counts as two launches: few may agree by chance."""
     sides = old.logs, new.logs
     means, freedom = [statistics.fmean(side) for side in sides], len(sides[0]) + len(sides[1])
     if freedom > 2:
@@ -85,18 +86,17 @@ def _by_spread(old: Times, new: Times) -> tuple[float, float]:
         squares = sum(
             (x - mean) ** 2 for side, mean in zip(sides, means, strict=True) for x in side
         )
-        variance = (squares + 2 * ASSUMED_LUCK**2) / freedom
-        reach = stdtrit(freedom, _UPPER) * math.sqrt(
-            variance * sum(1 / len(side) for side in sides)
-        )
+        variance = (squares + 2 * ASSUMED_LAUNCH_STDEV**2) / freedom
+        standard_error = math.sqrt(variance * sum(1 / len(side) for side in sides))
+        margin = stdtrit(freedom, _UPPER) * standard_error
     else:
         steps = old.variance_of_median + new.variance_of_median
-        reach = _Z * math.sqrt(steps + 2 * ASSUMED_LUCK**2)
-    return means[1] - means[0] - reach, means[1] - means[0] + reach
+        margin = _Z * math.sqrt(steps + 2 * ASSUMED_LAUNCH_STDEV**2)
+    return means[1] - means[0] - margin, means[1] - means[0] + margin
 
 
 def between(old: Times, new: Times) -> Change:
-    """The interval comes from the launches' medians, since one launch's steps share its luck."""
+    """The interval comes from the launches' medians, since one launch's steps are correlated."""
     fewest, ratio = min(len(old.launches), len(new.launches)), new.median_s / old.median_s
     ends = _by_rank(old.logs, new.logs) if fewest >= _ENOUGH_TO_RANK else _by_spread(old, new)
     low, high = (math.exp(min(end, 200)) for end in ends)

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from aggbench.analysis import sources, training
-from aggbench.analysis.arrivals import Test
 from aggbench.analysis.compare import differences, gate, matching
 from aggbench.analysis.compare.entries import ORDERS
-from aggbench.analysis.compare.showing import Outcome
+from aggbench.analysis.compare.output import Outcome
+from aggbench.analysis.time_to_target import Test
 from aggbench.errors import InputError
 
 SORTS = (*ORDERS, "change")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aggbench.analysis.compare.change import ASSUMED_LUCK
+from aggbench.analysis.compare.change import ASSUMED_LAUNCH_STDEV
 from aggbench.analysis.compare.matching import Pair
 from aggbench.analysis.sources import Source
 
@@ -50,7 +50,8 @@ def warnings(sources: list[Source], pairs: list[Pair], is_ranking: bool) -> list
     if lone := [old for pair, old, _ in matched if pair.change and not pair.change.from_launches]:
         remedy = "train --seeds 3" if lone[0].is_training else "run --repeat 8"
         found.append(
-            f"Where a side has one launch, launches are assumed to differ by {ASSUMED_LUCK:.0%}, "
-            f"and a busy machine does worse. Have that measured with {remedy}."
+            f"Where a side has one launch, launches are assumed to differ by "
+            f"{ASSUMED_LAUNCH_STDEV:.0%}, and a busy machine does worse. Have that measured with "
+            f"{remedy}."
         )
     return found

@@ -75,8 +75,8 @@ def _times_of_run(row: Row) -> Times:
         return Times(row["median_s"], [row["median_s"]], samples)
     medians = [statistics.median(samples[start:end]) for start, end in pairwise(ends)]
     on_one_cpu = (row["device"], row["link"], row["hosts"]) == ("cpu", LOCAL, 1)
-    paces = [launch["yardstick_s"] for launch in launches] if on_one_cpu else None
-    return Times(row["median_s"], medians, samples, paces)
+    calibrations_s = [launch["yardstick_s"] for launch in launches] if on_one_cpu else None
+    return Times(row["median_s"], medians, samples, calibrations_s)
 
 
 def _per_step(start: dict[str, Any], end: dict[str, Any]) -> float:

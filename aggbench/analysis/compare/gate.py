@@ -50,7 +50,7 @@ class Limit:
             return None
         if self.figure == "median_s":
             # The launches of a run share what is left of the drift, which their spread hides.
-            least = 1 + self.share / 2 * pair.is_paced
+            least = 1 + self.share / 2 * pair.is_drift_corrected
             real = pair.change.low > least and pair.change.ratio > 1 + self.share
             return f"is {pair.change.ratio - 1:.0%} slower, beyond {self}" if real else None
         old, new = pair.old.figure(self.figure) or 0, pair.new.figure(self.figure)

@@ -35,10 +35,10 @@ class Pair:
     on_same_machine: bool = False
 
     @property
-    def is_paced(self) -> bool:
+    def is_drift_corrected(self) -> bool:
         """Whether the change allows for how fast the machine was at the time of each."""
         sides = self.old, self.new
-        return self.on_same_machine and all(e and e.ok and e.times.paces for e in sides)
+        return self.on_same_machine and all(e and e.ok and e.times.calibrations_s for e in sides)
 
     @property
     def entry(self) -> Entry:
@@ -50,7 +50,9 @@ class Pair:
     def change(self) -> change.Change | None:
         if self.old and self.new and self.old.ok and self.new.ok and self.old is not self.new:
             sides = self.old.times, self.new.times
-            return change.between(*(side.paced() if self.is_paced else side for side in sides))
+            return change.between(
+                *(side.drift_corrected() if self.is_drift_corrected else side for side in sides)
+            )
         return None
 
 
@@ -73,8 +75,8 @@ def _match(sides: dict[str, list[Entry]], without: tuple[str, ...] = ()) -> list
             (e.row["spec"], e.conditions(without)): k for k, e in first.items() if k not in later
         }
         for key in [key for key in later if key not in first]:
-            if twin := lone.pop((later[key].row["spec"], later[key].conditions(without)), None):
-                later[twin] = later.pop(key)
+            if old_key := lone.pop((later[key].row["spec"], later[key].conditions(without)), None):
+                later[old_key] = later.pop(key)
         pairs += [Pair(before, after, first.get(key), later.get(key)) for key in first | later]
     return pairs
 
@@ -84,7 +86,7 @@ def _has_match(pairs: list[Pair]) -> bool:
 
 
 def _machine(source: Source) -> list[Any]:
-    """What the time of the yardstick depends on, apart from the moment."""
+    """What the time of the calibration work depends on, apart from the moment."""
     return [source.document["machine_info"].get(k) for k in ("cpu", "cores", "python", "torch")]
 
 

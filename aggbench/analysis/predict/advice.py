@@ -144,10 +144,10 @@ def warnings(predictions: list[Prediction], document: dict[str, Any]) -> list[st
     if left := [
         row["spec"] for row in rows_of(document) if (row.method, row["model"]) not in shown
     ]:
-        twin = ", and of its like in the file of --compute-from" * bool(
+        also = ", and of a matching case in the file of --compute-from" * bool(
             predictions[0].scaling.timed
         )
         found.append(
-            f"Left out, for want of a counted run on two ranks or more{twin}: {listed(left)}."
+            f"Left out, for want of a counted run on two ranks or more{also}: {listed(left)}."
         )
     return found

@@ -69,8 +69,8 @@ class Prediction:
     def total_s(self, overlapped: bool) -> float:
         """With the forward and backward pass. Only traffic overlaps, and only that of gradients."""
         passes_s = self.scenario.step_time_s or 0
-        room_s = _BACKWARD_SHARE * passes_s * (overlapped and self.row["target"] == "grads")
-        return passes_s + self.cost.compute_s + max(0, self.comm_s - room_s)
+        overlap_s = _BACKWARD_SHARE * passes_s * (overlapped and self.row["target"] == "grads")
+        return passes_s + self.cost.compute_s + max(0, self.comm_s - overlap_s)
 
     def total_speedup(self, overlapped: bool) -> float:
         return self.plain.total_s(overlapped) / self.total_s(overlapped)
@@ -110,7 +110,7 @@ def _by_size(rows: list[Row]) -> list[Row]:
     return list({row["world_size"]: row for row in ordered}.values())
 
 
-def _twin(row: Row) -> tuple[Any, ...]:
+def _case_key(row: Row) -> tuple[Any, ...]:
     return row.method, row["model"], row["target"], row["dtype"]
 
 
@@ -118,17 +118,17 @@ def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> l
     """The strategies of each workload that can be predicted."""
     measured = rows_of(document)
     usable = [row for row in measured if row.is_counted and row["world_size"] > 1]
-    twins: dict[object, list[Row]] = {}
+    timed_rows: dict[object, list[Row]] = {}
     if timed is not None:
         known = [row for row in rows_of(timed) if row.ok and row["compute_s"] is not None]
-        twins = {_twin(rows[0]): _by_size(rows) for rows in grouped(known, _twin)}
-        usable = [row for row in usable if _twin(row) in twins]
+        timed_rows = {_case_key(rows[0]): _by_size(rows) for rows in grouped(known, _case_key)}
+        usable = [row for row in usable if _case_key(row) in timed_rows]
     failures = [row for row in measured if row["status"] == "failed"]
 
     def scaling(rows: list[Row]) -> Scaling:
-        failed = {row["world_size"] for row in failures if _twin(row) == _twin(rows[0])}
+        failed = {row["world_size"] for row in failures if _case_key(row) == _case_key(rows[0])}
         failed -= {row["world_size"] for row in rows}
-        return Scaling(_by_size(rows), twins.get(_twin(rows[0])), frozenset(failed))
+        return Scaling(_by_size(rows), timed_rows.get(_case_key(rows[0])), frozenset(failed))
 
     workloads = grouped(usable, WORKLOAD)
     return [[*map(scaling, grouped(rows, lambda row: row.method))] for rows in workloads]

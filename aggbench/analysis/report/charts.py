@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from aggbench.analysis import conditions
-from aggbench.analysis.arrivals import Comparison
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.predict.forecast import Scenario, rank
 from aggbench.analysis.report.panels import Axis, Panel, Point, Series
 from aggbench.analysis.rows import CONDITIONS, Row
 from aggbench.analysis.scaling import Scaling
+from aggbench.analysis.time_to_target import Comparison
 from aggbench.network import LOCAL, Link
 from aggbench.units import format_rate
 

@@ -14,8 +14,8 @@ from aggbench.analysis import conditions, findings, tables, training
 from aggbench.analysis.compare import differences
 from aggbench.analysis.compare.entries import IDENTITY, Entry
 from aggbench.analysis.conditions import describe, grouped
-from aggbench.analysis.report import charts, drawing
-from aggbench.analysis.report.looks import Looks
+from aggbench.analysis.report import charts, plots
+from aggbench.analysis.report.palette import Palette
 from aggbench.analysis.rows import CONDITIONS, Row, rows_of
 from aggbench.analysis.sources import Source
 from aggbench.analysis.text import printable
@@ -82,7 +82,7 @@ def _cells(row: Row) -> dict[str, Cell]:
     }
 
 
-def _table(kind: str, sources: list[Source], looks: Looks) -> dict[str, Any] | None:
+def _table(kind: str, sources: list[Source], palette: Palette) -> dict[str, Any] | None:
     found = [
         (s.name, r) for s in sources if s.document["kind"] == kind for r in rows_of(s.document)
     ]
@@ -93,7 +93,7 @@ def _table(kind: str, sources: list[Source], looks: Looks) -> dict[str, Any] | N
     body = [
         {
             "spec": row["spec"],
-            "colour": looks[row["strategy"]][0],
+            "colour": palette[row["strategy"]][0],
             "where": ", ".join(filter(None, [describe(row, around), name * several])),
             "cells": list(_cells(row).values()),
             "trouble": None if row.ok else f"{row['status']}: {row.reason}",
@@ -133,18 +133,18 @@ def _provenance(source: Source) -> dict[str, Any]:
     }
 
 
-def _sections(rows: list[Row], looks: Looks) -> list[dict[str, Any]]:
+def _sections(rows: list[Row], palette: Palette) -> list[dict[str, Any]]:
     sections = []
     for name, maker in charts.MAKERS.items():
         if panels := list(islice(maker.panels(rows), MOST_PANELS + 1)):
             drawn = [p for p in panels[:MOST_PANELS] if len(p.series) <= MOST_SERIES]
-            figures = [(p.title, Markup(drawing.inline(p, looks))) for p in drawn]
+            figures = [(p.title, Markup(plots.inline(p, palette))) for p in drawn]
             is_cut = len(drawn) < len(panels)
             sections.append({"name": name, "maker": maker, "figures": figures, "is_cut": is_cut})
     return sections
 
 
-def render(sources: list[Source], rows: list[Row], looks: Looks) -> str:
+def render(sources: list[Source], rows: list[Row], palette: Palette) -> str:
     """`rows` are those to draw: the ones that succeeded, each case once."""
     environment = jinja2.Environment(
         autoescape=True,
@@ -161,8 +161,8 @@ def render(sources: list[Source], rows: list[Row], looks: Looks) -> str:
         lead=lead,
         findings=others[:MOST_PANELS],
         notes=notes,
-        sections=_sections(rows, looks),
-        tables=[*filter(None, (_table(kind, sources, looks) for kind in ("run", "train")))],
+        sections=_sections(rows, palette),
+        tables=[*filter(None, (_table(kind, sources, palette) for kind in ("run", "train")))],
         sources=[*map(_provenance, sources)],
         version=__version__,
     )

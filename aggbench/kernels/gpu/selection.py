@@ -31,10 +31,10 @@ def _count(data, size, limit, wanted, counts, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _repair(data, size, k, room, totals, limit, wanted, BLOCK: tl.constexpr):
+def _repair(data, size, k, capacity, totals, limit, wanted, BLOCK: tl.constexpr):
     """If the sample misled, find the k-th magnitude bit by bit. That is slow, and very rare."""
     above = tl.load(totals)
-    misled = (above > room) | (above + tl.load(totals + 1) < k)
+    misled = (above > capacity) | (above + tl.load(totals + 1) < k)
     tl.store(wanted, misled.to(tl.int32))
     if misled:
         known = tl.full([], 0, tl.int32)
@@ -83,9 +83,9 @@ class _Scan:
             self.data, len(self.data), self.limit, self.wanted, self.counts, _BLOCK
         )
 
-    def compact(self, k: int, room: int) -> tuple[Tensor, Tensor]:
-        """The indices and their magnitudes. Room that is left over has the magnitude −1."""
-        indices, sizes = self.limit.new_zeros(room), self.limit.new_full([room], -1)
+    def compact(self, k: int, capacity: int) -> tuple[Tensor, Tensor]:
+        """The indices and their magnitudes. Unused slots have the magnitude −1."""
+        indices, sizes = self.limit.new_zeros(capacity), self.limit.new_full([capacity], -1)
         ends = self.counts.cumsum(1, dtype=torch.int32)
         _compact[self.counts.shape[1],](
             self.data, len(self.data), self.limit, ends, k, indices, sizes, _BLOCK, num_warps=8
@@ -93,7 +93,7 @@ class _Scan:
         return indices, sizes
 
 
-def top_k(data: Tensor, k: int, sample: int, nth: int, room: int) -> Tensor:
+def top_k(data: Tensor, k: int, sample: int, nth: int, capacity: int) -> Tensor:
     """The `nth` magnitude of a sample bounds the search, and the few above it are ranked."""
     size = len(data)
     # One from each stretch, at no regular distance, as on the CPU.
@@ -102,10 +102,10 @@ def top_k(data: Tensor, k: int, sample: int, nth: int, room: int) -> Tensor:
     drawn = drawn.abs().view(torch.int32)
     scan = _Scan(data, drawn.topk(nth, sorted=False).values.amin(0, keepdim=True))
     _repair[1,](
-        data, size, k, room, scan.counts.sum(1), scan.limit, scan.wanted, _BLOCK, num_warps=16
+        data, size, k, capacity, scan.counts.sum(1), scan.limit, scan.wanted, _BLOCK, num_warps=16
     )
     scan.count()
-    indices, sizes = scan.compact(k, room)
+    indices, sizes = scan.compact(k, capacity)
     return indices[sizes.topk(k, sorted=False).indices]
 
 

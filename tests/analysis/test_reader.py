@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aggbench import trees
-from aggbench.analysis import reading, sources
-from aggbench.analysis.report import charts, page, saving
+from aggbench.analysis import reader, sources
+from aggbench.analysis.report import charts, export, page
 from aggbench.errors import InputError
 from aggbench_cli import main
 
@@ -28,14 +28,14 @@ def test_stored_files_load_whole(path):
     stored, schema = json.loads(path.read_text()), files("aggbench.analysis") / "result.schema.json"
     if path in KEPT:
         jsonschema.validate(stored, json.loads(schema.read_text()))
-    for before, after in zip(stored["cases"], reading.read(path)["cases"], strict=True):
+    for before, after in zip(stored["cases"], reader.read(path)["cases"], strict=True):
         assert {k: v for k, v in before.items() if v is not None}.items() <= after.items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_encodings_and_line_ends(tmp_path, encoding):
     (tmp_path / "saved.json").write_bytes(RUN.replace("\n", "\r\n").encode(encoding))
-    assert reading.read(tmp_path / "saved.json") == reading.read(FILES / "run-1.json")
+    assert reader.read(tmp_path / "saved.json") == reader.read(FILES / "run-1.json")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_encodings_and_line_ends(tmp_path, encoding):
 def test_damage_is_named(cli, content, cause):
     Path("bad.json").write_text(content)
     with pytest.raises(InputError, match=f"bad.json .*{cause}"):
-        reading.read(Path("bad.json"))
+        reader.read(Path("bad.json"))
     for command in ("compare", "report", "predict"):
         assert re.search(f"bad.json .*{cause}", cli(f"{command} bad.json", status=2).stderr)
 
@@ -65,7 +65,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(2**36)
     with pytest.raises(InputError, match="larger than 268,435,456 bytes"):
-        reading.read(tmp_path / "huge.json")
+        reader.read(tmp_path / "huge.json")
 
 
 DOCUMENTS = [json.loads(path.read_text()) for path in KEPT]
@@ -113,6 +113,6 @@ def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path_factory, data):
             return
     if result.exit_code == 0 or "train" in result.stderr:
         found = sources.load([path])
-        rows = saving.drawable(found)
+        rows = export.drawable(found)
         assert page.findings_of(found, rows)
         assert all(p.records() for maker in charts.MAKERS.values() for p in maker.panels(rows))

@@ -5,7 +5,7 @@ from pathlib import Path
 from aggbench.analysis import text
 from aggbench.analysis.compare.entries import Entry
 from aggbench.analysis.report.charts import MAKERS
-from aggbench.analysis.report.looks import looks_of
+from aggbench.analysis.report.palette import palette_for
 from aggbench.analysis.rows import Row, rows_of
 from aggbench.analysis.sources import Source
 from aggbench.errors import InputError
@@ -34,11 +34,13 @@ def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:
         return text.comma_separated([each for panel in panels for each in panel.records()]).encode()
     if sum(len(panel.series) + 10 for panel in panels) > _MOST_SERIES:
         raise InputError("that is too much for one figure: narrow it with --model or --strategy")
-    from aggbench.analysis.report import drawing, page  # matplotlib is slow to import.
+    from aggbench.analysis.report import page, plots  # matplotlib is slow to import.
 
-    looks = looks_of(c["strategy"] for each in sources for c in each.document["cases"])
+    palette = palette_for(c["strategy"] for each in sources for c in each.document["cases"])
     return (
-        drawing.draw(panels, looks, suffix) if chart else page.render(sources, rows, looks).encode()
+        plots.draw(panels, palette, suffix)
+        if chart
+        else page.render(sources, rows, palette).encode()
     )
 
 

@@ -38,7 +38,7 @@ class Runs:
     def loss(self) -> float:
         return statistics.fmean(self.finals("loss")) if self.ok else math.inf
 
-    def arrivals(self, target: Target) -> list[dict[str, Any]]:
+    def first_at_target(self, target: Target) -> list[dict[str, Any]]:
         """The first point at or below the target, for each seed that has one."""
         points = (
             [p for p in row["curve"] if p["loss"] <= target.get(row["seed"], -math.inf)]
@@ -48,7 +48,7 @@ class Runs:
 
     def to_target(self, target: Target, key: str) -> float | None:
         """The mean over the seeds, if all of them got there."""
-        values = [point[key] for point in self.arrivals(target) if point[key] is not None]
+        values = [point[key] for point in self.first_at_target(target) if point[key] is not None]
         return statistics.fmean(values) if self.ok and len(values) == len(self.rows) else None
 
     @property
@@ -94,7 +94,7 @@ class Comparison:
 
     @property
     def target(self) -> Target:
-        """By default each seed has its own, since the strategies share that seed's luck."""
+        """By default each seed has its own, since a seed shifts all strategies' losses alike."""
         if self.given_target is not None:
             return {row["seed"]: self.given_target for runs in self.best for row in runs.rows}
         rows = self.baseline.rows if self.baseline else []

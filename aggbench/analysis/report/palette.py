@@ -5,7 +5,7 @@ from itertools import cycle
 
 # Okabe and Ito's colours, then some of Paul Tol's. No eye tells fourteen apart, so each has a
 # marker of its own too.
-_LOOKS = {
+_BUILT_IN = {
     "allreduce": ("#000000", "o"),
     "fp16": ("#0072B2", "s"),
     "topk": ("#D55E00", "^"),
@@ -24,13 +24,13 @@ _LOOKS = {
 _SPARE = [("#663300", "H"), ("#EE3377", "s"), ("#6699CC", "^"), ("#997700", "D")]
 
 
-Looks = dict[str, tuple[str, str]]
+Palette = dict[str, tuple[str, str]]
 
 
-def looks_of(strategies: Iterable[str]) -> Looks:
+def palette_for(strategies: Iterable[str]) -> Palette:
     """A built-in strategy has its colour and marker in every report. Others take what is free."""
     names = list(dict.fromkeys(strategies))
     free = cycle(
-        _SPARE + [look for name, look in _LOOKS.items() if name not in (*names, "allreduce")]
+        _SPARE + [style for name, style in _BUILT_IN.items() if name not in (*names, "allreduce")]
     )
-    return {name: _LOOKS.get(name) or next(free) for name in names} | {"": ("#bbbbbb", "")}
+    return {name: _BUILT_IN.get(name) or next(free) for name in names} | {"": ("#bbbbbb", "")}

@@ -118,7 +118,7 @@ class Outcome:
             *([heading] if heading else []),
             *(table(title, pairs) for (_, title), pairs in tables.items()),
             _LEGEND
-            + _PACED * any(pair.is_paced for pair in self.pairs)
+            + _PACED * any(pair.is_drift_corrected for pair in self.pairs)
             + _ACCUMULATED * any(row["accumulated_error"] is not None for row in rows),
             *self._troubles(name),
             *findings.about_workloads(rows),
@@ -180,7 +180,7 @@ class Outcome:
             "ratio": change.ratio if change else None,
             "ratio_low": change.low if change else None,
             "ratio_high": change.high if change else None,
-            "paced": pair.is_paced,
+            "paced": pair.is_drift_corrected,
             "verdict": _status(pair),
             "regression": "; ".join(gate.regressions(pair, self.limits)) or None,
         }

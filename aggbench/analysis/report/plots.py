@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from aggbench import units
-from aggbench.analysis.report.looks import Looks
+from aggbench.analysis.report.palette import Palette
 from aggbench.analysis.report.panels import Axis, Panel, Series
 from aggbench.analysis.text import printable
 
@@ -85,9 +85,9 @@ def _scale(axis: Any, about: Axis) -> None:
     axis.set_major_formatter(ticker.FuncFormatter(tick))
 
 
-def _bars(axes: Any, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _bars(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
     for place, series in enumerate(panel.series):
-        (compute, whole, _, low, high), colour = series.points[0], looks[series.strategy][0]
+        (compute, whole, _, low, high), colour = series.points[0], palette[series.strategy][0]
         hatch = "///" if compute is None else None
         axes.barh(place, whole, 0.7, color=(colour, 0.3), hatch=hatch, edgecolor=colour, lw=0.5)
         axes.barh(place, compute or 0, 0.7, color=colour)
@@ -137,12 +137,12 @@ def _line(axes: Any, series: Series, marks: dict[str, Any]) -> None:
             )
 
 
-def _lines(axes: Any, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _lines(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
     crossings = {s.label: s.points[0].note for s in panel.series if s.kind == "break-even"}
     keys: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
     for series in panel.series:
-        seen, (colour, marker) = variants.setdefault(series.strategy, {}), looks[series.strategy]
+        seen, (colour, marker) = variants.setdefault(series.strategy, {}), palette[series.strategy]
         dashes = seen.setdefault(series.label, _VARIANTS[len(seen) % len(_VARIANTS)])
         _line(axes, series, marks := _marks(series, colour, marker, dashes))
         crossing = crossings.get(series.label)
@@ -179,14 +179,14 @@ def _styled(salt: str) -> Iterator[None]:
         yield
 
 
-def draw(panels: list[Panel], looks: Looks, suffix: str) -> bytes:
+def draw(panels: list[Panel], palette: Palette, suffix: str) -> bytes:
     """The panels one below the other, as `svg`, `pdf` or `png`."""
     heights, output = [*map(_height_in, panels)], io.BytesIO()
     with _styled(printable(f"{panels[0].title} {panels[0].x}")):
         figure = Figure((_WIDTH_IN, sum(heights)), layout="constrained")
         parts: Any = figure.subfigures(len(panels), height_ratios=heights, squeeze=False)
         for panel, part in zip(panels, parts.flat, strict=True):
-            keys = (_bars if _is_bars(panel) else _lines)(part.subplots(), panel, looks)
+            keys = (_bars if _is_bars(panel) else _lines)(part.subplots(), panel, palette)
             part.suptitle(textwrap.fill(_short(panel.title, 120), 62), size=10)
             labels = [*map(_short, keys)]
             columns = 3 if max(map(len, labels)) <= 16 else 2
@@ -199,9 +199,9 @@ def draw(panels: list[Panel], looks: Looks, suffix: str) -> bytes:
     return output.getvalue()
 
 
-def inline(panel: Panel, looks: Looks) -> str:
+def inline(panel: Panel, palette: Palette) -> str:
     """An `<svg>` element for a page, which sets its size."""
-    svg = draw([panel], looks, "svg").decode()
+    svg = draw([panel], palette, "svg").decode()
     head, _, body = svg[svg.index("<svg") :].partition(">")
     (box,) = re.findall(r'viewBox="[^"]*"', head)
     return f'<svg role="img" {box}>{re.sub(r"<style.*?</style>", "", body, count=1, flags=re.S)}'
