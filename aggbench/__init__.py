@@ -1,7 +1,6 @@
 """Aggregate PyTorch gradients and weights across processes, and measure which strategy wins.
 
-What is public is what this module and `comm`, `stats`, `testing`, `topology` and `training` list
-in `__all__`. All other modules are private.
+What is public is what this module and those in `_MODULES` list in `__all__`. All else is private.
 """
 
 from importlib import import_module
@@ -10,21 +9,34 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from aggbench import codecs as codecs
     from aggbench import comm as comm
+    from aggbench import errors as errors
+    from aggbench import exchanges as exchanges
+    from aggbench import feedback as feedback
+    from aggbench import kernels as kernels
     from aggbench import stats as stats
     from aggbench import topology as topology
     from aggbench import training as training
     from aggbench.aggregators.allreduce import AllReduceAggregation as AllReduceAggregation
     from aggbench.aggregators.base import Aggregation as Aggregation
-    from aggbench.aggregators.compressed import CompressedAggregation as CompressedAggregation
-    from aggbench.aggregators.gossip import DecentralizedAggregation as DecentralizedAggregation
+    from aggbench.aggregators.bucket import Bucket as Bucket
+    from aggbench.aggregators.compression.compressed import (
+        CompressedAggregation as CompressedAggregation,
+    )
+    from aggbench.aggregators.compression.powersgd import PowerAggregation as PowerAggregation
+    from aggbench.aggregators.compression.topk import SparsifiedAggregation as SparsifiedAggregation
+    from aggbench.aggregators.decentralized.gossip import (
+        DecentralizedAggregation as DecentralizedAggregation,
+    )
     from aggbench.aggregators.ops import ALLREDUCE_AGGREGATION_OPS as ALLREDUCE_AGGREGATION_OPS
     from aggbench.aggregators.ops import AVG_CUSTOM as AVG_CUSTOM
     from aggbench.aggregators.ops import AVG_WORLD as AVG_WORLD
-    from aggbench.aggregators.powersgd import PowerAggregation as PowerAggregation
+    from aggbench.aggregators.partition import PartitionAggregation as PartitionAggregation
     from aggbench.aggregators.registry import create as create
+    from aggbench.aggregators.registry import create_child as create_child
+    from aggbench.aggregators.registry import create_codec as create_codec
     from aggbench.aggregators.registry import register as register
-    from aggbench.aggregators.topk import SparsifiedAggregation as SparsifiedAggregation
     from aggbench.bench.train.task import Task as Task
     from aggbench.codecs.base import Codec as Codec
     from aggbench.launcher.local import launch as launch
@@ -39,20 +51,27 @@ _HOMES = {
     "AVG_WORLD": "aggregators.ops",
     "Aggregation": "aggregators.base",
     "AllReduceAggregation": "aggregators.allreduce",
+    "Bucket": "aggregators.bucket",
     "Codec": "codecs.base",
-    "CompressedAggregation": "aggregators.compressed",
-    "DecentralizedAggregation": "aggregators.gossip",
-    "PowerAggregation": "aggregators.powersgd",
-    "SparsifiedAggregation": "aggregators.topk",
+    "CompressedAggregation": "aggregators.compression.compressed",
+    "DecentralizedAggregation": "aggregators.decentralized.gossip",
+    "PartitionAggregation": "aggregators.partition",
+    "PowerAggregation": "aggregators.compression.powersgd",
+    "SparsifiedAggregation": "aggregators.compression.topk",
     "Task": "bench.train.task",
     "create": "aggregators.registry",
+    "create_child": "aggregators.registry",
+    "create_codec": "aggregators.registry",
     "init": "launcher.rendezvous",
     "launch": "launcher.local",
     "pack_tensors": "packing.flat",
     "register": "aggregators.registry",
     "unpack_tensors": "packing.flat",
 }
-_MODULES = ("comm", "stats", "testing", "topology", "training")
+_MODULES = (
+    *("comm", "stats", "testing", "topology", "training"),
+    *("codecs", "errors", "exchanges", "feedback", "kernels"),  # The parts of strategies.
+)
 
 __all__ = list(_HOMES)
 

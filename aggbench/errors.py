@@ -1,9 +1,11 @@
-"""The error for bad input, and the checks that raise it."""
+"""The error for bad input, and the checks of options that raise it."""
 
 import difflib
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
+
+__all__ = ["InputError", "flag", "number_in", "whole_number"]
 
 
 class InputError(ValueError):

@@ -93,7 +93,7 @@ def spell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spell, value))}]"
     text = str(value)
-    return f"({text})" if re.search(r"[:,=]", text) else text
+    return f"({text})" if re.search(r"[:,=]|^[(\[]", text) else text
 
 
 def _depths(text: str) -> Iterator[tuple[int, int]]:
@@ -118,6 +118,11 @@ def _split(text: str) -> list[str]:
 
 
 def _unwrap(text: str) -> str:
-    if text.startswith("(") and all(d for i, d in _depths(text) if i < len(text) - 1):
+    # `(?` opens a group of a regular expression.
+    if (
+        text.startswith("(")
+        and text[1:2] != "?"
+        and all(d for i, d in _depths(text) if i < len(text) - 1)
+    ):
         return text[1:-1].strip()
     return text

@@ -1,8 +1,10 @@
-"""The undocumented names of torch's groups, compiler and scaler, which a new torch may change."""
+"""The undocumented names of torch that this package uses, which a new torch may change."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,8 @@ T = TypeVar("T")
 DispatchMode: Any = TorchDispatchMode
 
 _NEWEST_TESTED = (2, 14)
+
+_duplicates = WeakKeyDictionary[dist.ProcessGroup, int]()
 
 
 def is_known() -> bool:
@@ -52,16 +56,40 @@ def duplicate_group(group: Any) -> dist.ProcessGroup:
     # torch would name it by a count of groups, which differs among the members or, since 2.14,
     # which it would raise on them alone. Either way ranks wait for each other under two names.
     c10d: Any = dist.distributed_c10d
-    stem, naming = f"{group.group_name}-twin", c10d._process_group_name
-    name = f"{stem}-{sum(each.startswith(stem) for each in c10d._world.pg_names.values())}"
+    _duplicates[group] = count = _duplicates.get(group, 0) + 1
+    name, naming = f"{group.group_name}-duplicate-{count}", c10d._process_group_name
     c10d._process_group_name = (lambda *_, **__: name) if partial else naming
     try:
-        twin: dist.ProcessGroup = dist.new_group(
+        duplicate: dist.ProcessGroup = dist.new_group(
             ranks, timeout, backend, use_local_synchronization=partial
         )
     finally:
         c10d._process_group_name = naming
-    return twin
+    return duplicate
+
+
+def backward_pass() -> int | None:
+    """The id of the backward pass that this thread is in, if it is at one of the graph's nodes."""
+    engine: Any = torch._C
+    return None if engine._current_autograd_node() is None else engine._current_graph_task_id()
+
+
+def will_get_gradient(parameter: torch.Tensor) -> bool:
+    """In the backward pass that is running."""
+    with torch.enable_grad(), suppress(RuntimeError):
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        return bool(torch._C._will_engine_execute_node(node))
+    return False
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order in which they were added. DDP waits for its buckets in one."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the changes in place."""
+    return tensor._version
 
 
 def divides_by_all_ranks(ddp: Any) -> bool:

@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 
 import aggbench
+from aggbench import exchanges, feedback
 from aggbench.aggregators import registry
-from aggbench.aggregators.state import Memory
 from aggbench.bench.single import measure_one
 from aggbench.codecs.base import CodecState
-from aggbench.packing.layers import Layers
 from aggbench.training.range_test import Curve
 from aggbench_cli import main
 
 TO_OVERRIDE = [
-    "_agg",
+    *("_agg", "_agg_bucket", "_agg_async", "_agg_partition", "_agg_check", "_agg_expect"),
+    "_agg_wait",
     *(f"_agg_{what}_by_{how}" for what in ("gradients", "weights") for how in ("layer", "model")),
 ]
 
@@ -36,19 +36,26 @@ def parameters(name, function):
 
 
 def methods(path, cls):
-    """A strategy's class adds none to those of the base class."""
+    """A strategy's class, or a part's, adds none to those of its base class."""
+    bases = aggbench.Aggregation, aggbench.Codec, exchanges.Exchange, feedback.Feedback
+    inherited = {key for base in bases if base in cls.__mro__[1:] for key in dir(base)}
     for key, method in inspect.getmembers(cls, inspect.isfunction):
         is_ours = method.__module__.startswith("aggbench") and (key[0] != "_" or key in TO_OVERRIDE)
-        if is_ours and aggbench.Aggregation not in cls.__mro__[1:]:
+        if is_ours and key not in inherited:
             yield f"{path}.{key}"
             yield from parameters(f"{path}.{key}", method)
 
 
 def handed_out():
     """The objects that users are given rather than make."""
-    pack = Layers.of(torch.ones(1)).pack
+    strategy, buckets = aggbench.Aggregation(), []
+    strategy._agg_bucket = lambda bucket, op: buckets.append(bucket)
+    strategy.agg_model()(torch.nn.Linear(1, 1))
     yield "Aggregation", aggbench.Aggregation()
-    yield "bucket", Memory().bucket(pack)
+    yield "bucket", buckets[0]
+    yield "factors", aggbench.codecs.LowRank().factors(torch.ones(1), [torch.Size([1])])
+    yield "Codec", aggbench.Codec()
+    yield "feedback", aggbench.feedback.Feedback()
     yield "state", CodecState({}, True, [])
     yield "topology", aggbench.topology.create("ring", 2)
     yield "curve", Curve([], [], None)
@@ -60,13 +67,15 @@ def surface():
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path
             if inspect.isclass(value) and not issubclass(value, Exception):
-                if value.__init__ is not object.__init__:
+                if value.__init__ is not object.__init__ and value is not aggbench.Bucket:
                     yield from parameters(path, value.__init__)
                 yield from methods(path, value)
             elif inspect.isfunction(value):
                 yield from parameters(path, value)
     for name, value in handed_out():
         yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
+    for name in ("_agg_elementwise", "_agg_buffers_apart"):
+        yield f"Aggregation.{name}={getattr(aggbench.Aggregation, name)}"
     yield from parameters("aggbench_benchmark", measure_one)
     for name in [*registry.BUILT_IN, *registry.ALIASES]:
         yield f"--strategy {name}"

@@ -12,7 +12,7 @@ from aggbench.errors import InputError
 from aggbench.packing.layout import Entry
 
 _DIGEST_BYTES = 8
-_FIRST_ROOM = 4096
+_FIRST_LENGTH = 4096
 
 
 def describe(entries: list[Entry], call: str) -> list[str]:
@@ -21,6 +21,7 @@ def describe(entries: list[Entry], call: str) -> list[str]:
     places = [f" on its device {i}" if len(devices) > 1 else "" for i in range(len(devices))]
     lines = [
         f"{e.name!r} of shape {list(e.shape)} and {e.dtype}{places[devices.index(e.device)]}"
+        + (f" in the partition {e.partition}" if any(e.partition) else "")
         for e in entries
     ]
     return [f"the call {call}", *lines]
@@ -40,14 +41,14 @@ class Agreement:
     """
 
     def __init__(self) -> None:
-        self._room: int | None = None
+        self._length: int | None = None
 
     def reach(
         self, lines: list[str], hashed: bytes, presence: list[int], group: dist.ProcessGroup | None
     ) -> list[int]:
         """The largest of the ranks' codes for each parameter. All raise if `lines` differ."""
-        room = _FIRST_ROOM if self._room is None else self._room
-        message = bytearray(hashed + bytes(presence[:room]).ljust(room, b"\0"))
+        length = _FIRST_LENGTH if self._length is None else self._length
+        message = bytearray(hashed + bytes(presence[:length]).ljust(length, b"\0"))
         sent = torch.from_numpy(np.frombuffer(message, np.uint8))
         device = routes.device_for(sent.device, group)
         reduced = sent.to(device)
@@ -56,8 +57,8 @@ class Agreement:
             sent.copy_(reduced)
         if message[: len(hashed)] != hashed:
             raise InputError(_first_difference(routes.gather_objects(lines, group)))
-        self._room = max(self._room or 0, len(presence))
-        if len(presence) > room:
+        self._length = max(self._length or 0, len(presence))
+        if len(presence) > length:
             return self.reach(lines, hashed, presence, group)
         return list(message[len(hashed) :][: len(presence)])
 

@@ -1,59 +1,58 @@
-"""The base class of all strategies."""
+"""The base class of all strategies: what a subclass writes, and what its users call."""
 
+import inspect
 import warnings
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial, wraps
 from typing import Any, Protocol, Self
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench import torch_private
+from aggbench.aggregators import children, driver, overrides
 from aggbench.aggregators import ops as _ops
-from aggbench.aggregators.agreement import Agreement
-from aggbench.aggregators.plan import Plan
-from aggbench.aggregators.state import Bucket, Memory
-from aggbench.backend import default_group, meter, routes
-from aggbench.errors import InputError, number_in, require_state
-from aggbench.packing.flat import cuda_device, densified
+from aggbench.aggregators.bucket import Bucket
+from aggbench.aggregators.driver import TARGETS, Call, Driver, Options
+from aggbench.aggregators.state import State
+from aggbench.aggregators.tasks import Task, running
+from aggbench.backend import default_group
+from aggbench.errors import InputError, number_in, require_state, whole_number
+from aggbench.packing.flat import cuda_device
 from aggbench.packing.layers import Layers
-from aggbench.packing.layout import Layout
-from aggbench.packing.model import Gradients, Weights, unwrap
+from aggbench.packing.model import unwrap
 
-TARGETS = ("grads", "weights")
 _STATE_VERSION = 1
-
-# The strategy whose `_agg` is running in this thread, and its bucket.
-_running: ContextVar[tuple["Aggregation", Bucket] | None] = ContextVar("running", default=None)
 
 
 class Aggregate(Protocol):
     def __call__(self, model: nn.Module, op: str = "avg", denom: float | None = None) -> Any: ...
 
 
-@dataclass(frozen=True)
-class _Options:
-    """What `agg_grad` and `agg_model` were told, beyond the method that they chose."""
+def _is_due(strategy: "Aggregation") -> bool:
+    return (bucket := running.get()) is None or bucket._call.is_due(strategy)
 
-    bucket_mb: float | None = None
-    scaler: Any = None
-    buffers: bool = False
+
+def _as_child(agg: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A parent calls a child's `_agg` directly, and the child's group and period must hold."""
+
+    @wraps(agg)
+    def _agg(self: "Aggregation", *args: Any, **kwargs: Any) -> Any:
+        return agg(self, *args, **kwargs) if _is_due(self) else [*args, *kwargs.values()][0]
+
+    return _agg
 
 
 class Aggregation:
-    """A way to combine the ranks' gradients or weights. A subclass writes `_agg`.
+    """A way to combine the ranks' gradients or weights. A subclass writes `_agg` or `_agg_bucket`.
 
     The base class walks the model, packs it, fills in missing gradients, keeps the state and
-    writes the result back.
+    writes the result back. Strategies in its attributes, lists and dicts are its children.
 
     Args:
         use_cuda: communicate CUDA tensors even if the model is on the CPU.
-        group: the process group, or None for the default one.
+        group: the process group. None is the default group, or for a child its parent's.
 
     Attributes:
         ops: the ops that the strategy can honour.
@@ -63,6 +62,9 @@ class Aggregation:
         warmup: calls before it works as it will from then on, which measurements let pass.
         claims: what `aggbench check` verifies, out of `exact`, `unbiased`, `tracks_mean`,
             `agrees` and `consensus`.
+        _agg_elementwise: it has no state and treats each element alike, at any scale. It then
+            gets DDP's own buckets, and gradients with the loss scale still on them.
+        _agg_buffers_apart: module buffers never share a bucket with parameters.
 
     Example:
         class Mean(Aggregation):
@@ -81,59 +83,119 @@ class Aggregation:
     period: int = 1
     warmup: int = 0
     claims: Collection[str] = frozenset()
+    _agg_elementwise: bool = False
+    _agg_buffers_apart: bool = False
 
     use_cuda: bool = False
     group: dist.ProcessGroup | None = None
 
-    # Whether buffers get packs of their own, for strategies that should only touch parameters.
-    _buffers_apart = False
-
-    __options = _Options()
-    __memories: dict[str, Memory]
-    __owners: dict[str, weakref.ref[nn.Module]]
-    __plans: weakref.WeakKeyDictionary[nn.Module, dict[str, Plan]]
-    __agreement: Agreement
+    _agg_driver: Driver
+    __world_size: int | None = None
+    __rank: int | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here rather than in __init__, which a subclass may never call.
         self = super().__new__(cls)
-        self.__memories = {target: Memory() for target in TARGETS}
-        self.__owners, self.__plans = {}, weakref.WeakKeyDictionary()
-        self.__agreement = Agreement()
+        vars(self)["_agg_driver"] = Driver()
         return self
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if inspect.isfunction(agg := vars(cls).get("_agg")):
+            cls._agg = _as_child(agg)  # type: ignore[method-assign]
 
     def __init__(self, use_cuda: bool = False, *, group: dist.ProcessGroup | None = None) -> None:
         if use_cuda:
             cuda_device()
         self.use_cuda, self.group = use_cuda, group
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has the state, but none of the references to models."""
-        local = ("__owners", "__plans", "__agreement")
-        return {key: value for key, value in vars(self).items() if not key.endswith(local)}
-
     def _agg(self, data: Tensor, op: str, denom: float | None = None) -> Tensor:
         """Return the aggregate of `data` over the ranks. `data` may be changed in place.
 
         By layer it has the parameter's shape; otherwise it is flat. `op` is as the caller spelled
-        it, and `denom` is the divisor of `custom_avg`.
+        it, and `denom` is the divisor of `custom_avg`. This version runs `_agg_bucket` on `data`.
+        """
+        if (outer := running.get()) is not None:
+            Task(outer, self.__run_on(data, "_agg_bucket", op, denom, async_op=False)).finish()
+        elif data.numel():
+            _ops.require(type(self).__name__, self.ops, op, denom)
+            with default_group.group_of_one():
+                call = Call(self, self._agg_driver.states["grads"], op, denom, level="_agg_bucket")
+                call.start(Layers.of(data), Layers.store)
+                call.finish()
+        return data
+
+    def _agg_bucket(self, bucket: Bucket, op: str) -> Any:
+        """The level below `_agg`: aggregate a bucket's layers where they lie.
+
+        Change them in place, or return a tensor shaped like `bucket.flat()`. `op` is one of
+        `avg`, `sum`, `min`, `max` and `custom_avg`. As a generator it may yield the handle of a
+        collective, or a list of them, and goes on when they have ended. All ranks must yield
+        their first handle at the same point, since the next bucket starts there.
         """
         raise NotImplementedError(f"{type(self).__name__} must define _agg(self, data, op, denom)")
 
+    def _agg_async(
+        self, data: Tensor | Bucket, op: str, denom: float | None = None
+    ) -> Generator[Any, None, None]:
+        """Aggregate a tensor, or a parent's bucket, in place: `yield from child._agg_async(…)`."""
+        return self.__run_on(data, overrides.level(self), op, denom, async_op=True)
+
+    def __run_on(
+        self, data: Tensor | Bucket, level: str, op: str, denom: Any, async_op: bool
+    ) -> Generator[Any, None, None]:
+        if isinstance(data, Bucket):
+            bucket, denom = data._for(self), data.denom if denom is None else denom
+        elif data.numel():
+            bucket = self.bucket._for(self, data)
+        else:
+            return
+        _ops.require(type(self).__name__, self.ops, op, denom)
+        if bucket._call.is_due(self):
+            self._agg_expect()
+            bucket.denom, bucket.async_op = denom, bucket.async_op and async_op
+            result = yield from driver.run(self, level, bucket, op)
+            (Layers.replace if isinstance(data, Bucket) else Layers.store)(bucket._layers, result)
+
     @property
     def bucket(self) -> Bucket:
-        """Inside `_agg`: the names and shapes of what is in `data`, and its state.
-
-        If another strategy calls this one's `_agg`, the state is a part of the caller's.
-        """
-        running = _running.get()
-        if running is None:
+        """Inside `_agg`: the names and shapes of what is in `data`, and this strategy's state."""
+        if (bucket := running.get()) is None:
             raise AttributeError("self.bucket exists only inside _agg, during a call on a model")
-        caller, bucket = running
-        if caller is self:
-            return bucket
-        names = (name for name, value in vars(caller).items() if value is self)
-        return bucket._within(next(names, type(self).__name__))
+        return (
+            bucket if bucket._child is None and bucket._call.strategy is self else bucket._for(self)
+        )
+
+    def _agg_partition(self, names: Sequence[str]) -> Sequence[Hashable] | None:
+        """Return a key for each of a model's tensors. Those whose keys differ share no bucket."""
+        return None
+
+    def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
+        """Raise `ValueError` if the strategy cannot run there. Commands ask before ranks start.
+
+        `names` are those of the model's parameters, if they are known.
+        """
+
+    def _agg_expect(self, *, world_size: int | None = None, rank: int | None = None) -> None:
+        """Raise, now or in any later call, unless the group has this size and this rank."""
+        if world_size is not None:
+            self.__world_size = whole_number("world_size", world_size, 1)
+        if rank is not None:
+            self.__rank = whole_number("rank", rank, 0)
+        size, rank = self.__world_size, self.__rank
+        if (size, rank) == (None, None) or (actual := self.__own_rank()) in (None, -1):
+            return
+        if rank not in (None, actual):
+            raise InputError(
+                f"rank is {rank}, but this is rank {actual} of the group: leave it out"
+            )
+        if size not in (None, actual := dist.get_world_size(self.group)):
+            raise InputError(f"world_size is {size}, but the group's is {actual}: leave it out")
+
+    def _agg_wait(self) -> None:
+        """End the exchanges that `bucket.defer` has left in flight, its children's too."""
+        for each in children.family(self):
+            each._agg_driver.wait()
 
     def agg_grad(
         self, by_layer: bool = False, *, bucket_mb: float | None = None, scaler: Any = None
@@ -146,14 +208,14 @@ class Aggregation:
             scaler: the loop's `GradScaler`, so that state is kept in unscaled units.
         """
         method = self._agg_gradients_by_layer if by_layer else self._agg_gradients_by_model
-        return self.__bind(by_layer, method, "grads", _Options(bucket_mb, scaler=scaler))
+        return self.__bind(by_layer, method, "grads", Options(bucket_mb, scaler=scaler))
 
     def agg_model(
         self, by_layer: bool = False, *, bucket_mb: float | None = None, buffers: bool = False
     ) -> Aggregate:
         """As `agg_grad`, for the weights. With `buffers`, module buffers are aggregated too."""
         method = self._agg_weights_by_layer if by_layer else self._agg_weights_by_model
-        return self.__bind(by_layer, method, "weights", _Options(bucket_mb, buffers=buffers))
+        return self.__bind(by_layer, method, "weights", Options(bucket_mb, buffers=buffers))
 
     def _agg_gradients_by_layer(self, model: nn.Module, op: str = "avg", denom: Any = None) -> None:
         self.__aggregate("grads", True, model, op, denom)
@@ -167,77 +229,7 @@ class Aggregation:
     def _agg_weights_by_model(self, model: nn.Module, op: str = "avg", denom: Any = None) -> None:
         self.__aggregate("weights", False, model, op, denom)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's state. Each rank saves and loads its own."""
-        memories = {target: memory.save() for target, memory in self.__memories.items()}
-        return {"version": _STATE_VERSION, "kind": self.__kind(), "rank": self.__rank()} | memories
-
-    def __rank(self) -> int | None:
-        with suppress(ValueError):  # Its group may have been destroyed.
-            return dist.get_rank(self.group) if dist.is_initialized() else None
-        return None
-
-    def __kind(self) -> str:
-        """The nearest built-in class, which users are free to subclass and rename."""
-        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("aggbench."))
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on a saved state. The next call checks it against the model and the layout."""
-        require_state(state_dict, _STATE_VERSION, self.__kind())
-        try:
-            self.__memories = {target: Memory.load(state_dict[target]) for target in TARGETS}
-        except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"this is not a strategy's state ({error!r}): pass what its state_dict() returned"
-            ) from None
-        self.__owners = {}
-        saver, rank = state_dict.get("rank"), self.__rank()
-        is_anothers = None not in (saver, rank) and saver != rank
-        if is_anothers and any(state_dict[target]["parameters"] for target in TARGETS):
-            warnings.warn(
-                f"rank {rank} is loading the state of rank {saver}, residuals and all: save and "
-                "load a state_dict on each rank",
-                stacklevel=2,
-            )
-
-    def _agg_layers(self, layers: Layers, op: str, denom: Any) -> Tensor | None:
-        """The result shaped like `layers.packed()`, or None if `layers.tensors()` hold it."""
-        data = layers.packed()
-        shape = data.shape
-        result = self._agg(data, op, denom)
-        if not isinstance(result, Tensor) or result.numel() != shape.numel():
-            got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else repr(result)
-            raise InputError(
-                f"{type(self).__name__}._agg returned {got} for data of shape {list(shape)}: "
-                "return the aggregate, shaped like data"
-            )
-        return densified(result)
-
-    def _check_world_size(self, world_size: int) -> None:
-        """Raise if the strategy cannot run on so many ranks, before any of them is started."""
-
-    def _is_elementwise(self) -> bool:
-        """Whether it has no state and treats each element alike, at any scale and in any bucket."""
-        return False
-
-    @contextmanager
-    def _using(self, bucket: Bucket) -> Iterator[None]:
-        token = _running.set((self, bucket))
-        try:
-            yield
-        finally:
-            _running.reset(token)
-
-    @contextmanager
-    def _using_any_bucket(self, layers: Layers) -> Iterator[None]:
-        """The bucket for a call of `_agg`, even one from outside any strategy."""
-        memory = self.__memories["grads"] if _running.get() is None else None
-        with self._using(self.bucket if memory is None else memory.bucket(layers.pack)):
-            yield
-        if memory is not None:
-            memory.clock.steps += 1
-
-    def __bind(self, by_layer: object, method: Any, target: str, options: _Options) -> Aggregate:
+    def __bind(self, by_layer: object, method: Any, target: str, options: Options) -> Aggregate:
         if by_layer not in (True, False, None):
             name = "agg_grad" if target == "grads" else "agg_model"
             raise TypeError(
@@ -247,40 +239,12 @@ class Aggregation:
         self.__require_target(target)
         if options.bucket_mb is not None:
             number_in("bucket_mb", options.bucket_mb, "(0, inf)")
-        return partial(self._call, method, options)
-
-    @torch_private.never_compiled
-    def _call(
-        self, method: Any, options: _Options, model: nn.Module, op: str = "avg", denom: Any = None
-    ) -> Any:
-        _ops.require(type(self).__name__, self.ops, op, denom)
-        outer, self.__options = self.__options, options
-        try:
-            with nullcontext() if dist.is_initialized() else default_group.group_of_one():
-                return method(model, op, denom)
-        finally:
-            self.__options = outer
+        return partial(_call, self, method, options)
 
     def __require_target(self, target: str) -> None:
         if self.target not in (None, target):
             other = "agg_grad" if self.target == "grads" else "agg_model"
             raise InputError(f"{type(self).__name__} aggregates only {self.target}: use {other}()")
-
-    def _memory(self, target: str, model: nn.Module) -> Memory:
-        owner = self.__owners.get(target)
-        if owner is None or owner() is not model:
-            if owner is not None and self.__memories[target].holds_state():
-                raise InputError(
-                    f"this {type(self).__name__} holds state for another model: make one strategy "
-                    "for each model"
-                )
-            self.__owners[target] = weakref.ref(model)
-        return self.__memories[target]
-
-    def _route(self, device: torch.device) -> torch.device:
-        if self.use_cuda and device.type != "cuda":
-            return cuda_device()
-        return routes.device_for(device, self.group)
 
     def __aggregate(
         self, target: str, by_layer: bool, model: nn.Module, op: str, denom: Any
@@ -288,81 +252,80 @@ class Aggregation:
         # As in `_call`, since the four methods may be called directly.
         self.__require_target(target)
         _ops.require(type(self).__name__, self.ops, op, denom)
-        model = unwrap(model)
-        memory = self._memory(target, model)
-        memory.clock.was_read |= self.period > 1
-        if memory.calls % self.period == 0:
-            alone = nullcontext() if dist.is_initialized() else default_group.group_of_one()
-            with alone, torch.no_grad():
-                self.__exchange(target, by_layer, model, op, denom)
-            memory.clock.steps += 1
-        memory.calls += 1
+        with default_group.group_of_one():
+            self._agg_driver.aggregate(self, unwrap(model), target, by_layer, op, denom)
 
-    def __exchange(
-        self, target: str, by_layer: bool, model: nn.Module, op: str, denom: Any
-    ) -> None:
-        options, memory = self.__options, self.__memories[target]
-        tensors = Gradients(model) if target == "grads" else Weights(model, options.buffers)
-        layout = Layout(by_layer, options.bucket_mb, self._buffers_apart)
-        plans = self.__plans.setdefault(model, {})
-        plan = plans.get(target)
-        if plan is None or not plan.suits(tensors, layout):
-            plan = plans[target] = Plan(tensors, layout, target)
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's state, with its children's. Each rank saves and loads its own.
 
-        independent = lets_ranks_drift(self)
-        presence = tensors.presence(fill_in=independent)
-        if default_group.resolve(self.group).size() > 1 and not (independent and plan.compared):
-            lines, digest = plan.description(_ops.canonical(op))
-            presence = self.__agreement.reach(lines, digest, presence, self.group)
-            plan.compared = True
-        if op in ("min", "max") and any(entry.dtype.is_complex for entry in plan.entries):
-            raise InputError(f"complex parameters have no {op}: use avg, sum or custom_avg")
-        memory.begin(str(layout), plan.shapes)
+        An exchange that is in flight is ended first.
+        """
+        self._agg_wait()
+        saved = {"version": _STATE_VERSION, "kind": self.__kind(), "rank": self.__own_rank()}
+        # These have been called on whole models. Any other child's state is in this one's.
+        callers = {
+            path: _save(child)
+            for path, child in children.by_path(self).items()
+            if any(state.calls for state in child._agg_driver.states.values())
+        }
+        return saved | _save(self) | ({"children": callers} if callers else {})
 
-        scale = self._loss_scale(options.scaler)
-        tensors.prepare(presence)
-        for pack in plan.packs(presence, self._route):
-            self._agg_bucket(memory, tensors.layers(pack), op, denom, scale, tensors.put)
-        tensors.finish()
+    def __own_rank(self) -> int | None:
+        with suppress(ValueError):  # Its group may have been destroyed.
+            return dist.get_rank(self.group) if default_group.exists() else None
+        return None
 
-    def _loss_scale(self, scaler: Any) -> float:
-        """The factor to take off the gradients while the strategy has them."""
-        return 1 if scaler is None or self._is_elementwise() else float(scaler.get_scale())
+    def __kind(self) -> str:
+        """The nearest built-in class, which users are free to subclass and rename."""
+        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("aggbench."))
 
-    def _agg_bucket(
-        self,
-        memory: Memory,
-        layers: Layers,
-        op: str,
-        denom: Any,
-        scale: float,
-        put: Callable[[Layers, Tensor | None], None],
-    ) -> None:
-        if scale != 1:
-            layers.scale(1 / scale)
-        token = _running.set((self, memory.bucket(layers.pack)))  # `_using` is slow by layer.
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on a saved state. The next call checks it against the model and the layout."""
+        require_state(state_dict, _STATE_VERSION, self.__kind())
+        held = children.by_path(self)
         try:
-            result = self._agg_layers(layers, op, denom)
-            if meter.active is not None:
-                meter.active.end_decoding()
-            put(layers, result)
-        finally:
-            _running.reset(token)
-        if scale != 1:
-            layers.scale(scale)
+            parts = [(held[path], saved) for path, saved in state_dict.get("children", {}).items()]
+            loaded = [(each, _load(saved)) for each, saved in [(self, state_dict), *parts]]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"this is not a strategy's state ({error!r}): pass what its state_dict() returned"
+            ) from None
+        for each, states in loaded:
+            each._agg_driver.states, each._agg_driver.owners = states, {}
+        saver, rank = state_dict.get("rank"), self.__own_rank()
+        is_anothers = None not in (saver, rank) and saver != rank
+        if is_anothers and any(state_dict[target]["parameters"] for target in TARGETS):
+            warnings.warn(
+                f"rank {rank} is loading the state of rank {saver}, residuals and all: save and "
+                "load a state_dict on each rank",
+                stacklevel=2,
+            )
 
 
-def lets_ranks_drift(strategy: Any) -> bool:
-    """Whether a strategy, or its class, leaves some ranks or some calls out of an exchange."""
-    return bool(strategy.neighbors_only or strategy.period > 1)
+def _save(strategy: Aggregation) -> dict[str, Any]:
+    return {target: state.save() for target, state in strategy._agg_driver.states.items()}
 
 
-def usual_target(strategy: Any) -> str:
-    """What a strategy, or its class, is made for."""
-    return str(strategy.target or ("weights" if lets_ranks_drift(strategy) else "grads"))
+def _load(saved: Mapping[str, Any]) -> dict[str, State]:
+    return {target: State.load(saved[target]) for target in TARGETS}
 
 
-def warm_up_periods(strategy: Aggregation) -> int:
-    """A subclass may have a `warmup` of its own that is no count."""
-    calls = strategy.warmup if isinstance(strategy.warmup, int) else 0
-    return -(-calls // strategy.period)
+@torch_private.never_compiled
+def _call(
+    strategy: Aggregation,
+    method: Any,
+    options: Options,
+    model: nn.Module,
+    op: str = "avg",
+    denom: Any = None,
+) -> Any:
+    """What `agg_grad` and `agg_model` return. `method` may be a subclass's."""
+    _ops.require(type(strategy).__name__, strategy.ops, op, denom)
+    kept = strategy._agg_driver
+    children.pass_group_down(strategy, kept.children_of(strategy).held)
+    outer, kept.options = kept.options, options
+    try:
+        with default_group.group_of_one():
+            return method(model, op, denom)
+    finally:
+        kept.options = outer

@@ -1,22 +1,44 @@
 """What can be kept from one call to the next while a model and its layout stay the same."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
-from aggbench.aggregators import agreement
-from aggbench.packing.layout import Layout, Pack
+from aggbench.aggregators import agreement, children
+from aggbench.backend import routes
+from aggbench.packing.flat import cuda_device
+from aggbench.packing.layout import Entry, Layout, Pack
 from aggbench.packing.model import Weights
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.base import Aggregation
+
+
+def _partitioned(strategy: "Aggregation", entries: list[Entry]) -> list[Entry]:
+    """The entries with what the strategy and its children want kept apart."""
+    family, names = children.family(strategy), [entry.name for entry in entries]
+    keys = [found for each in family if (found := each._agg_partition(names)) is not None]
+    if any(each._agg_buffers_apart for each in family):
+        keys.append([entry.is_buffer for entry in entries])
+    rows = zip(entries, *keys, strict=True)
+    return [entry._replace(partition=tuple(key)) for entry, *key in rows] if keys else entries
+
+
+def _wire_device(strategy: "Aggregation", device: torch.device) -> torch.device:
+    if strategy.use_cuda and device.type != "cuda":
+        return cuda_device()
+    return routes.device_for(device, strategy.group)
 
 
 class Plan:
     """A model's description for the other ranks, and its packs with their buffers."""
 
-    def __init__(self, tensors: Weights, layout: Layout, target: str) -> None:
+    def __init__(self, strategy: "Aggregation", tensors: Weights, layout: Layout) -> None:
         self.entries, self.layout, self._outline = tensors.entries, layout, tensors.outline
-        self.shapes = {entry.name: entry.travelling_shape for entry in self.entries}
+        self.shapes = {entry.name: entry.wire_shape for entry in self.entries}
         self.compared = False
-        self._target = target
+        self._partitioned = _partitioned(strategy, self.entries)
         self._descriptions: dict[str, tuple[list[str], bytes]] = {}
         self._present: list[int] | None = None
         self._packs: list[Pack] = []
@@ -29,19 +51,17 @@ class Plan:
         self._outline = tensors.outline
         return True
 
-    def description(self, op: str) -> tuple[list[str], bytes]:
-        if op not in self._descriptions:
-            lines = agreement.describe(self.entries, f"{op} of {self._target}, {self.layout}")
-            self._descriptions[op] = lines, agreement.digest(lines)
-        return self._descriptions[op]
+    def description(self, call: str) -> tuple[list[str], bytes]:
+        if call not in self._descriptions:
+            lines = agreement.describe(self._partitioned, f"{call}, {self.layout}")
+            self._descriptions[call] = lines, agreement.digest(lines)
+        return self._descriptions[call]
 
-    def packs(
-        self, presence: list[int], route: Callable[[torch.device], torch.device]
-    ) -> list[Pack]:
+    def packs(self, strategy: "Aggregation", presence: list[int]) -> list[Pack]:
         """The packs of the tensors that are present. One that has not changed keeps its buffer."""
         if presence != self._present:
-            present = {i: self.entries[i] for i, code in enumerate(presence) if code}
+            present = {i: self._partitioned[i] for i, code in enumerate(presence) if code}
             known = {pack.names: pack for pack in self._packs}
-            self._packs = [known.get(p.names, p) for p in self.layout.packs(present, route)]
-            self._present = presence
+            packs = self.layout.packs(present, partial(_wire_device, strategy))
+            self._packs, self._present = [known.get(p.names, p) for p in packs], presence
         return self._packs

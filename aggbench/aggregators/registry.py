@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
@@ -10,34 +11,42 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from aggbench import files, specs
-from aggbench.aggregators.base import TARGETS, Aggregation
-from aggbench.aggregators.compressed import CompressedAggregation
+from aggbench.aggregators import children, ops, overrides, schedule
+from aggbench.aggregators.base import Aggregation
+from aggbench.aggregators.compression.compressed import CompressedAggregation
+from aggbench.aggregators.driver import TARGETS
+from aggbench.backend import default_group
 from aggbench.codecs.base import Codec
 from aggbench.errors import InputError, choose, fold, whole_number
+from aggbench.exchanges import MajorityVote
+from aggbench.feedback import MomentumCorrection
 
 C = TypeVar("C", bound=type)
 
 BUILT_IN = {
     "allreduce": "allreduce:AllReduceAggregation",
-    "fp16": "half:FP16Aggregation",
-    "bf16": "half:BF16Aggregation",
-    "topk": "topk:SparsifiedAggregation",
-    "randomk": "randomk:RandomKAggregation",
-    "threshold": "threshold:ThresholdAggregation",
-    "qsgd": "qsgd:QSGDAggregation",
-    "sign": "sign:SignAggregation",
-    "powersgd": "powersgd:PowerAggregation",
-    "gossip": "gossip:DecentralizedAggregation",
-    "pushsum": "pushsum:PushSumAggregation",
-    "choco": "choco:ChocoAggregation",
-    "localsgd": "localsgd:LocalSGDAggregation",
-    "diloco": "diloco:DiLoCoAggregation",
+    "fp16": "compression.half:FP16Aggregation",
+    "bf16": "compression.half:BF16Aggregation",
+    "topk": "compression.topk:SparsifiedAggregation",
+    "randomk": "compression.randomk:RandomKAggregation",
+    "threshold": "compression.threshold:ThresholdAggregation",
+    "qsgd": "compression.qsgd:QSGDAggregation",
+    "sign": "compression.sign:SignAggregation",
+    "powersgd": "compression.powersgd:PowerAggregation",
+    "gossip": "decentralized.gossip:DecentralizedAggregation",
+    "pushsum": "decentralized.pushsum:PushSumAggregation",
+    "choco": "decentralized.choco:ChocoAggregation",
+    "localsgd": "periodic:LocalSGDAggregation",
+    "diloco": "periodic:DiLoCoAggregation",
+    "partition": "partition:PartitionAggregation",
 }
 ALIASES = {"sparsified": "topk", "decentralized": "gossip"}
 CLAIMS = ("exact", "unbiased", "tracks_mean", "agrees", "consensus")
 
 # Arguments that describe where a strategy runs, rather than what it does.
 _CONTEXT = ("model", "world_size", "group", "use_cuda")
+# The options that a codec's spec has for the strategy around it.
+_AROUND_CODEC = {"error_feedback": True, "decay": 1.0, "then": None}
 
 _registered: dict[str, type] = {}
 
@@ -131,10 +140,17 @@ class Recipe:
         given = {}
         for key, text in parsed.options.items():
             if key not in parameters and not (open_ended and fold(key) not in map(fold, valid)):
+                if fold(key) == "then" and "then" not in valid and name in BUILT_IN:
+                    raise InputError(
+                        f"then cannot follow {name}, which sends no values to encode again: put it "
+                        "on topk, randomk, threshold or a codec of your own"
+                    )
                 key = choose(f"option of {name}", key, valid)
             if key in given:
                 raise InputError(f"the spec {spec!r} sets {key!r} twice: keep one")
-            given[key] = specs.literal(text)
+            # A pattern such as `[0-3]` or `10` is text, and not a list or a number.
+            is_pattern = key in parameters and "Pattern" in str(parameters[key].annotation)
+            given[key] = text if is_pattern else specs.literal(text)
         return cls(name, found, given)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -171,7 +187,8 @@ class Recipe:
         """The options, each with its default or with `inspect.Parameter.empty`."""
         hidden = (*_CONTEXT, "rank", "neighbors") if self.name == "gossip" else _CONTEXT
         found = {k: p.default for k, p in _parameters(self.cls)[0].items() if k not in hidden}
-        return found | {"error_feedback": True} if issubclass(self.cls, Codec) else found
+        around = _AROUND_CODEC if issubclass(self.cls, Codec) else {}
+        return found | {key: value for key, value in around.items() if key not in found}
 
     def needs(self, name: str) -> bool:
         parameter = _parameters(self.cls)[0].get(name)
@@ -189,14 +206,18 @@ class Recipe:
                 f"{self.name} needs the option {missing[0]}: add {missing[0]}=… to its spec"
             )
         if issubclass(self.cls, Codec):
-            feedback = options.get("error_feedback", True)
-            if "error_feedback" not in _parameters(self.cls)[0]:
-                options.pop("error_feedback", None)
-            return CompressedAggregation(self.cls(**options), feedback, group=group)
+            # An option that the codec takes is its own. `error_feedback` goes to both.
+            named, open_ended = _parameters(self.cls)
+            around = {"error_feedback": options.get("error_feedback", True)}
+            for key in options.keys() & _AROUND_CODEC.keys() - named.keys():
+                if key == "error_feedback" or not open_ended:
+                    around[key] = options.pop(key)
+            return CompressedAggregation(self.cls(**options), **around, group=group)
         takes_group = "group" in _parameters(self.cls)[0]
         strategy: Aggregation = self.cls(**options, **({"group": group} if takes_group else {}))
         if group is not None:
             strategy.group = group
+        children.pass_group_down(strategy)
         _check_declarations(strategy)
         return strategy
 
@@ -240,15 +261,58 @@ def create(
         return spec
     if isinstance(spec, Codec):
         return CompressedAggregation(spec, group=group)
-    size = dist.get_world_size(group) if dist.is_initialized() else 1
+    size = dist.get_world_size(group) if default_group.exists() else 1
     return Recipe.of(spec).build(group, world_size=size)
 
 
-def create_codec(spec: Any) -> Codec:
-    """The compressor of the strategy that a spec describes."""
-    strategy = create(spec)
-    if not isinstance(strategy, CompressedAggregation):
-        raise InputError(f"{spec!r} is not a compressor: use one such as topk, qsgd or sign")
-    if getattr(strategy, "momentum", 0) or getattr(strategy, "vote", False):
-        raise InputError(f"momentum and vote in {spec!r} are not part of the codec: leave them out")
+@contextmanager
+def _naming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in {option}, {error}") from None
+
+
+def create_child(option: str, spec: Any, *, synchronous: bool = False) -> Aggregation:
+    """As `create`, for the value of a strategy's option, which an error then names.
+
+    Args:
+        synchronous: require one that gives all ranks the same gradient in every call.
+    """
+    with _naming(option):
+        child = create(spec)
+    name = type(child).__name__
+    if method := overrides.written_by_user(child, overrides.ON_MODELS):
+        raise InputError(
+            f"{option} gets buckets and no model, so {name}.{method} would never run: move its "
+            "work to _agg"
+        )
+    if overrides.nearest(child, "_agg", "_agg_bucket")[0] is Aggregation:
+        raise InputError(f"{option} needs an _agg, which {name} does not define: write one")
+    if synchronous and not (schedule.is_synchronous(child) and "avg" in ops.listed(child.ops)):
+        raise InputError(
+            f"{option} must aggregate gradients over all ranks in every call, and {name} does not: "
+            "use one such as qsgd or topk"
+        )
+    return child
+
+
+def create_codec(option: str, spec: Any) -> Codec:
+    """The codec of the strategy that a spec describes, for an option that an error then names."""
+    if isinstance(spec, Codec):
+        return spec
+    with _naming(option):
+        strategy = create(spec)
+        if not isinstance(strategy, CompressedAggregation):
+            raise InputError(f"{spec!r} is not a compressor: use one such as topk, qsgd or sign")
+        feedback = strategy.feedback
+        is_vote = isinstance(strategy.exchange, MajorityVote)
+        if (
+            is_vote
+            or isinstance(feedback, MomentumCorrection)
+            or getattr(feedback, "decay", 1) != 1
+        ):
+            raise InputError(
+                f"momentum, decay and vote in {spec!r} are not part of the codec: leave them out"
+            )
     return strategy.codec

@@ -1,43 +1,74 @@
-"""What a strategy remembers between calls, and how that follows the parameters."""
+"""What a strategy keeps between calls, and how that follows the parameters."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from aggbench import trees
+from aggbench.aggregators.children import Child
+from aggbench.aggregators.tasks import Task
 from aggbench.errors import InputError
 from aggbench.packing.layout import Pack
 
-#: A nested dict as its leaves, each under the keys that lead to it.
-Leaves = dict[tuple[Any, ...], Any]
-
+Tree = dict[Any, Any]
 
 # Buckets that have been repacked keep their own state in case they return, up to this many.
-_MOST_DORMANT = 64
+_MOST_FORMER_BUCKETS = 64
 
 
-class _Section(dict[Any, Any]):
+class _Section(Tree):
     """A dict that is made on demand, so an empty one is no state."""
 
 
-def _leaves(tree: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+def section(tree: Tree, child: Child | None, prefix: str = "") -> Tree:
+    """A child's part of the outermost strategy's state."""
+    outer = [tree]
+    for each in child.lineage if child else ():
+        if prefix + each.key not in outer[-1]:
+            # Older checkpoints have a child that was in no attribute under the name of its class.
+            former = prefix + type(each.strategy()).__name__
+            found = (above.pop(former) for above in outer if isinstance(above.get(former), dict))
+            outer[-1][prefix + each.key] = next(found, _Section())
+        outer.append(outer[-1][prefix + each.key])
+    return outer[-1]
+
+
+def _split(tree: Tree, pack: Pack | None = None) -> tuple[dict[str, Tree], Tree]:
+    """Copies of what is shaped like the pack, by parameter; and the rest, less empty sections."""
+    by_parameter: dict[str, Tree] = {}
+    rest: Tree = {}
     for key, value in tree.items():
+        parts: Mapping[str, Any] = {}
         if isinstance(value, dict) and (value or type(value) is not dict):
-            yield from _leaves(value, (*path, key))
+            parts, others = _split(value, pack)
+            rest |= {key: others} if others else {}
+        elif pack is not None and isinstance(value, Tensor) and value.shape == pack.shape:
+            parts = dict(zip(pack.names, map(Tensor.clone, pack.split(value)), strict=True))
         else:
-            yield (*path, key), value
+            rest[key] = value
+        for name, part in parts.items():
+            by_parameter.setdefault(name, {})[key] = part
+    return by_parameter, rest
 
 
-def _tree(leaves: Leaves) -> dict[Any, Any]:
-    tree: dict[Any, Any] = {}
-    for (*path, key), value in leaves.items():
-        branch = tree
-        for step in path:
-            branch = branch.setdefault(step, {})
-        branch[key] = value
-    return tree
+def _insert(tree: Tree, parts: Tree, pack: Pack, offset: int) -> None:
+    """Copy one parameter's state to its place in a bucket's."""
+    for key, part in parts.items():
+        if isinstance(part, dict):
+            _insert(tree.setdefault(key, {}), part, pack, offset)
+            continue
+        if not isinstance(tree.get(key), Tensor) or tree[key].shape != pack.shape:
+            tree[key] = torch.zeros(pack.shape, dtype=part.dtype, device=pack.device)
+        tree[key].view(-1)[offset : offset + part.numel()] = part.reshape(-1)
+
+
+def _fits(parts: Tree, shape: torch.Size) -> bool:
+    return all(part.shape == shape for _, part in trees.leaves(parts))
 
 
 def _saved(value: Any, place: str) -> Any:
@@ -56,179 +87,131 @@ def _saved(value: Any, place: str) -> Any:
     )
 
 
-class Clock:
-    """Counts exchanges. Once it has been read, the count is part of a strategy's state."""
-
-    def __init__(self) -> None:
-        self.steps, self.was_read = 0, False
-
-    def read(self) -> int:
-        self.was_read = True
-        return self.steps
-
-
-class Bucket:
-    """What is in `data` during a call of `_agg`.
-
-    Attributes:
-        names: the parameters, in the order in which they are packed.
-        shapes: their shapes. A complex parameter has a last dimension of 2.
-        state: persists from call to call. A tensor shaped like `data` belongs to the parameters
-            and survives repacking, with zeros for a newcomer; all else belongs to this bucket.
-    """
-
-    def __init__(
-        self,
-        pack: Pack,
-        state: dict[Any, Any],
-        clock: Clock,
-        notes: dict[str, Any],
-        scope: str = "",
-    ) -> None:
-        self.names, self.shapes, self.state = pack.names, pack.shapes, state
-        self._pack, self._clock, self._all_notes, self._scope = pack, clock, notes, scope
-
-    @property
-    def step(self) -> int:
-        """The number of exchanges before this one."""
-        return self._clock.read()
-
-    def _notes(self, name: str) -> dict[str, Any]:
-        """State of any shape that belongs to one parameter."""
-        notes: dict[str, Any] = self._all_notes.setdefault(name, _Section())
-        return notes.setdefault(self._scope, _Section()) if self._scope else notes
-
-    def _within(self, name: str) -> "Bucket":
-        """The bucket as a strategy inside this one sees it."""
-        scope = f"{self._scope}/{name}"
-        return Bucket(
-            self._pack, self.state.setdefault(name, _Section()), self._clock, self._all_notes, scope
-        )
-
-
-class Memory:
+class State:
     """The state of one model's gradients, or of its weights.
 
-    A parameter's state is in the one live bucket that holds the parameter, or else it is parked.
+    Attributes:
+        calls, steps: the calls so far, and the exchanges among them.
+        counts: whether a strategy has read `steps` or has a period, which makes them state too.
+        layers: by parameter, the state of any shape, which `bucket.layer_states` gives.
+        deferred: by pack, the exchanges that go on from earlier calls, in the order of their start.
+        delay: the most calls for which one was deferred.
     """
 
     def __init__(self) -> None:
-        self.calls, self.clock = 0, Clock()
-        self.notes: dict[str, dict[str, Any]] = {}
-        self._buckets: dict[str, Bucket] = {}
-        self._parked: dict[str, Leaves] = {}
-        self._dormant: dict[tuple[str, ...], Leaves] = {}
+        self.calls = self.steps = self.delay = 0
+        self.counts = False
+        self.layers: dict[str, Tree] = {}
+        self.deferred: dict[Pack, list[Task]] = {}
+        # A parameter's state is in the one bucket that holds the parameter now, or is unpacked.
+        self._packs: dict[str, Pack] = {}
+        self._buckets: dict[Pack, Tree] = {}
+        self._unpacked: dict[str, Tree] = {}
+        self._former_buckets: dict[tuple[str, ...], Tree] = {}
         self._layout = ""
         self._unchecked = False
 
-    def holds_state(self) -> bool:
-        trees = [self.notes, *(bucket.state for bucket in self._live())]
-        any_leaf = any(True for tree in trees for _ in _leaves(tree))
-        return any_leaf or self.clock.was_read or bool(self._parked or self._dormant)
+    def is_empty(self) -> bool:
+        any_kept = any(_split(tree)[1] for tree in (self.layers, *self._buckets.values()))
+        return not (any_kept or self.counts or self._unpacked or self._former_buckets)
 
     def begin(self, layout: str, shapes: Mapping[str, torch.Size]) -> None:
         """Before a call: check that what was loaded fits the model and the layout."""
         if self._unchecked:
-            if self._dormant and layout != self._layout:
+            if self._former_buckets and layout != self._layout:
                 raise InputError(
                     f"the loaded state belongs to the buckets of the layout {self._layout}, and "
                     f"this call is {layout}: use the layout that it was saved with"
                 )
-            for name in [
-                *self._parked,
-                *self.notes,
-                *(n for names in self._dormant for n in names),
-            ]:
-                saved = {tensor.shape for tensor in self._parked.get(name, {}).values()}
-                if name not in shapes or saved - {shapes[name]}:
+            in_buckets = (name for names in self._former_buckets for name in names)
+            for name in [*self._unpacked, *self.layers, *in_buckets]:
+                if name not in shapes or not _fits(self._unpacked.get(name, {}), shapes[name]):
                     raise InputError(
                         f"the loaded state has a parameter {name!r} that this model lacks or has "
                         "in another shape: load the state that was saved with this model"
                     )
         self._layout, self._unchecked = layout, False
 
-    def bucket(self, pack: Pack) -> Bucket:
-        """The pack's bucket, which takes over the state of any that held its parameters."""
-        bucket = self._buckets.get(pack.names[0])
-        if bucket is not None and bucket._pack is pack:
-            return bucket
-        for old in {id(b): b for name in pack.names if (b := self._buckets.get(name))}.values():
-            self._dissolve(old, dict(zip(pack.names, pack.shapes, strict=True)))
-        own = self._dormant.pop(pack.names, {})
-        bucket = Bucket(pack, _tree(own | self._join(pack)), self.clock, self.notes)
-        self._buckets.update(dict.fromkeys(pack.names, bucket))
-        return bucket
+    def finish_deferred(self, pack: Pack | None = None, call: float = math.inf) -> None:
+        """End the exchanges of one pack, or of all, that are due by a call."""
+        for each in list(self.deferred) if pack is None else [pack]:
+            tasks = self.deferred.get(each, [])
+            while task := next((task for task in tasks if task.due <= call), None):
+                tasks.remove(task)
+                with torch.no_grad():
+                    task.finish()
+            if not tasks:
+                self.deferred.pop(each, None)
 
-    def _dissolve(self, bucket: Bucket, shapes: dict[str, torch.Size]) -> None:
-        """Park its state. A name that has a new shape is a new parameter, and starts afresh."""
-        by_parameter, rest = self._divide(bucket)
-        for name, shape in zip(bucket.names, bucket.shapes, strict=True):
-            del self._buckets[name]
+    def of(self, pack: Pack) -> Tree:
+        """The pack's state, which takes over that of any packs that held its parameters."""
+        if pack not in self._buckets:
+            shapes = dict(zip(pack.names, pack.shapes, strict=True))
+            for name in pack.names:
+                if name in self._packs:
+                    self._unpack(self._packs[name], shapes)
+            tree, offset = self._former_buckets.pop(pack.names, {}), 0
+            for name, shape in shapes.items():
+                if _fits(parts := self._unpacked.pop(name, {}), shape):
+                    _insert(tree, parts, pack, offset)
+                else:
+                    self.layers.pop(name, None)
+                offset += shape.numel()
+            self._packs.update(dict.fromkeys(pack.names, pack))
+            self._buckets[pack] = tree
+        return self._buckets[pack]
+
+    def of_layer(self, name: str) -> Tree:
+        return self.layers.setdefault(name, _Section())
+
+    def _unpack(self, pack: Pack, shapes: dict[str, torch.Size]) -> None:
+        """A name that has a new shape is a new parameter, and starts afresh."""
+        self.finish_deferred(pack)
+        by_parameter, rest = _split(self._buckets.pop(pack), pack)
+        for name, shape in zip(pack.names, pack.shapes, strict=True):
+            del self._packs[name]
             if shapes.get(name, shape) != shape:
                 by_parameter.pop(name, None)
-                self.notes.pop(name, None)
+                self.layers.pop(name, None)
                 rest = {}
-        self._parked.update(by_parameter)
+        self._unpacked.update(by_parameter)
         if rest:
-            if len(self._dormant) >= _MOST_DORMANT:
-                del self._dormant[next(iter(self._dormant))]
-            self._dormant[bucket.names] = rest
-
-    def _live(self) -> list[Bucket]:
-        return [bucket for name, bucket in self._buckets.items() if name == bucket.names[0]]
-
-    @staticmethod
-    def _divide(bucket: Bucket) -> tuple[dict[str, Leaves], Leaves]:
-        """The state that belongs to each parameter, and the rest."""
-        by_parameter: dict[str, Leaves] = {}
-        rest: Leaves = {}
-        for path, value in _leaves(bucket.state):
-            if isinstance(value, Tensor) and value.shape == bucket._pack.shape:
-                for name, part in zip(bucket.names, bucket._pack.split(value), strict=True):
-                    by_parameter.setdefault(name, {})[path] = part.clone()
-            else:
-                rest[path] = value
-        return by_parameter, rest
-
-    def _join(self, pack: Pack) -> Leaves:
-        joined: Leaves = {}
-        offset = 0
-        for name, shape in zip(pack.names, pack.shapes, strict=True):
-            for path, part in self._parked.pop(name, {}).items():
-                if part.shape != shape:
-                    self.notes.pop(name, None)
-                else:
-                    if path not in joined:
-                        joined[path] = torch.zeros(pack.shape, dtype=part.dtype, device=pack.device)
-                    joined[path].view(-1)[offset : offset + part.numel()] = part.reshape(-1)
-            offset += shape.numel()
-        return joined
+            if len(self._former_buckets) >= _MOST_FORMER_BUCKETS:
+                del self._former_buckets[next(iter(self._former_buckets))]
+            self._former_buckets[pack.names] = rest
 
     def save(self) -> dict[str, Any]:
-        parameters = {name: _saved(_tree(leaves), name) for name, leaves in self._parked.items()}
-        own = dict(self._dormant)
-        for bucket in self._live():
-            by_parameter, own[bucket.names] = self._divide(bucket)
-            parameters.update({name: _tree(leaves) for name, leaves in by_parameter.items()})
+        parameters = {name: _saved(tree, name) for name, tree in self._unpacked.items()}
+        own = dict(self._former_buckets)
+        for pack, tree in self._buckets.items():
+            by_parameter, own[pack.names] = _split(tree, pack)
+            parameters.update(by_parameter)
         return {
             "calls": self.calls,
-            "steps": self.clock.steps,
+            "steps": self.steps,
             "layout": self._layout,
             "parameters": parameters,
-            "notes": _saved(_tree(dict(_leaves(self.notes))), "notes"),
+            "notes": _saved(_split(self.layers)[1], "bucket.layer_states"),
             "buckets": [
-                {"names": list(names), "state": _saved(_tree(leaves), "bucket.state")}
-                for names, leaves in own.items()
-                if leaves
+                {"names": list(names), "state": _saved(tree, "bucket.state")}
+                for names, tree in own.items()
+                if tree
             ],
         }
 
     @classmethod
-    def load(cls, saved: Mapping[str, Any]) -> "Memory":
-        saved, memory = copy.deepcopy(saved), cls()
-        memory.calls, memory.clock.steps = int(saved["calls"]), int(saved["steps"])
-        memory.notes, memory._layout = dict(saved["notes"]), saved["layout"]
-        memory._parked = {name: dict(_leaves(t)) for name, t in saved["parameters"].items()}
-        memory._dormant = {tuple(b["names"]): dict(_leaves(b["state"])) for b in saved["buckets"]}
-        memory._unchecked = True
-        return memory
+    def load(cls, saved: Mapping[str, Any]) -> "State":
+        saved, state = copy.deepcopy(saved), cls()
+        state.calls, state.steps = int(saved["calls"]), int(saved["steps"])
+        state.layers, state._layout = dict(saved["notes"]), saved["layout"]
+        for tree in state.layers.values():
+            # Older checkpoints have a grandchild under one key, such as `/local/inner`.
+            for key in [key for key in tree if re.fullmatch(r"(/\w+){2,}", str(key))]:
+                branch = tree
+                for step in re.findall(r"/\w+", key):
+                    branch = branch.setdefault(step, {})
+                branch.update(tree.pop(key))
+        state._unpacked = {name: dict(tree) for name, tree in saved["parameters"].items()}
+        state._former_buckets = {tuple(b["names"]): dict(b["state"]) for b in saved["buckets"]}
+        state._unchecked = True
+        return state

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -63,14 +64,18 @@ class Port:
 #: What the backend's operations go through. All ranks must change it at the same point.
 active: Port | None = None
 
+_emulators: "WeakSet[Emulator]" = WeakSet()
+
 
 @contextmanager
 def over(link: Link | None) -> Iterator[None]:
-    """Run a block over a link, or over none."""
+    """Run a block over a link, or over none. It ends when the collectives that it began have."""
     global active
     outer, active = active, Port(link) if link else None
     try:
         yield
+        for emulator in list(_emulators) if link else ():
+            emulator.drain()
     finally:
         active = outer
 
@@ -108,6 +113,11 @@ class Emulator:
         self._transport: Any = transport  # A group of one has none, and nothing to hold.
         self._sequencer = Sequencer()
         self._free_at = 0.0
+        _emulators.add(self)
+
+    def drain(self) -> None:
+        """A later call off the link would overtake those that are held, on some ranks only."""
+        self._sequencer.drain()
 
     def close(self) -> None:
         self._sequencer.close()

@@ -105,11 +105,16 @@ class Group(DerivedCalls):
         return self._description
 
     def shutdown(self) -> None:
+        """Collectives in flight end first, as on gloo, since another rank may wait for them."""
+        self._emulator.drain()
+        if self._shm is not None:
+            self._shm.drain()
+        self.abort()
+
+    def abort(self) -> None:
         if self._transport is not None:
             self._transport.close()
         self._emulator.close()
-
-    abort = shutdown
 
     def _start(
         self,
@@ -166,7 +171,7 @@ class Group(DerivedCalls):
             op, opts = dist.ReduceOp.SUM if opts is None else getattr(opts, "op", opts), None
         if tensors[0].is_sparse:
             return self._reduce_sparse(tensors, op)
-        if len(tensors) == 1 and opts and not opts.asyncOp and self.reduce_now(tensors, op):
+        if len(tensors) == 1 and opts and not opts.asyncOp and self._reduce_now(tensors, op):
             return _ENDED
         if op == dist.ReduceOp.PREMUL_SUM:
             raise ValueError("PREMUL_SUM is NCCL's alone: multiply first, and use SUM")
@@ -179,7 +184,15 @@ class Group(DerivedCalls):
 
     allreduce_coalesced = allreduce
 
-    def reduce_now(self, tensors: list[Tensor], op: Any) -> bool:
+    def reduce_in_place(self, tensors: list[Tensor], op: Any, async_op: bool) -> Work | None:
+        """As `dist.all_reduce`, for many tensors of one dtype. Shared memory packs none."""
+        if async_op:
+            return self.allreduce(tensors, op)
+        if not self._reduce_now(tensors, op):
+            self.allreduce(tensors, op).wait()
+        return None
+
+    def _reduce_now(self, tensors: list[Tensor], op: Any) -> bool:
         """All-reduce tensors of one dtype where they lie, or say that shared memory cannot.
 
         This is the short way for the commonest call, whose time is mostly Python's.

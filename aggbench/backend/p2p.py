@@ -37,8 +37,9 @@ class SendRecv:
         self._works += [resolved.send([t], peer, _TAG) for peer, t in self._sends.items()]
 
     def wait(self) -> dict[int, Tensor]:
-        """What was received from each rank."""
-        for work in self._works:
-            work.wait()
+        """What was received from each rank. It may be called again, which gloo's may not."""
+        while self._works:
+            self._works.pop(0).wait()
         staging.copy_back([*self._receives.values()], [*self._landing.values()])
+        self._landing = self._receives
         return self._receives

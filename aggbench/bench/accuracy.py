@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators import ops
+from aggbench.aggregators import ops, schedule
 from aggbench.aggregators.registry import claims_of
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import BATCHES, Subject, denominator
@@ -104,7 +104,7 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
         if value is not None and value.numel()
     ]
     result: dict[str, Any] = {
-        "period": strategy.period,
+        "period": schedule.cycle(strategy),
         "claims": sorted(claims_of(strategy)),
         "neighbors_only": strategy.neighbors_only,
         "tensors": len(sizes),
@@ -127,6 +127,7 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
                     total += value
             report()
         result["accumulated_error"] = judge.error(sums, BATCHES, ACCUMULATED_STEPS // BATCHES)
+    strategy._agg_wait()
     return result
 
 
@@ -154,6 +155,7 @@ def consensus(subject: Subject, case: Case, judge: Judge) -> dict[str, Any] | No
             break
         calls.append(calls[-1] + more)
         curve.append(latest)
+    strategy._agg_wait()
     per_call = case.identity()["options"].get("rounds", 1) if case.recipe.is_built_in else 1
     return {
         "rounds": [count * per_call for count in calls],

@@ -135,6 +135,9 @@ def plan(
         threads = site.threads(settings.threads, world_size)
         for workload in [*described, *(Workload.of_size(size, itemsize) for size in size_list)]:
             _require_memory(workload, dtype, here)
+            choices.require_names(
+                (each[0] for each in aimed), world_size, workload.name, workload.names
+            )
             for link, (recipe, target, skip), layout in product(links, aimed, layouts):
                 place = (
                     world_size,

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from aggbench import comm, specs, torch_private
-from aggbench.aggregators import ops
-from aggbench.aggregators.base import Aggregation, usual_target
+from aggbench.aggregators import children, ops, schedule
+from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.registry import Recipe
 from aggbench.analysis.rows import ITEM_BYTES
 from aggbench.backend import emulation
@@ -48,6 +48,26 @@ def _obstacle(strategy: Any, target: str, op: str) -> str | None:
     return None
 
 
+def require_fit(strategy: Any, world_size: int, names: Sequence[str] | None = None) -> None:
+    """Raise if a strategy or a child of it cannot run on so many ranks, or on those parameters."""
+    for each in children.family(strategy) if isinstance(strategy, Aggregation) else ():
+        try:
+            each._agg_check(world_size, names)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+
+def require_names(
+    recipes: Iterable[Recipe], world_size: int, model: str, names: Sequence[str]
+) -> None:
+    for recipe in recipes:
+        strategy = recipe.preview()
+        try:
+            require_fit(strategy, world_size, names)
+        except InputError as error:
+            raise InputError(f"{recipe} on {model}: {error}") from None
+
+
 def aim(
     texts: Iterable[str | type], world_sizes: list[int], target: str | None, op: str
 ) -> list[tuple[Recipe, str, str | None]]:
@@ -56,9 +76,9 @@ def aim(
     swept: list[Any] = [specs.expand(text) if isinstance(text, str) else [text] for text in texts]
     for recipe in (Recipe.of(spec) for sweep in swept for spec in sweep):
         strategy = recipe.preview()
-        for world_size in world_sizes if isinstance(strategy, Aggregation) else ():
-            strategy._check_world_size(world_size)
-        chosen = target or usual_target(strategy)
+        for world_size in world_sizes:
+            require_fit(strategy, world_size)
+        chosen = target or schedule.usual_target(strategy)
         aimed.append((recipe, chosen, _obstacle(strategy, chosen, op)))
     return aimed
 

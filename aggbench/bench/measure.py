@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from aggbench.aggregators import schedule
 from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
@@ -45,11 +46,12 @@ def _peak_memory(subject: Subject, case: Case) -> dict[str, int | None]:
 
     def work() -> None:
         strategy, step = subject.strategy(case)
-        for _ in range(strategy.period + 1):
+        for _ in range(schedule.cycle(strategy) + 1):
             for parameter, grad in zip(subject.parameters, grads, strict=True):
                 parameter.grad = grad
             step()
             report()
+        strategy._agg_wait()
 
     total, on_device = memory.peak_bytes_with_device(work, subject.device)
     return {"peak_memory_bytes": total, "peak_device_memory_bytes": on_device}

@@ -81,17 +81,21 @@ def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
         outcome[key] = None if first is None else max(rank.peaks[key] or 0 for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.
     apart = (outcome["disagreement"] or 0) > (outcome.pop("starting_disagreement") or math.inf) / 2
-    spoilt = [
+    not_finite = [
         key for key, value in outcome.items() if isinstance(value, float) and math.isnan(value)
     ]
     keys = ["relative_error"] + ["accumulated_error"] * (outcome["period"] == 1)
     worst = max(outcome.get(key) or 0 for key in keys)
     error = None
-    if spoilt:
+    if not_finite:
         error = "its result is not finite, though its input is"
     elif "exact" in outcome["claims"] and (worst > _rounding(case) or apart):
         error = f"it claims to be exact, but its relative error is {worst:.2g}: run aggbench check"
-    return outcome | dict.fromkeys(spoilt) | {"status": "failed" if error else "ok", "error": error}
+    return (
+        outcome
+        | dict.fromkeys(not_finite)
+        | {"status": "failed" if error else "ok", "error": error}
+    )
 
 
 def _rounding(case: Case) -> float:

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators.base import Aggregation, warm_up_periods
+from aggbench.aggregators import schedule
+from aggbench.aggregators.base import Aggregation
 from aggbench.bench import choices
 from aggbench.bench.cases import Case
 from aggbench.bench.workloads import Loss
@@ -109,9 +110,9 @@ class Subject:
 
     def warm_up(self, case: Case, strategy: Aggregation, step: Callable[[], object]) -> None:
         """Bring a strategy to its first ordinary exchange, on inputs that leave no residual."""
-        for _ in range(warm_up_periods(strategy)):
+        for _ in range(schedule.warm_up_cycles(strategy)):
             self.load(case.target, None)
-            for _ in range(strategy.period):
+            for _ in range(schedule.cycle(strategy)):
                 step()
             report()
 

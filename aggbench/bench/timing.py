@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from aggbench import comm
+from aggbench.aggregators import schedule
 from aggbench.backend import emulation, meter, stock_meter
 from aggbench.bench.cases import Case
 from aggbench.bench.choices import all_counted
@@ -52,7 +53,9 @@ class _Stopwatch:
     def __init__(self, subject: Subject, case: Case) -> None:
         self._subject, self._target = subject, case.target
         self.strategy, self._step = subject.strategy(case)
+        self.period = schedule.cycle(self.strategy)
         subject.warm_up(case, self.strategy, self._step)
+        self.strategy._agg_wait()
         # A sample of a model would stay in the cache, as the whole of it cannot.
         size = _CACHE_BYTES // 4 if case.workload.sample else 0
         self._evictor = torch.zeros(size, device=subject.device)
@@ -66,16 +69,19 @@ class _Stopwatch:
         # The second barrier lines up a rank that had gone to sleep in the first.
         dist.barrier()
         dist.barrier()
-        with counting, emulation.over(link):
-            start = time.perf_counter()
-            for _ in range(self.strategy.period):
-                self._step()
+        with counting:
+            with emulation.over(link):
+                start = time.perf_counter()
+                for _ in range(self.period):
+                    self._step()
+                # There is no backward pass to hide behind, and a time must cover its bytes.
+                self.strategy._agg_wait()
             self._subject.synchronize()
             elapsed = time.perf_counter() - start
         # A rank that is done must not take a core from one that is not.
         dist.barrier()
         del fresh
-        return elapsed / self.strategy.period
+        return elapsed / self.period
 
     def warm_up(self, steps: int, link: Link | None) -> int:
         """The samples to take, from the pace of the last step, which alone goes over the link."""
@@ -96,7 +102,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         Link.parse(case.link),
         stock_meter.is_needed(),
     )
-    enough, period = watch.warm_up(case.settings.warmup, link), watch.strategy.period
+    enough, period = watch.warm_up(case.settings.warmup, link), watch.period
     batches = range(case.settings.warmup, case.settings.warmup + (case.settings.iters or enough))
     counted, blocked = meter.Meter(device=subject.device), list[float]()
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from aggbench import files, units
 from aggbench.bench import sampling
 from aggbench.bench.models import BUILT_IN, checkpoint, pretrained
 from aggbench.errors import InputError, choose, summarize
+from aggbench.packing.model import unwrap
 
 Loss = Callable[[nn.Module, int], Tensor]
 
@@ -25,7 +26,7 @@ class Workload:
 
     `synthetic` says that the gradients are random numbers, for want of a loss. `frozen` counts
     the elements that are not trained, which `elements` leaves out. With a `sample`, only layers of
-    the shapes `stand_ins` are built.
+    the shapes `stand_ins` are built. `names` are those of the parameters that are built.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Workload:
     frozen: int = 0
     sample: float | None = None
     stand_ins: tuple[sampling.Shape, ...] = ()
+    names: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def built_elements(self) -> int:
@@ -46,7 +48,7 @@ class Workload:
         name = units.size_name(size_bytes)
         if size_bytes < itemsize:
             raise InputError(f"--size {name} is less than one element: give at least {itemsize}")
-        return cls(name, 1, size_bytes // itemsize, True, size_bytes)
+        return cls(name, 1, size_bytes // itemsize, True, size_bytes, names=("flat",))
 
     @classmethod
     def of_model(cls, text: str, sample: float | None = None) -> "Workload":
@@ -73,16 +75,19 @@ class Workload:
         size = name, len(shapes), sum(map(math.prod, shapes))
         if sample is not None:
             stand_ins = sampling.representatives(shapes, sample)
-            return cls(*size, True, sample=sample, stand_ins=stand_ins)
+            names = tuple(f"layer{i}" for i in range(len(stand_ins)))
+            return cls(*size, True, sample=sample, stand_ins=stand_ins, names=names)
         frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-        return cls(*size, synthetic, frozen=frozen)
+        return cls(
+            *size, synthetic, frozen=frozen, names=tuple(dict(unwrap(model).named_parameters()))
+        )
 
     def build(self) -> tuple[nn.Module, Loss | None]:
         if self.stand_ins:
-            shapes = {f"layer{i}": torch.Size(shape) for i, shape in enumerate(self.stand_ins)}
+            shapes = dict(zip(self.names, map(torch.Size, self.stand_ins), strict=True))
             return checkpoint.module_of(shapes), None
         if self.size_bytes is not None:
-            return checkpoint.module_of({"flat": torch.Size([self.elements])}), None
+            return checkpoint.module_of({self.names[0]: torch.Size([self.elements])}), None
         if self.name.startswith("hf:"):
             return pretrained.load(self.name[3:])
         return _factory(self.name)()

@@ -2,12 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from aggbench import torch_private
 from aggbench.errors import InputError
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.bucket import Bucket
 
 Message = tuple[Tensor, ...]
 
@@ -23,19 +28,33 @@ class CodecState(dict[Any, Any]):
 
     def __init__(
         self,
-        kept: Mapping[Any, Any],
-        contractive: bool,
-        shapes: Sequence[torch.Size],
-        name: str = "",
-        rank: int = 0,
-        step: Callable[[], int] = int,
+        items: Mapping[Any, Any] | None = None,
+        contractive: bool = False,
+        shapes: Sequence[torch.Size] = (),
+        *,
+        step: int = 0,
     ) -> None:
-        super().__init__(kept)
+        super().__init__(items or {})
         self.contractive, self.shapes = contractive, shapes
-        self._name, self._rank, self._step = name, rank, step
+        self._name, self._rank = "", 0
+        self._step: Callable[[], int] = lambda: step
+
+    @classmethod
+    def of(cls, bucket: "Bucket", contractive: bool) -> "CodecState":
+        """The codec's part of a bucket's state, for this call."""
+        state = bucket.state["codec"] = cls(bucket.state.get("codec"), contractive, bucket.shapes)
+        state._name, state._rank = bucket.names[0], dist.get_rank(bucket.group)
+        state._step = bucket._read_step
+        return state
+
+    def _inner(self, key: str, shape: torch.Size) -> "CodecState":
+        """The part of a codec inside this one, which has seeds of its own."""
+        state = self[key] = CodecState(self.get(key), self.contractive, [shape])
+        state._name, state._rank, state._step = f"{self._name}/{key}", self._rank, self._step
+        return state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return CodecState, (dict(self),)
 
     @property
     def step(self) -> int:
@@ -60,8 +79,18 @@ class CodecState(dict[Any, Any]):
 class Codec:
     """A compressor. `CompressedAggregation` adds error feedback and the exchange.
 
+    Attributes:
+        fixed_size: in a step, all ranks' messages have the same shapes and dtypes. The ranks then
+            need not agree on a size first.
+        additive: the sum of messages decodes to the sum of what they stand for, so they are
+            all-reduced. Either True, or the positions of the tensors that add; the others, such
+            as shared indices, must be the same on all ranks and are not sent.
+        claims: what `aggbench check` verifies of the strategy around it, if not the usual claims.
+
     Example:
         class Ternary(Codec):
+            fixed_size = True
+
             def encode(self, data, state):
                 scale = data.abs().mean()
                 return (data / scale).nan_to_num().round().clamp(-1, 1).to(torch.int8), scale
@@ -71,11 +100,13 @@ class Codec:
                 return codes * scale
     """
 
-    #: What `aggbench check` verifies of the strategy around it, if not the usual claims.
+    fixed_size: bool = False
+    additive: bool | Sequence[int] = False
     claims: Collection[str] = frozenset()
 
-    # Whether the shapes in a message follow from that of the data, so ranks need not announce them.
-    _fixed_size = False
+    # Whether `encode` and `decode` are this package's, and what then holds with no feedback.
+    _is_fused = False
+    _claims_alone: Collection[str] = frozenset()
 
     def encode(self, data: Tensor, state: CodecState) -> Message:
         """The tensors to send, of any number, shape and dtype. `data` must stay as it is.
@@ -88,31 +119,14 @@ class Codec:
         """What any rank's message stands for, shaped like `like`, whose values mean nothing."""
         raise NotImplementedError(f"{type(self).__name__} must define decode(self, message, like)")
 
-    def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
-        """Encode; with `subtract`, leave in `data` what the message does not carry."""
-        with torch.inference_mode(False), torch.no_grad():
-            # An alias of its own, to see from its version whether the codec wrote to it.
-            alias = data.clone() if data.is_inference() else data.data
-            message: Any = self.encode(alias, state)
-        message = (message,) if isinstance(message, Tensor) else message
-        if not isinstance(message, tuple | list) or not all(isinstance(t, Tensor) for t in message):
-            raise InputError(
-                f"{type(self).__name__}.encode must return a tuple of tensors: wrap numbers in "
-                "torch.tensor"
-            )
-        if subtract and alias._version:
-            raise InputError(
-                f"{type(self).__name__}.encode changed its data, which error feedback needs: "
-                "work on a copy"
-            )
-        memory = data.untyped_storage().data_ptr()
-        message = [t.clone() if t.untyped_storage().data_ptr() == memory else t for t in message]
-        if subtract:
-            self._add(tuple(t.clone() for t in message), data, -1.0)
-        return tuple(message)
+    def encode_and_subtract(self, data: Tensor, state: CodecState) -> Message:
+        """Encode, and leave in `data` what the message does not carry. Override it to fuse them."""
+        message = encode(self, data, state, keeps_data=True)
+        self.decode_and_add(tuple(t.clone() for t in message), data, -1.0)
+        return message
 
-    def _add(self, message: Message, target: Tensor, alpha: float) -> None:
-        """target += alpha · decode(message)."""
+    def decode_and_add(self, message: Message, target: Tensor, scale: float = 1.0) -> None:
+        """Add scale · decode(message) to a contiguous `target`. Override it to fuse them."""
         decoded = self.decode(message, target)
         if not isinstance(decoded, Tensor) or decoded.numel() != target.numel():
             raise InputError(
@@ -120,18 +134,79 @@ class Codec:
             )
         if decoded.data_ptr() == target.data_ptr():
             raise InputError(f"{type(self).__name__}.decode must return a new tensor, not `like`")
-        target.add_(decoded.reshape(target.shape).to(target), alpha=alpha)
+        target.add_(decoded.reshape(target.shape).to(target), alpha=scale)
+
+    def _zero_sent(self, message: Message, target: Tensor) -> None:
+        """Clear `target` wherever the message carries something."""
+        decoded = self.decode(tuple(t.clone() for t in message), target)
+        target.masked_fill_(decoded.reshape(target.shape) != 0, 0)
+
+
+def encode(codec: Codec, data: Tensor, state: CodecState, keeps_data: bool = False) -> Message:
+    """`codec.encode`, held to its contract. The message shares no memory with `data`."""
+    if codec._is_fused:
+        return codec.encode(data, state)
+    with torch.inference_mode(False), torch.no_grad():
+        # An alias of its own, to see from its version whether the codec wrote to it.
+        alias = data.clone() if data.is_inference() else data.data
+        message: Any = codec.encode(alias, state)
+    message, name = (message,) if isinstance(message, Tensor) else message, type(codec).__name__
+    if not isinstance(message, tuple | list) or not all(isinstance(t, Tensor) for t in message):
+        raise InputError(
+            f"{name}.encode must return a tuple of tensors: wrap numbers in torch.tensor"
+        )
+    if keeps_data and torch_private.version_of(alias):
+        raise InputError(
+            f"{name}.encode changed its data, which error feedback needs: work on a copy"
+        )
+    memory = data.untyped_storage().data_ptr()
+    return tuple(t.clone() if t.untyped_storage().data_ptr() == memory else t for t in message)
 
 
 class FusedCodec(Codec):
-    """A built-in codec, which writes `_take` and `_add` so as to need no full-size temporary."""
+    """A built-in codec. It writes `_encode` and `_decode`, which need no full-size temporary."""
 
-    _fixed_size = True
+    fixed_size = _is_fused = True
+    _claims_alone: Collection[str] = frozenset({"agrees"})
+
+    def __init_subclass__(cls) -> None:
+        """A subclass with a message of its own gets none of what held for its base class's."""
+        if vars(cls).keys() & {"encode", "decode"}:
+            names = "encode_and_subtract", "decode_and_add", "_zero_sent", "fixed_size", "additive"
+            for name in {*names, "_is_fused", "_claims_alone"} - vars(cls).keys():
+                setattr(cls, name, vars(Codec)[name])
+
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+        raise NotImplementedError
+
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
+        """Add to `target`."""
+        raise NotImplementedError
 
     def encode(self, data: Tensor, state: CodecState) -> Message:
-        return self._take(data.contiguous(), state, subtract=False)
+        return self._encode(data.contiguous(), state, False)
 
     def decode(self, message: Message, like: Tensor) -> Tensor:
         decoded = like.new_zeros(like.shape)
-        self._add(message, decoded, 1.0)
+        self._decode(tuple(map(Tensor.contiguous, message)), decoded, 1.0)
         return decoded
+
+    def encode_and_subtract(self, data: Tensor, state: CodecState) -> Message:
+        return self._encode(_contiguous(data), state, True)
+
+    def decode_and_add(self, message: Message, target: Tensor, scale: float = 1.0) -> None:
+        self._decode(tuple(map(Tensor.contiguous, message)), _contiguous(target), scale)
+
+    def _require_fit(self, fits: bool) -> None:
+        """The kernels take addresses, and would read past the end."""
+        if not fits:
+            raise InputError(
+                f"this is no {type(self).__name__} message for a tensor of that size: decode it "
+                "to the shape that was encoded"
+            )
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        raise InputError("a codec changes only contiguous tensors in place: call contiguous()")
+    return tensor

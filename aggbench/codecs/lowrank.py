@@ -1,73 +1,119 @@
-"""A codec that sends each matrix as two thin factors."""
+"""PowerSGD's mathematics: each matrix as two thin factors, by one step of power iteration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from aggbench.codecs.base import CodecState, FusedCodec, Message
-from aggbench.errors import whole_number
+from aggbench.errors import InputError, whole_number
 from aggbench.kernels import lowrank
 
 
-def orthonormalize(rows: Tensor) -> None:
-    """By Householder reflections, which give a full set even if the rows are dependent or zero."""
-    rows.copy_(torch.linalg.qr(rows.T).Q.T)
+class Factors:
+    """M ≈ P Qᵀ for each layer that it shrinks, in steps between which ranks can sum P and Q.
 
+    Attributes:
+        matrices: by their place in the bucket, those layers, with their first dimension as rows.
+        left: every Pᵀ in one flat tensor, with a copy of each other layer.
+        right: every Qᵀ in one flat tensor.
+        queries: by the same places, the views of `right`.
+    """
 
-def random_rows(count: int, length: int, seed: int, like: Tensor) -> Tensor:
-    """The same on every rank and device."""
-    generator = torch.Generator().manual_seed(seed)
-    rows = torch.randn(count, length, generator=generator, dtype=like.dtype, device="cpu")
-    return rows.to(like, non_blocking=like.is_cuda)
+    def __init__(self, data: Tensor, shapes: Sequence[torch.Size], rank: int) -> None:
+        self._layers = data.view(-1).split([shape.numel() for shape in shapes])
+        self._rank, self.matrices = rank, dict[int, Tensor]()
+        for index, shape in enumerate(shapes):
+            if len(shape) > 1 and rank * (shape[0] + shape[1:].numel()) < shape.numel():
+                self.matrices[index] = self._layers[index].view(shape[0], -1)
+        sizes = [
+            rank * shape[0] if index in self.matrices else shape.numel()
+            for index, shape in enumerate(shapes)
+        ]
+        self.left = data.new_empty(sum(sizes))
+        parts = enumerate(self.left.split(sizes))
+        self._lefts = [part.view(rank, -1) if i in self.matrices else part for i, part in parts]
+        sizes = [rank * matrix.shape[1] for matrix in self.matrices.values()]
+        self.right = data.new_empty(sum(sizes))
+        rights = zip(self.matrices, self.right.split(sizes) if sizes else (), strict=True)
+        self.queries = {index: part.view(rank, -1) for index, part in rights}
+
+    def random_query(self, index: int, seed: int) -> Tensor:
+        """A start for one matrix's Qᵀ, which is the same on every rank and device."""
+        generator, like = torch.Generator().manual_seed(seed), self.queries[index]
+        query = torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu")
+        return query.to(like, non_blocking=like.is_cuda)
+
+    def find_left(self, queries: Mapping[int, Tensor]) -> None:
+        """P = M Q, from a Qᵀ for each matrix."""
+        for index, left in enumerate(self._lefts):
+            if index not in self.matrices:
+                left.copy_(self._layers[index])
+            elif queries[index].shape != self.queries[index].shape:
+                raise InputError(f"a query must have the shape {list(self.queries[index].shape)}")
+            else:
+                lowrank.find_left(self.matrices[index], left, queries[index].to(left).contiguous())
+
+    def find_right(self, subtract: bool) -> None:
+        """Make P orthonormal, and Q = Mᵀ P. With `subtract`, leave M − P Qᵀ in the data."""
+        for index, left in enumerate(self._lefts):
+            if index in self.matrices:
+                # Householder reflections give a full set even if the rows are dependent or zero.
+                left.copy_(torch.linalg.qr(left.T).Q.T)
+                lowrank.find_right(self.matrices[index], left, self.queries[index])
+                if subtract:
+                    lowrank.expand(self.matrices[index], left, self.queries[index], -1.0, True)
+            elif subtract:
+                self._layers[index].zero_()
+
+    def expand(self, layers: Sequence[Tensor], scale: float) -> None:
+        """Write scale · P Qᵀ to contiguous layers, such as a bucket's."""
+        for index, (layer, left) in enumerate(zip(layers, self._lefts, strict=True)):
+            if index not in self.matrices:
+                layer.view(-1).copy_(left.mul_(scale))
+            elif layer.is_contiguous():
+                matrix = layer.view(self.matrices[index].shape)
+                lowrank.expand(matrix, left, self.queries[index], scale, False)
+            else:
+                raise InputError("the layers must be contiguous: pass bucket.layers")
 
 
 class LowRank(FusedCodec):
-    """One step of power iteration on each layer that it shrinks. The others travel whole.
+    """Two factors of `rank` for each matrix that they shrink. The other layers travel whole.
 
-    A layer is a matrix with its first dimension as rows. A message has two factors for each
-    matrix, and a flat tensor for each other layer.
+    As a codec it starts from a random query and shares nothing between the ranks. `powersgd`
+    takes the same steps with a sum over the ranks after each.
     """
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int = 1) -> None:
         self.rank = whole_number("rank", rank, 1)
 
-    def split(self, tensors: Sequence[Tensor], shapes: Sequence[torch.Size]) -> list[Tensor]:
-        """Views of each layer: a matrix, or flat if it travels whole."""
-        if len(tensors) != len(shapes):
-            tensors = tensors[0].view(-1).split([shape.numel() for shape in shapes])
-        return [
-            tensor.view(shape[0], -1) if self._shrinks(shape) else tensor.view(-1)
-            for tensor, shape in zip(tensors, shapes, strict=True)
-        ]
+    def factors(self, data: Tensor, shapes: Sequence[torch.Size]) -> Factors:
+        """Factors yet to be found, of the contiguous `data` that holds layers of those shapes."""
+        self._require_fit(data.is_contiguous() and data.numel() == sum(s.numel() for s in shapes))
+        return Factors(data, shapes, self.rank)
 
-    def _shrinks(self, shape: torch.Size) -> bool:
-        return len(shape) > 1 and self.rank * (shape[0] + shape[1:].numel()) < shape.numel()
-
-    def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+        factors = self.factors(data, state.shapes or [data.shape])
+        factors.find_left(
+            {i: factors.random_query(i, state._derive_seed(i)) for i in factors.matrices}
+        )
+        factors.find_right(subtract)
         message = []
-        for index, layer in enumerate(self.split([data], state.shapes)):
-            if layer.dim() == 1:
-                message.append(layer.clone())
-                continue
-            left = layer.new_empty(self.rank, len(layer))
-            right = random_rows(self.rank, layer.shape[1], state._derive_seed(index), layer)
-            lowrank.find_left(layer, left, right)
-            orthonormalize(left)
-            lowrank.find_right(layer, left, right)
-            message += [left, right]
-        if subtract:
-            self._add(tuple(message), data, -1.0)
+        for index, left in enumerate(factors._lefts):
+            message += [left, factors.queries[index]] if index in factors.matrices else [left]
         return tuple(message)
 
-    def _add(self, message: Message, target: Tensor, alpha: float) -> None:
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
         parts, rest = iter(message), target.view(-1)
         for part in parts:
             if part.dim() == 1:
                 size = len(part)
-                rest[:size].add_(part, alpha=alpha)
+                rest[:size].add_(part, alpha=scale)
             else:
                 right = next(parts)
                 size = part.shape[1] * right.shape[1]
-                lowrank.expand(rest[:size].view(part.shape[1], -1), part, right, alpha, True)
+                lowrank.expand(
+                    rest[:size].view(part.shape[1], right.shape[1]), part, right, scale, True
+                )
             rest = rest[size:]

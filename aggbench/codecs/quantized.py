@@ -15,75 +15,86 @@ class Quantizer(FusedCodec):
     """
 
     bits: int
-    block: int
+    _block: int
 
-    def message_bytes(self, size: int) -> int:
-        return blocks.message_bytes(size, self.block, self.bits)
+    def _message_bytes(self, size: int) -> int:
+        return blocks.message_bytes(size, self._block, self.bits)
 
-    def write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
+    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
         """With no seed, the contractive form."""
         raise NotImplementedError
 
-    def read(self, target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
         raise NotImplementedError
 
-    def seed(self, state: CodecState, part: int = 0) -> int | None:
+    def _seed(self, state: CodecState, part: int = 0) -> int | None:
         return None
 
-    def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
-        message = data.new_zeros(self.message_bytes(data.numel()), dtype=torch.uint8)
-        self.write(data.view(-1), message, self.seed(state), subtract)
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+        message = data.new_zeros(self._message_bytes(data.numel()), dtype=torch.uint8)
+        self._write(data.view(-1), message, self._seed(state), subtract)
         return (message,)
 
-    def _add(self, message: Message, target: Tensor, alpha: float) -> None:
-        self.read(target.view(-1), message[0], alpha, True)
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
+        self._require_fit(message[0].nbytes == self._message_bytes(target.numel()))
+        self._read(target.view(-1), message[0], scale, True)
 
 
 class Sign(Quantizer):
-    """Each element's sign, times the mean magnitude of its block."""
+    """Each element's sign, times the mean magnitude of its block of 2,048."""
 
-    bits, block = 1, sign.BLOCK
+    bits, _block = 1, sign.BLOCK
 
-    def write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
+    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
         sign.encode(data, message, subtract)
 
-    def read(self, target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-        sign.decode(target, message, alpha, add)
+    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
+        sign.decode(target, message, scale, add)
 
 
 class QSGD(Quantizer):
-    """Rounding to evenly spaced levels up to the block's largest magnitude."""
+    """Rounding to evenly spaced levels up to the block's largest magnitude.
 
-    block = qsgd.BLOCK
+    Args:
+        bits: 2, 4 or 8 for each element, with a scale for each block of 512.
+    """
 
-    def __init__(self, bits: int) -> None:
+    _block = qsgd.BLOCK
+    _claims_alone = frozenset({"agrees", "tracks_mean", "unbiased"})
+
+    def __init__(self, bits: int = 8) -> None:
         if bits not in (2, 4, 8):
             raise InputError(f"bits must be 2, 4 or 8, not {bits!r}; for one bit use sign")
         self.bits = int(bits)
 
-    def seed(self, state: CodecState, part: int = 0) -> int | None:
+    def _seed(self, state: CodecState, part: int = 0) -> int | None:
         return None if state.contractive else state._derive_seed(state._rank, part)
 
-    def write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
+    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
         qsgd.encode(data, message, self.bits, seed, subtract)
 
-    def read(self, target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-        qsgd.decode(target, message, self.bits, alpha, add)
+    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
+        qsgd.decode(target, message, self.bits, scale, add)
 
 
 class Half(FusedCodec):
     """A cast to 16 bits, which saturates rather than overflows."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    _claims_alone = frozenset({"agrees", "tracks_mean"})
+
+    def __init__(self, dtype: torch.dtype = torch.float16) -> None:
+        if dtype not in (torch.float16, torch.bfloat16):
+            raise InputError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}")
         self.dtype = dtype
 
-    def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
         values, largest = torch.empty_like(data, dtype=self.dtype), torch.finfo(self.dtype).max
         half.narrow(values, [data], 1.0)
         values.clamp_(-largest, largest)
         if subtract:
-            self._add((values,), data, -1.0)
+            self._decode((values,), data, -1.0)
         return (values,)
 
-    def _add(self, message: Message, target: Tensor, alpha: float) -> None:
-        half.widen(message[0], [target], alpha, True)
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
+        self._require_fit((message[0].numel(), message[0].dtype) == (target.numel(), self.dtype))
+        half.widen(message[0], [target], scale, True)

@@ -24,19 +24,23 @@ class _Indexed(FusedCodec):
     def _choose(self, data: Tensor, state: CodecState) -> Tensor:
         raise NotImplementedError
 
-    def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
         indices = self._choose(_flat(data), state)
         return sparse.take(data.view(-1), indices, subtract), indices
 
-    def _add(self, message: Message, target: Tensor, alpha: float) -> None:
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
         values, indices = message
-        sparse.scatter_add(target.view(-1), indices, values, alpha)
+        self._require_fit(values.shape == indices.shape and indices.dtype == torch.int32)
+        sparse.scatter_add(target.view(-1), indices, values.to(target.dtype), scale)
+
+    def _zero_sent(self, message: Message, target: Tensor) -> None:
+        sparse.take(target.view(-1), message[1], True)
 
 
 class TopK(_Indexed):
-    """The largest magnitudes. Over `warmup` steps their share falls geometrically to `ratio`."""
+    """The largest magnitudes and their indices. Their share falls to `ratio` over `warmup` steps."""
 
-    def __init__(self, ratio: float, warmup: int = 0) -> None:
+    def __init__(self, ratio: float = 0.01, warmup: int = 0) -> None:
         self.ratio = number_in("ratio", ratio, "(0, 1]")
         self.warmup = whole_number("warmup", warmup, 0)
 
@@ -46,11 +50,11 @@ class TopK(_Indexed):
 
 
 class Threshold(_Indexed):
-    """Every element above a magnitude."""
+    """Every element above a magnitude, with its index."""
 
-    _fixed_size = False
+    fixed_size = False
 
-    def __init__(self, magnitude: float) -> None:
+    def __init__(self, magnitude: float = 0.01) -> None:
         self.magnitude = number_in("magnitude", magnitude, "[0, inf)")
 
     def _choose(self, data: Tensor, state: CodecState) -> Tensor:
@@ -61,31 +65,37 @@ class RandomK(FusedCodec):
     """One element from each of k stretches of nearly equal length, chosen by the shared seed.
 
     Unlike a free draw, that needs no permutation and walks memory in order. A message is the
-    values and the seed.
+    values, which add, and the seed. Unless it is to be contractive, it is scaled to be unbiased.
     """
 
-    def __init__(self, ratio: float) -> None:
+    additive = (0,)
+    _claims_alone = frozenset({"agrees", "tracks_mean", "unbiased"})
+
+    def __init__(self, ratio: float = 0.01) -> None:
         self.ratio = number_in("ratio", ratio, "(0, 1]")
 
-    def draw(self, data: Tensor, seed: int) -> Tensor:
+    def _draw(self, data: Tensor, seed: int) -> Tensor:
         size = len(_flat(data))
         indices = torch.empty(_count(size, self.ratio), dtype=torch.int32, device=data.device)
         draws.one_from_each(indices, size, seed % 2**62)
         return indices
 
-    def values(self, data: Tensor, indices: Tensor, state: CodecState, subtract: bool) -> Tensor:
-        values = sparse.take(data.view(-1), indices, subtract)
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+        indices = self._draw(data, shared := state.shared_seed)
+        values = sparse.take(data.view(-1), indices, subtract and state.contractive)
         if not state.contractive:
             length, longer = divmod(data.numel(), len(indices))
             values[:longer] *= length + 1
             values[longer:] *= length
-        return values
+            if subtract:
+                sparse.scatter_add(data.view(-1), indices, values, -1.0)
+        seed = torch.full([], shared, device=data.device)
+        # To decode this rank's own message then takes no second draw, and no read from a GPU.
+        vars(seed)["drawn"] = indices
+        return values, seed
 
-    def _take(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
-        indices = self.draw(data, state.shared_seed)
-        seed = torch.full([], state.shared_seed, device=data.device)
-        return self.values(data, indices, state, subtract), seed
-
-    def _add(self, message: Message, target: Tensor, alpha: float) -> None:
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
         values, seed = message
-        sparse.scatter_add(target.view(-1), self.draw(target, int(seed)), values, alpha)
+        indices = vars(seed)["drawn"] if "drawn" in vars(seed) else self._draw(target, int(seed))
+        self._require_fit(values.shape == indices.shape)
+        sparse.scatter_add(target.view(-1), indices, values.to(target.dtype), scale)

@@ -1,10 +1,11 @@
-"""One call's tensors of a pack, in whichever form a strategy wants them."""
+"""One call's tensors of a pack, one by one or flat."""
 
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from aggbench import torch_private
 from aggbench.packing.layout import Entry, Pack
 
 
@@ -53,7 +54,7 @@ def _store_all(targets: list[Tensor], values: list[Tensor]) -> None:
             _store(target, value)
     if ordinary:
         targets, values = map(list, zip(*ordinary, strict=True))
-        torch._foreach_copy_(targets, values)
+        torch_private.foreach_copy_(targets, values)
 
 
 class Layers:
@@ -62,11 +63,12 @@ class Layers:
     def __init__(self, pack: Pack, sources: list[Tensor]) -> None:
         self.pack, self.sources = pack, sources
         self._tensors: list[Tensor] | None = None
-        self._output: Tensor | None = None
+        self._flat: Tensor | None = None
 
     @classmethod
     def of(cls, data: Tensor) -> "Layers":
-        """A lone tensor of real numbers."""
+        """A lone tensor."""
+        data = torch.view_as_real(data.data) if data.is_complex() else data.data
         entry = Entry(f"tensor{list(data.shape)}", data.shape, data.dtype, data.device)
         return cls(Pack({0: entry}, data.device, flat=False), [data])
 
@@ -74,53 +76,58 @@ class Layers:
         """Each layer, contiguous, to read or to change in place."""
         if self._tensors is None:
             if self.pack.converts:
-                self._tensors = self.pack.split(self._fill())
+                _store_all(self.pack.views, self.sources)
+                self._use_buffer()
             elif len(self.sources) == 1:
                 self._tensors = [_in_order(self.sources[0])]
             else:
                 self._tensors = [*map(Tensor.contiguous, self.sources)]
-        return self._tensors
+        return self._tensors  # type: ignore[return-value]
 
-    def packed(self, factor: float = 1) -> Tensor:
-        """All the layers in one tensor, times a factor."""
-        pack = self.pack
-        in_one_pass = factor != 1 and pack.device.type == "cpu" and not pack.converts
-        if in_one_pass and len(self.sources) > 1 and all(s.is_contiguous() for s in self.sources):
-            for view, source in zip(pack.views, self.sources, strict=True):
-                torch.mul(source, factor, out=view)
-            return pack.buffer
-        whole = self.output() if len(self.sources) == 1 else self._fill()
-        return whole if factor == 1 else whole.mul_(factor)
+    def flat(self, scale: float = 1) -> Tensor:
+        """All the layers in one tensor, times `scale`. From now on `tensors` are views of it."""
+        pack, now = self.pack, self._tensors or self.sources
+        if self._flat is None and len(now) == 1:
+            self._flat = self.tensors()[0].view(pack.shape)
+        elif self._flat is None:
+            in_one_pass = scale != 1 and pack.device.type == "cpu" and not pack.converts
+            if in_one_pass and all(map(Tensor.is_contiguous, now)):
+                for view, tensor in zip(pack.views, now, strict=True):
+                    torch.mul(tensor, scale, out=view)
+                return self._use_buffer()
+            _store_all(pack.views, now)
+            self._flat = self._use_buffer()
+        return self._flat if scale == 1 else self._flat.mul_(scale)
+
+    def _use_buffer(self) -> Tensor:
+        self._tensors, self._flat = self.pack.views, self.pack.buffer
+        return self._flat
 
     def output(self) -> Tensor:
-        """Room for the result, shaped like `packed()`. It may be the layers' own memory."""
-        if self._output is None:
-            alone = len(self.sources) == 1
-            self._output = self.tensors()[0].view(self.pack.shape) if alone else self.pack.buffer
-        return self._output
+        """Memory for a result, shaped like `flat()`. It may be the layers' own."""
+        return self.flat() if len(self.sources) == 1 else self.pack.buffer
 
-    def _fill(self) -> Tensor:
-        _store_all(self.pack.views, self.sources)
-        return self.pack.buffer
-
-    def results(self, result: Tensor | None) -> list[Tensor]:
-        """Each layer's part of a result. None stands for a change to `tensors()` in place."""
-        if result is None:
-            return self.tensors()
-        if self.is_buffer(result):
-            return self.pack.views
-        return self.pack.split(result)
-
-    def is_buffer(self, result: Tensor | None) -> bool:
-        buffer = self.pack.rooms.get("buffer")
+    def is_in_buffer(self, result: Tensor | None) -> bool:
+        """Here and below, a result of None stands for a change in place."""
+        buffer, result = self.pack.allocated.get("buffer"), self._flat if result is None else result
         if result is None or buffer is None or result.dtype != buffer.dtype:
             return False
         return result.data_ptr() == buffer.data_ptr() and result.is_contiguous()
 
+    def replace(self, result: Tensor | None) -> None:
+        """Make a result the data, for the strategy that goes on with these layers."""
+        if self.is_in_buffer(result):
+            self._use_buffer()
+        elif result is not None:
+            _store_all(self.tensors(), self.pack.split(result))
+
     def store(self, result: Tensor | None) -> None:
         """Copy a result to the sources."""
-        _store_all(self.sources, self.results(result))
+        if self.is_in_buffer(result):
+            _store_all(self.sources, self.pack.views)
+        else:
+            _store_all(self.sources, self.tensors() if result is None else self.pack.split(result))
 
     def scale(self, factor: float) -> None:
         """Multiply the sources, before any form of them is taken or after a result is stored."""
-        torch._foreach_mul_(self.sources, factor)
+        torch_private.foreach_mul_(self.sources, factor)

@@ -10,21 +10,25 @@ from torch import Tensor
 
 
 class Entry(NamedTuple):
-    """A parameter or a buffer, as far as the ranks must agree on it."""
+    """A parameter or a buffer, as far as the ranks must agree on it.
+
+    Those whose `partition` differs never share a pack.
+    """
 
     name: str
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
     is_buffer: bool = False
+    partition: tuple[object, ...] = ()
 
     @property
-    def travelling_shape(self) -> torch.Size:
+    def wire_shape(self) -> torch.Size:
         """A complex number travels as a pair of real ones."""
         return torch.Size([*self.shape, 2]) if self.dtype.is_complex else self.shape
 
     @property
-    def travelling_dtype(self) -> torch.dtype:
+    def wire_dtype(self) -> torch.dtype:
         """Integers travel as float64, which holds a counter and its mean."""
         inexact = self.dtype.is_floating_point or self.dtype.is_complex
         return self.dtype.to_real() if inexact else torch.float64
@@ -32,11 +36,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """`buffers_apart` keeps a module's buffers out of its parameters' packs."""
-
     by_layer: bool = False
     bucket_mb: float | None = None
-    buffers_apart: bool = False
 
     def __str__(self) -> str:
         if self.bucket_mb is not None:
@@ -56,8 +57,8 @@ class Layout:
         groups: list[dict[int, Entry]] = []
         filling: dict[object, tuple[dict[int, Entry], int]] = {}
         for index, entry in entries.items():
-            kind = entry.travelling_dtype, entry.device, entry.is_buffer and self.buffers_apart
-            size = entry.travelling_shape.numel() * entry.travelling_dtype.itemsize
+            kind = entry.wire_dtype, entry.device, entry.partition
+            size = entry.wire_shape.numel() * entry.wire_dtype.itemsize
             group, used = filling.get(kind, ({}, 0))
             if not group or used + size > limit:
                 group, used = {}, 0
@@ -74,27 +75,28 @@ class Pack:
         members = list(entries.values())
         self.indices = list(entries)
         self.names = tuple(entry.name for entry in members)
-        self.shapes = tuple(entry.travelling_shape for entry in members)
+        self.shapes = tuple(entry.wire_shape for entry in members)
         self.sizes = [shape.numel() for shape in self.shapes]
         self.shape = torch.Size([sum(self.sizes)]) if flat else self.shapes[0]
-        self.dtype, self.device = members[0].travelling_dtype, device
+        self.dtype, self.device = members[0].wire_dtype, device
         self.has_complex = any(entry.dtype.is_complex for entry in members)
         self.only_buffers = all(entry.is_buffer for entry in members)
         self.converts = any(
             entry.device != device or entry.dtype.to_real() != self.dtype for entry in members
         )
-        self.rooms: dict[str, Tensor] = {}
+        self.allocated: dict[object, Tensor] = {}
 
-    def room(self, purpose: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def scratch(self, key: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory that is kept for the next call, since fresh pages cost more than a pass does."""
-        if purpose not in self.rooms or self.rooms[purpose].shape != tuple(shape):
+        known = self.allocated.get(key)
+        if known is None or known.shape != tuple(shape) or known.dtype != dtype:
             with torch.inference_mode(False):
-                self.rooms[purpose] = torch.zeros(shape, dtype=dtype, device=self.device)
-        return self.rooms[purpose]
+                self.allocated[key] = torch.zeros(shape, dtype=dtype, device=self.device)
+        return self.allocated[key]
 
     @property
     def buffer(self) -> Tensor:
-        return self.room("buffer", self.shape, self.dtype)
+        return self.scratch("buffer", self.shape, self.dtype)
 
     @cached_property
     def views(self) -> list[Tensor]:

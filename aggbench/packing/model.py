@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from aggbench.errors import InputError
-from aggbench.packing import walk
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Entry, Pack
@@ -46,7 +45,8 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, buffers: bool = False) -> None:
-        self._names, self.members = walk.parameters_of(model)
+        named = dict(model.named_parameters())
+        self._names, self.members = list(named), list[Tensor](named.values())
         self._first_buffer = len(self.members)
         for name, buffer in model.named_buffers() if buffers else ():
             # A sparse buffer, such as a graph's adjacency, is data rather than a statistic.
@@ -167,7 +167,7 @@ class Gradients(Weights):
 
     def put(self, layers: Layers, result: Tensor | None) -> None:
         """Where the result is in the pack's buffer, its views become the gradients."""
-        if not layers.is_buffer(result) or layers.pack.converts:
+        if not layers.is_in_buffer(result) or layers.pack.converts:
             return layers.store(result)
         for position, (index, view) in enumerate(
             zip(layers.pack.indices, layers.pack.views, strict=True)

@@ -3,13 +3,13 @@
 DDP reads the hook's annotations, so this file must not postpone them.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -18,17 +18,17 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from aggbench import torch_private
-from aggbench.aggregators import ops, registry
-from aggbench.aggregators.base import Aggregation, lets_ranks_drift
-from aggbench.backend import routes
+from aggbench.aggregators import children, ops, overrides, registry, schedule
+from aggbench.aggregators.base import Aggregation
+from aggbench.aggregators.driver import Call, loss_scale
+from aggbench.aggregators.plan import Plan
+from aggbench.backend import emulation, routes
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
-
-# One thread for each strategy, however many models it serves, keeps its calls in one order.
-_workers: WeakKeyDictionary[Aggregation, ThreadPoolExecutor] = WeakKeyDictionary()
+from aggbench.training.hook_thread import Duplicate, turns
 
 
 @dataclass(eq=False)
@@ -43,6 +43,12 @@ class _Arrival:
     future: Future[Tensor]
     unfinished: int
     filled: Any = None
+
+    def complete(self) -> None:
+        sparse = self.buffer.is_sparse
+        self.future.set_result(
+            next(iter(self.views.values())).to_sparse(1) if sparse else self.buffer
+        )
 
 
 @cache
@@ -76,33 +82,43 @@ def _as_the_parameter(view: Tensor, parameter: Tensor) -> Tensor:
 class _Hook:
     """DDP rebuilds its buckets after the first step, so the strategy gets fixed ones of its own.
 
-    They are those of `agg_grad(bucket_mb=…)`. Each is aggregated once all its gradients have
-    arrived, which happens in the same order on all ranks. One thread does that, on a group of its
-    own, since DDP goes on using its group meanwhile.
+    They are those of `agg_grad(bucket_mb=…)`. Each is started once all its gradients have arrived,
+    which happens in the same order on all ranks.
     """
+
+    __name__ = "aggbench"  # DDP logs it.
 
     def __init__(
         self, ddp: DistributedDataParallel, agg: Aggregation, bucket_mb: float, scaler: Any
     ) -> None:
-        self._agg, self._model, self._scaler = agg, unwrap(ddp), scaler
-        self._ddp, self._layout = ref(ddp), Layout(bucket_mb=bucket_mb)
+        self._agg, self._model, self._scaler, self._ddp = agg, unwrap(ddp), scaler, ref(ddp)
+        self.__qualname__ = self.__name__
         gradients = Gradients(self._model)
         named = ddp.module.named_parameters()
         reduced = {id(p) for n, p in named if p.requires_grad and n not in ddp.parameters_to_ignore}
-        self._indices = {
-            id(p): i for i, p in enumerate(gradients.members) if id(p) in reduced and p.numel()
-        }
-        self._shapes = {entry.name: entry.travelling_shape for entry in gradients.entries}
-        entries = {index: gradients.entries[index] for index in self._indices.values()}
-        self._waiting = self._packs = self._layout.packs(entries, agg._route)
-        self._arrived: dict[int, _Arrival] = {}
+        present = [id(p) in reduced and p.numel() > 0 for p in gradients.members]
+        self._indices = {id(p): i for i, p in enumerate(gradients.members) if present[i]}
+        self._plan = Plan(agg, gradients, Layout(bucket_mb=bucket_mb))
+        self._packs = self._plan.packs(agg, [*map(int, present)])
+        self._pack_of = {index: pack for pack in self._packs for index in pack.indices}
         self._known: dict[int, tuple[Tensor, dict[int, Tensor], Layers]] = {}
-        self._worker = _workers[agg]
+        turns.parameters[self] = [gradients.members[index] for index in self._pack_of]
         # Only there is a sum the same wherever an element lies, and so after DDP's rebuilding.
         any_order = routes.shared_memory(agg.group) or dist.get_world_size(agg.group) <= 2
-        self._keeps_ddp_buckets = agg._is_elementwise() and bool(any_order)
+        self._keeps_ddp_buckets = overrides.is_elementwise(agg) and bool(any_order)
         self._error: Exception | None = None
         self._scale = 1.0
+        self._reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of DDP has a new reducer, and no hook. It only lists those of the original."""
+        return tuple, ()
+
+    def _reset(self) -> None:
+        self._call: Call | None = None
+        self._arrivals: list[_Arrival] = []
+        self._arrival_of: dict[int, _Arrival] = {}
+        self._counts = Counter[Pack]()
 
     def _look_into(
         self, bucket: dist.GradBucket, buffer: Tensor
@@ -118,95 +134,98 @@ class _Hook:
                 for parameter, view in zip(parameters, bucket.gradients(), strict=True)
                 if parameter.numel()
             }
-            whole = Layers.of(torch.view_as_real(buffer) if buffer.is_complex() else buffer)
+            whole = Layers.of(buffer)
             known = self._known[bucket.index()] = buffer, views, whole
         return known[1], Layers(known[2].pack, known[2].sources)
 
-    def receive(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def __call__(self, state: object, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer = bucket.buffer()
         views, whole = self._look_into(bucket, buffer)
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         if bucket.index() == 0:  # To read the scale makes the host wait for a GPU.
-            self._scale = self._agg._loss_scale(self._scaler)
+            self._scale = loss_scale(self._agg, self._scaler)
         filled = torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
-        arrival = _Arrival(buffer, views, future, len(views), filled)
-        self._worker.submit(self._take, arrival, whole, self._scale, bucket.is_last())
+        # The backward call returns with the last future, so that one also waits for the call's end.
+        is_last = bucket.is_last()
+        arrival = _Arrival(buffer, views, future, len(views) + is_last, filled)
+        turns.submit(self, partial(self._work, arrival, whole, is_last), is_last)
         # An error raised in a callback reaches DDP; one that is set on a future does not.
         return future.then(lambda done: done.value())
 
-    def _take(self, arrival: _Arrival, whole: Layers, scale: float, last: bool) -> None:
+    def _work(self, arrival: _Arrival, whole: Layers, is_last: bool) -> None:
         """After a failure every future fails, since the ranks may be out of step."""
-        self._arrived.update(dict.fromkeys(arrival.views, arrival))
+        arrivals = self._arrivals
+        arrivals.append(arrival)
         try:
             if self._error is not None:
                 raise self._error
             with torch.no_grad(), _on_own_stream(arrival):
-                self._aggregate_ready(arrival, whole, scale, last)
+                self._start_what_is_ready(arrival, whole)
+                if is_last:
+                    self._finish()
         except Exception as error:
             self._error = error
-            for each in {arrival, *self._arrived.values()}:
+            self._reset()
+            for each in arrivals:
                 if not each.future.done():
                     each.future.set_exception(error)  # type: ignore[arg-type]
-        if last:
-            self._waiting, self._arrived = self._packs, {}
 
-    def _aggregate_ready(self, arrival: _Arrival, whole: Layers, scale: float, last: bool) -> None:
+    def _begin(self) -> Call:
         if not torch_private.divides_by_all_ranks(self._ddp()):
             raise InputError(
                 "a strategy averages over all ranks: leave divide_by_initial_world_size on"
             )
-        memory = self._agg._memory("grads", self._model)
-        memory.begin(str(self._layout), self._shapes)
-        finished = [] if arrival.views else [arrival]
+        agg = self._agg
+        state = agg._agg_driver.state_for(agg, self._model, "grads")
+        state.begin(str(self._plan.layout), self._plan.shapes)
+        # Over shared memory this thread would do the sending itself, and has nothing to overlap.
+        overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
+        return Call(agg, state, "avg", scale=self._scale, async_op=overlaps)
+
+    def _start_what_is_ready(self, arrival: _Arrival, whole: Layers) -> None:
+        call = self._call = self._call or self._begin()
+        self._arrival_of.update(dict.fromkeys(arrival.views, arrival))
+        touched = [self._pack_of[index] for index in arrival.views]
+        self._counts.update(touched)
         if self._keeps_ddp_buckets:
             # It needs no fixed buckets, and DDP's own spare it a copy.
             if arrival.views:
-                whole.store(self._agg._agg_layers(whole, "avg", None))
-            finished, self._waiting = [arrival], []
-        ready = [pack for pack in self._waiting if self._arrived.keys() >= set(pack.indices)]
-        for pack in reversed(ready):
-            self._waiting = [other for other in self._waiting if other is not pack]
-            layers = Layers(pack, [self._arrived[index].views[index] for index in pack.indices])
-            self._agg._agg_bucket(memory, layers, "avg", None, scale, Layers.store)
-            finished += self._owners(pack)
-            # The backward call returns with the last future, so that waits for the counting.
-            if not last:
-                self._finish(finished)
-                finished = []
-        if last:
-            if self._waiting:
+                call.start(whole, Layers.store, partial(self._count_done, [*arrival.views]))
+            return
+        ready = {pack for pack in touched if self._counts[pack] == len(pack.indices)}
+        for pack in sorted(ready, key=lambda pack: -pack.indices[0]):
+            layers = Layers(pack, [self._arrival_of[index].views[index] for index in pack.indices])
+            call.start(layers, Layers.store, partial(self._count_done, pack.indices))
+
+    def _count_done(self, indices: list[int]) -> None:
+        for arrival in map(self._arrival_of.__getitem__, indices):
+            arrival.unfinished -= 1
+            if not arrival.unfinished:
+                arrival.complete()
+
+    def _finish(self) -> None:
+        for pack in () if self._keeps_ddp_buckets else self._packs:
+            if self._counts[pack] < len(pack.indices):
                 raise InputError(
-                    f"DDP did not reduce all of {', '.join(self._waiting[0].names)[:200]}: freeze "
-                    "or ignore parameters before wrapping the model in DDP"
+                    f"DDP did not reduce all of {', '.join(pack.names)[:200]}: freeze or ignore "
+                    "parameters before wrapping the model in DDP"
                 )
-            memory.calls += 1
-            memory.clock.steps += 1
-        self._finish(finished)
-
-    def _owners(self, pack: Pack) -> list[_Arrival]:
-        """Those of DDP's buckets that were waiting only for this pack."""
-        owners = [self._arrived[index] for index in pack.indices]
-        for owner in owners:
-            owner.unfinished -= 1
-        return [owner for owner in dict.fromkeys(owners) if not owner.unfinished]
-
-    def _finish(self, arrivals: list[_Arrival]) -> None:
+        assert self._call is not None
+        self._call.finish()
+        arrivals = self._arrivals
+        self._reset()
         for arrival in arrivals:
-            if arrival.buffer.is_sparse:
-                arrival.future.set_result(next(iter(arrival.views.values())).to_sparse(1))
-            else:
-                arrival.future.set_result(arrival.buffer)
+            if not arrival.future.done():
+                arrival.complete()
 
 
-def _hook(state: _Hook, bucket: dist.GradBucket) -> Future[Tensor]:
-    return state.receive(bucket)
-
-
-def _move_to(agg: Aggregation, group: dist.ProcessGroup) -> None:
-    agg.group = group
-    for inner in vars(agg).values():
-        if isinstance(inner, Aggregation) and inner.group is not group:
-            _move_to(inner, group)
+def _move_to_own_group(agg: Aggregation, ddps: dist.ProcessGroup) -> None:
+    """A child on a group of its own stays there, unless that is its parent's or DDP's."""
+    duplicate, former = Duplicate.of(ddps), agg.group
+    for each in children.family(agg):
+        if each.group is ddps or (each.group is former and (each is agg or former is not None)):
+            each.group, each._agg_driver.group_owner = duplicate.group, duplicate
+    children.pass_group_down(agg)
 
 
 def attach(
@@ -218,7 +237,7 @@ def attach(
 ) -> Aggregation:
     """Make DDP average its gradients with a strategy, during the backward pass. Call on all ranks.
 
-    The strategy is moved to a new group of DDP's ranks, so it must communicate on `self.group`.
+    The strategy is moved to a copy of DDP's group, so it must communicate on `self.group`.
 
     Args:
         agg: a strategy, or its spec.
@@ -239,20 +258,22 @@ def attach(
         )
     agg, bucket_mb = registry.create(agg), number_in("bucket_mb", bucket_mb, "(0, inf)")
     name = type(agg).__name__
-    if agg.target == "weights" or lets_ranks_drift(agg):
+    if not schedule.is_synchronous(agg) or schedule.cycle(agg) > 1:
         raise InputError(
             f"DDP needs the same gradients on all ranks in every step, and {name} does not give "
             f"them: {instead}"
         )
-    if getattr(agg._agg, "__func__", None) is Aggregation._agg:
+    if overrides.nearest(agg, "_agg", "_agg_bucket")[0] is Aggregation:
         raise InputError(f"a hook calls _agg, which {name} does not define: {instead}")
+    if method := overrides.written_by_user(agg, overrides.ON_GRADIENTS):
+        raise InputError(
+            f"a hook gets buckets and no model, so {name}.{method} would never run: move its work "
+            f"to _agg, or {instead}"
+        )
     ops.require(name, agg.ops, "avg", None)
     members = dist.get_process_group_ranks(ddp_model.process_group)
     if agg.group is not None and dist.get_process_group_ranks(agg.group) != members:
         raise InputError(f"{name} is on other ranks than DDP is: leave out its group")
-    if agg not in _workers:
-        _move_to(agg, torch_private.duplicate_group(ddp_model.process_group))
-        routes.connect(agg.group)
-        _workers[agg] = ThreadPoolExecutor(1, "aggbench-hook")
-    ddp_model.register_comm_hook(_Hook(ddp_model, agg, bucket_mb, scaler), _hook)
+    _move_to_own_group(agg, ddp_model.process_group)
+    ddp_model.register_comm_hook(None, _Hook(ddp_model, agg, bucket_mb, scaler))
     return agg

@@ -9,7 +9,9 @@ from torch.utils.hooks import RemovableHandle
 
 from aggbench import comm, torch_private
 from aggbench.aggregators import ops, registry
-from aggbench.aggregators.base import TARGETS, Aggregation, usual_target
+from aggbench.aggregators.base import Aggregation
+from aggbench.aggregators.driver import TARGETS
+from aggbench.aggregators.schedule import usual_target
 from aggbench.errors import InputError, choose
 from aggbench.packing.model import unwrap
 from aggbench.training.start import CommonStart

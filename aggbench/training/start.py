@@ -1,4 +1,4 @@
-"""Starting all ranks from rank 0's weights, without spoiling a run that is being resumed."""
+"""Starting all ranks from rank 0's weights, without harm to a run that is being resumed."""
 
 import zlib
 

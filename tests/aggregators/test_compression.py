@@ -186,14 +186,16 @@ def test_fp16_does_not_overflow_where_the_mean_fits(ranks, values, backend):
 
 @pytest.mark.parametrize("spec", WITH_FEEDBACK)
 @pytest.mark.parametrize(("layout", "poison"), [("packed", math.inf), ("layer", math.nan)])
-def test_a_spoilt_step_resets_the_residual_of_its_bucket_everywhere(ranks, spec, layout, poison):
+def test_a_non_finite_step_resets_the_residual_of_its_bucket_everywhere(
+    ranks, spec, layout, poison
+):
     def work(rank):
         strategy, clean, model = aggbench.create(spec), aggbench.create(spec), make()
         for each in (strategy, clean):
             step(each, model, noise(model, rank), layout)
-        step(clean, model, spoilt := noise(model, rank, 1), layout)
-        spoilt[5] = poison if rank == 2 else 0
-        assert not step(strategy, model, spoilt, layout).isfinite().all()
+        step(clean, model, poisoned := noise(model, rank, 1), layout)
+        poisoned[5] = poison if rank == 2 else 0
+        assert not step(strategy, model, poisoned, layout).isfinite().all()
         expected = kept(clean, model)
         expected[: model.matrix.numel() if layout == "layer" else None] = 0
         assert torch.equal(kept(strategy, model), expected)

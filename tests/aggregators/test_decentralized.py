@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import aggbench
 from aggbench import DecentralizedAggregation, topology
-from aggbench.aggregators.pushsum import PushSumAggregation
+from aggbench.aggregators.decentralized.pushsum import PushSumAggregation
 from aggbench.backend import meter
 from aggbench.bench import memory
 from aggbench.topology.creation import NAMES
@@ -219,8 +219,8 @@ def test_choco_follows_its_algorithm_and_compresses(everywhere):
 
 
 def test_choco_refuses_a_topology_that_changes():
-    with pytest.raises(ValueError, match="choco needs neighbours that stay"):
-        aggbench.create("choco:topology=one-peer")._check_world_size(4)
+    with pytest.raises(ValueError, match="needs neighbours that stay"):
+        aggbench.create("choco:topology=one-peer")._agg_check(4, None)
 
 
 def test_gossip_leaves_the_program_s_own_messages_alone(everywhere):

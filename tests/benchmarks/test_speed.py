@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 import aggbench
-from aggbench.codecs.lowrank import random_rows
 from aggbench.kernels import dispatch
 from aggbench.units import format_seconds, parse_size
 from tests.benchmarks import plain
@@ -102,9 +101,13 @@ def test_threshold_against_a_plain_program(ranks, versus):
 
 
 def test_powersgd_against_a_plain_program(ranks, versus):
+    def query(name, length):
+        generator = torch.Generator().manual_seed(crc32(name.encode()))
+        return torch.randn(4, length, generator=generator).T
+
     def steps(model):
         state = {
-            name: {"residual": 0, "query": random_rows(4, p[0].numel(), crc32(name.encode()), p).T}
+            name: {"residual": 0, "query": query(name, p[0].numel())}
             for name, p in model.named_parameters()
             if p.dim() > 1
         }

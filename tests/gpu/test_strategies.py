@@ -9,8 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import aggbench
-from aggbench.aggregators.base import usual_target
 from aggbench.aggregators.registry import BUILT_IN
+from aggbench.aggregators.schedule import usual_target
 from aggbench.kernels import dispatch
 from tests.gpu.conftest import DEVICE, KERNELS
 

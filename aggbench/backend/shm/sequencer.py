@@ -46,6 +46,11 @@ class Sequencer:
         self._wake.set()
         return job
 
+    def drain(self) -> None:
+        """Run what is in the queue, and wait for what is running."""
+        if self._helper is not None:
+            self.run(lambda: None)
+
     def close(self) -> None:
         """End the helper once the queue is empty."""
         self._closed = True

@@ -51,6 +51,9 @@ class ShmTransport(GlooTransport):
         self._mailbox = Mailbox(self._segment, rings_at, rank, size, self._watch)
         self._sequencer = Sequencer()
 
+    def drain(self) -> None:
+        self._sequencer.drain()
+
     def close(self) -> None:
         self._watch.give_up(RuntimeError("it was destroyed"))
         self._sequencer.close()

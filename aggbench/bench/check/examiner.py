@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from aggbench.aggregators import ops
-from aggbench.aggregators.base import lets_ranks_drift
 from aggbench.aggregators.registry import Recipe
+from aggbench.aggregators.schedule import lets_ranks_drift
 from aggbench.bench.check.trial import LAYOUTS, Trial, Values, play
 from aggbench.launcher.pool import Pool
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from aggbench.aggregators import schedule
 from aggbench.aggregators.registry import Recipe
 from aggbench.backend import meter, stock_meter
 from aggbench.backend.default_group import resolve
@@ -68,7 +69,7 @@ def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], lis
         return results
 
     first, checkpoint = Player(recipe, trial), io.BytesIO()
-    period = first.strategy.period
+    period = first.period
     # Within a period, if there is one.
     stop = trial.exchanges * period + 1
     calls(first, range(stop))
@@ -92,7 +93,7 @@ def resuming(examiner: Examiner) -> None:
     # The last is for a count that matters only once a warm-up is over.
     for trial in [
         *trials,
-        examiner.trial(MODELS[-1], exchanges=-(-_LONG_RUN // examiner.strategy.period)),
+        examiner.trial(MODELS[-1], exchanges=-(-_LONG_RUN // schedule.cycle(examiner.strategy))),
     ]:
         for rank, runs in enumerate(examiner.run(_resumed, trial)):
             for unbroken, resumed in zip(*runs, strict=True):
@@ -110,6 +111,7 @@ def _growth(rank: int, recipe: Recipe, trial: Trial) -> int:
     def work() -> None:
         for index in range(_EXCHANGES):
             player.exchange(inputs[index % 3])
+        player.strategy._agg_wait()
 
     return memory.growth_bytes(work, work)
 
@@ -128,6 +130,7 @@ def _strays(rank: int, recipe: Recipe, trial: Trial) -> bool:
     with (stock_meter if stock_meter.is_needed() else meter).recording(counted):
         for index in range(trial.exchanges):
             player.exchange(trial.inputs(rank, index))
+        player.strategy._agg_wait()
     dist.barrier(group)
     dist.destroy_process_group(group)
     return resolve(None).group_name in counted.groups

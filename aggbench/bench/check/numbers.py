@@ -6,8 +6,7 @@ from functools import partial
 
 import torch
 
-from aggbench.aggregators import ops
-from aggbench.aggregators.direct import DirectAggregation
+from aggbench.aggregators import children, ops, overrides
 from aggbench.aggregators.registry import Recipe
 from aggbench.backend import meter
 from aggbench.bench.check.examiner import Examiner, FailedError, NotApplicableError, holds, show
@@ -19,7 +18,10 @@ def _all(value: float) -> Callable[[Values, int, int], object]:
 
 
 def _has_own_arithmetic(examiner: Examiner) -> bool:
-    return not (isinstance(examiner.strategy, DirectAggregation) and examiner.strategy._is_direct())
+    if isinstance(examiner.strategy, type):
+        return True
+    family = children.family(examiner.strategy)
+    return any(overrides.written_by_user(each, ("_agg", "_agg_bucket")) for each in family)
 
 
 @holds("float16 near its limit", "Divide before summing, or sum in float32.")
@@ -38,9 +40,19 @@ def float16_limit(examiner: Examiner) -> None:
     examiner.verify(trial)
 
 
-def _spoil(poison: float, values: Values, rank: int, exchange: int) -> None:
+def _poison(poison: float, values: Values, rank: int, exchange: int) -> None:
     if (rank, exchange) == (1, 1):
         values["a"].view(-1)[-1] = poison
+
+
+def _through_poison(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], Values]:
+    """The results that the second exchange may reach, a deferred one included, and the next."""
+    player = Player(recipe, trial)
+    results = [player.exchange(trial.inputs(rank, index)) for index in range(2)]
+    delay = player.strategy._agg_driver.states[trial.target].delay
+    later = range(2, 3 + -(-delay // player.period))
+    results += [player.exchange(trial.inputs(rank, index)) for index in later]
+    return results[1:-1], results[-1]
 
 
 @holds(
@@ -56,10 +68,10 @@ def not_finite(examiner: Examiner) -> None:
     for layout in LAYOUTS:
         for poison in (math.inf, math.nan):
             trial = examiner.trial(
-                zeros((40, 30), (7,)), layout=layout, exchanges=3, edit=partial(_spoil, poison)
+                zeros((40, 30), (7,)), layout=layout, edit=partial(_poison, poison)
             )
-            for rank, (_, during, after) in enumerate(examiner.run(play, trial)):
-                if all(value.isfinite().all() for value in during.values()):
+            for rank, (during, after) in enumerate(examiner.run(_through_poison, trial)):
+                if all(value.isfinite().all() for each in during for value in each.values()):
                     raise FailedError(
                         f"rank {rank}'s result is finite, though rank 1 gave one {poison}"
                     )

@@ -94,10 +94,10 @@ class Suite:
         fitting = []
         for size in range(2, 17):
             with suppress(InputError):
-                self._strategy._check_world_size(size)
+                choices.require_fit(self._strategy, size)
                 fitting.append(size)
         if not fitting:
-            self._strategy._check_world_size(16)
+            choices.require_fit(self._strategy, 16)
         return [size for size in usual if size in fitting] or fitting[:1]
 
     def _examiner(self, size: int) -> Examiner:

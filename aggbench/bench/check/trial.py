@@ -1,16 +1,20 @@
 """A few exchanges on a small model, as data, and how a rank plays them."""
 
+import re
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aggbench.aggregators.base import warm_up_periods
+from aggbench.aggregators import children, schedule
+from aggbench.aggregators.partition import PartitionAggregation
 from aggbench.aggregators.registry import Recipe
 from aggbench.bench.choices import device_of
 from aggbench.launcher.worker import report
@@ -75,6 +79,14 @@ class Trial:
         return values
 
 
+def _fit_patterns(strategy: Any) -> None:
+    """A partition's pattern is for a real model, so here each gets one that uses both its parts."""
+    partitions = [e for e in children.family(strategy) if isinstance(e, PartitionAggregation)]
+    for partition, pattern in zip(partitions, cycle(["^b", "^[cd]", "^a"])):
+        partition.match = re.compile(pattern)
+        warnings.filterwarnings("ignore", re.escape(f"match={pattern} "))
+
+
 class Player:
     """A rank's model for a trial, and a new strategy."""
 
@@ -92,6 +104,8 @@ class Player:
             name: getattr(self.model, name) for name in trial.tensors()
         }
         self.strategy = recipe.build(group, model=self.model, world_size=dist.get_world_size())
+        self.period = schedule.cycle(self.strategy)
+        _fit_patterns(self.strategy)
         options: dict[str, Any] = {"buffers": True} if trial.buffers else {}
         options |= {"bucket_mb": _BUCKET_MB} if trial.layout == "bucketed" else {}
         bind = self.strategy.agg_grad if trial.target == "grads" else self.strategy.agg_model
@@ -127,14 +141,14 @@ class Player:
             self.load(values)
         self.call()
         results = self.values()
-        for _ in range(self.strategy.period - 1):
+        for _ in range(self.period - 1):
             self.call()
         report()
         return results
 
     def warm_up(self) -> None:
         """Pass the strategy's warm-up on zeros, which leave no residual."""
-        for _ in range(warm_up_periods(self.strategy)):
+        for _ in range(schedule.warm_up_cycles(self.strategy)):
             self.exchange({name: torch.zeros_like(t) for name, t in self.trial.tensors().items()})
 
 

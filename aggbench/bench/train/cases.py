@@ -19,6 +19,7 @@ from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
 from aggbench.network import LOCAL
+from aggbench.packing.model import unwrap
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
 _BUILT_IN = {"text": text.make, "images": images.make}
@@ -135,13 +136,17 @@ def build_task(settings: Settings, seed: int) -> tuple[Task, str]:
         ) from error
 
 
-def _describe(settings: Settings, most_ranks: int, seed: int) -> dict[str, Any]:
+def _describe(
+    settings: Settings, recipes: list[Recipe], most_ranks: int, seed: int
+) -> dict[str, Any]:
     task, digest = build_task(settings, seed)
     if len(task.train_data) < most_ranks:
         raise InputError(
             f"the task has {len(task.train_data)} training samples: use at most as many ranks"
         )
-    parameters = list(task.model.parameters())
+    named = dict(unwrap(task.model).named_parameters())
+    choices.require_names(recipes, most_ranks, settings.task, list(named))
+    parameters = list(named.values())
     try:
         lr = number_in("lr", float(task.optimizer(parameters).param_groups[0]["lr"]), "(0, inf)")
     except Exception as error:
@@ -180,7 +185,7 @@ def plan(
     for recipe, _, skip in aimed:
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
-    about, cases = _describe(settings, max(world_sizes), seeds[0]), {}
+    about, cases = _describe(settings, [each[0] for each in aimed], max(world_sizes), seeds[0]), {}
     here = site.ranks_here(max(world_sizes))
     copies = _COPIES if settings.device == "cpu" else 1
     needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize

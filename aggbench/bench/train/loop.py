@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from aggbench import comm
-from aggbench.aggregators.base import warm_up_periods
-from aggbench.aggregators.topk import SparsifiedAggregation
+from aggbench.aggregators.schedule import cycle, warm_up_cycles
 from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices
 from aggbench.bench.train import batches
@@ -20,6 +19,7 @@ from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.evaluation import evaluate
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError
+from aggbench.feedback import MomentumCorrection
 from aggbench.launcher.worker import report
 from aggbench.network import Link
 from aggbench.training import AggregatingOptimizer, StepwiseGradualLR
@@ -65,8 +65,7 @@ def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer
     for group in inner.param_groups:
         group["lr"] *= scale
         if (
-            isinstance(strategy, SparsifiedAggregation)
-            and strategy.momentum
+            isinstance(getattr(strategy, "feedback", None), MomentumCorrection)
             and "momentum" in group
         ):
             group["momentum"] = 0
@@ -104,10 +103,11 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
             task.loss(model(inputs), targets).backward()
             optimizer.step()
             report()
+        optimizer.agg._agg_wait()
 
-    period, counted = optimizer.agg.period, meter.Meter()
+    period, counted = cycle(optimizer.agg), meter.Meter()
     # A GPU compiles a kernel at its first use, which may be after the strategy's own warm-up.
-    steps(3 + period * (1 + warm_up_periods(optimizer.agg)) * (device.type == "cuda"))
+    steps(3 + period * (1 + warm_up_cycles(optimizer.agg)) * (device.type == "cuda"))
     if not stock_meter.is_needed():
         return None
     with stock_meter.recording(counted):
@@ -151,6 +151,10 @@ def train(rank: int, case: Case) -> dict[str, Any]:
                     if rank == 0
                     else None
                 )
+            # What is in flight must not travel for free while the clock stands still.
+            waiting_since = now()
+            optimizer.agg._agg_wait()
+        spent.aggregating_s += now() - waiting_since
         spent.seconds += now() - start if stop else 0
         mine = counted.wire_bytes if watched is None else watched * stop
         seconds, aggregating, sent = zip(

@@ -2,11 +2,10 @@
 
 import torch.distributed as dist
 
-from aggbench.aggregators.sharded import ShardedAggregation
-from aggbench.codecs.quantized import QSGD
+from aggbench import CompressedAggregation, codecs
 
 
-class QSGDAggregation(ShardedAggregation):
+class QSGDAggregation(CompressedAggregation):
     """Round each element at random to one of a few levels, so that the result is unbiased.
 
     Args:
@@ -23,9 +22,8 @@ class QSGDAggregation(ShardedAggregation):
         error_feedback: bool = False,
         use_cuda: bool = False,
         *,
+        decay: float = 1.0,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        super().__init__(QSGD(bits), error_feedback, use_cuda, group=group)
-
-    def _default_claims(self) -> set[str]:
-        return {"agrees", "tracks_mean"} | (set() if self.error_feedback else {"unbiased"})
+        codec = codecs.QSGD(bits)
+        super().__init__(codec, error_feedback, use_cuda, decay=decay, group=group)

@@ -1,9 +1,10 @@
 """Sparsification by a fixed threshold."""
 
+from typing import Any
+
 import torch.distributed as dist
 
-from aggbench.aggregators.compressed import CompressedAggregation
-from aggbench.codecs.sparse import Threshold
+from aggbench import CompressedAggregation, codecs
 
 
 class ThresholdAggregation(CompressedAggregation):
@@ -21,6 +22,9 @@ class ThresholdAggregation(CompressedAggregation):
         error_feedback: bool = True,
         use_cuda: bool = False,
         *,
+        decay: float = 1.0,
+        then: Any = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        super().__init__(Threshold(magnitude), error_feedback, use_cuda, group=group)
+        codec = codecs.Threshold(magnitude)
+        super().__init__(codec, error_feedback, use_cuda, decay=decay, then=then, group=group)

@@ -1,0 +1,212 @@
+"""What a strategy is given to work on."""
+
+import copy
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from aggbench import torch_private
+from aggbench.aggregators import ops, schedule
+from aggbench.aggregators.children import Child
+from aggbench.aggregators.state import section
+from aggbench.aggregators.tasks import Task
+from aggbench.backend.default_group import resolve
+from aggbench.errors import InputError, whole_number
+from aggbench.kernels import dense, flags
+from aggbench.kernels.flags import Flag
+from aggbench.packing.layers import Layers
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.driver import Call
+
+
+def _count(state: "weakref.ref[Any]", step: int) -> int:
+    if (alive := state()) is not None:
+        alive.counts = True
+    return step
+
+
+class Bucket:
+    """Some of a model's gradients or weights, all of one dtype, during one call of a strategy.
+
+    Attributes:
+        names: the parameters, in the order in which they are packed.
+        shapes: their shapes. A complex parameter has a last dimension of 2.
+        group: the process group of the strategy that has the bucket.
+        denom: the divisor of the op `custom_avg`.
+        async_op: whether there is other work to do while a collective travels. Pass it on to
+            `torch.distributed`, and yield what that returns.
+    """
+
+    def __init__(self, call: "Call", layers: Layers) -> None:
+        self.names, self.shapes = layers.pack.names, layers.pack.shapes
+        self.group, self.denom, self.async_op = call.strategy.group, call.denom, call.async_op
+        # A child may get other `_layers`, and still has its state with the model's `_pack`.
+        self._call, self._layers, self._pack = call, layers, layers.pack
+        self._child: Child | None = None
+
+    def _for(self, strategy: Any, data: Tensor | None = None) -> "Bucket":
+        """The bucket as another strategy of the call sees it, with `data` if it gets that."""
+        bucket = copy.copy(self)
+        bucket._child, bucket.group = self._call.child(strategy), strategy.group
+        vars(bucket).pop("state", None)
+        if data is not None:
+            bucket._layers = Layers.of(data)
+            pack = self._pack if bucket._is_whole() else bucket._layers.pack
+            bucket.names, bucket.shapes = pack.names, pack.shapes
+        return bucket
+
+    def _is_whole(self) -> bool:
+        return self._layers.pack.shape.numel() == self._pack.shape.numel()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the layers. Integer buffers come as float64."""
+        return self._layers.pack.dtype
+
+    @property
+    def holds_buffers(self) -> bool:
+        """Whether it has module buffers alone, and no parameter."""
+        return self._pack.only_buffers
+
+    @property
+    def layers(self) -> list[Tensor]:
+        """Each layer, contiguous, to read or to change in place. Most lie where they did."""
+        tensors = self._layers.tensors()
+        return [*tensors] if self._layers.pack.shapes == self.shapes else self.split(tensors[0])
+
+    def flat(self) -> Tensor:
+        """All layers in one tensor, to read or to change in place. By layer it is not flattened.
+
+        Several layers are copied for that, once. After it, fetch `layers` again: they are views.
+        """
+        return self._layers.flat()
+
+    def output(self) -> Tensor:
+        """A tensor to fill and return, shaped like `flat()`, in float32 or wider.
+
+        It is not cleared, and it may be the layers' own memory.
+        """
+        if self.dtype in (torch.float32, torch.float64):
+            return self._layers.output()
+        return self._layers.pack.scratch("output", self._layers.pack.shape, torch.float32)
+
+    def scratch(self, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A workspace that is allocated once. It is not cleared, and not part of the state."""
+        return self._layers.pack.scratch((self._child and self._child.path, key), shape, dtype)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of a tensor of the bucket's size, shaped like each layer."""
+        return (self._pack if self._is_whole() else self._layers.pack).split(self._checked(flat))
+
+    def _checked(self, flat: Tensor) -> Tensor:
+        size, device = self._layers.pack.shape.numel(), self._layers.pack.device
+        if flat.numel() != size or flat.device != device or not flat.is_contiguous():
+            raise InputError(
+                f"a tensor of shape {list(flat.shape)} on {flat.device} does not fit the bucket: "
+                f"pass a contiguous one of {size} elements on {device}"
+            )
+        return flat
+
+    def add_to(self, target: Tensor, scale: float = 1, keep: float = 1) -> Flag:
+        """Set target = keep · target + scale · layers, with no packing copy.
+
+        Returns:
+            Whether `target` is finite now: a bool, or on a GPU a tensor of one.
+        """
+        layers, target = self._layers.tensors(), self._checked(target)
+        if scale == 1:
+            return dense.accumulate(target, layers, float(keep))
+        target = target if keep == 1 else target.mul_(keep) if keep else target.zero_()
+        torch_private.foreach_add_(dense.parts(target, layers), layers, alpha=scale)
+        return flags.is_finite(target)
+
+    def add_from(self, source: Tensor, scale: float = 1, keep: float = 1) -> None:
+        """Set layers = keep · layers + scale · source, with no packing copy."""
+        layers, source = self._layers.tensors(), self._checked(source).view(-1)
+        if not keep:
+            return dense.weighted_sum(layers, [source], [scale])
+        if keep != 1:
+            torch_private.foreach_mul_(layers, keep)
+        torch_private.foreach_add_(layers, dense.parts(source, layers), alpha=scale)
+
+    def divisor(self, op: str) -> float:
+        """What an op divides the ranks' sum by: their number, `denom`, or 1."""
+        return ops.divisor(ops.canonical(op), self.denom, resolve(self.group).size())
+
+    @property
+    def step(self) -> int:
+        """The number of exchanges before this one."""
+        return self._read_step()
+
+    @property
+    def _read_step(self) -> Callable[[], int]:
+        """It holds no layers, so a codec's state may keep it."""
+        call = self._call
+        stride = schedule.period_of(call.strategy, self._child) // call.strategy.period
+        return partial(_count, weakref.ref(call.state), call.step // stride)
+
+    @cached_property
+    def state(self) -> dict[Any, Any]:
+        """A dict that persists from call to call, and goes into `state_dict`.
+
+        A tensor shaped like `flat()` belongs to the parameters and survives repacking, with zeros
+        for a newcomer. All else belongs to this bucket.
+        """
+        return section(self._own_state(), self._child)
+
+    @property
+    def layer_states(self) -> list[dict[Any, Any]]:
+        """A dict for each layer, for state of any shape that follows the layer into any bucket."""
+        self._own_state()
+        self._require_whole()
+        return [section(self._call.state.of_layer(name), self._child, "/") for name in self.names]
+
+    def state_tensor(self, key: str) -> Tensor:
+        """`state[key]`, shaped like `flat()` and in float32 or wider. It starts as zeros."""
+        self._require_whole()
+        pack, state = self._layers.pack, self.state
+        dtype = torch.promote_types(pack.dtype, torch.float32)
+        if key not in state:
+            with torch.inference_mode(False):
+                state[key] = torch.zeros(self._pack.shape, dtype=dtype, device=pack.device)
+        state[key] = kept = state[key].to(pack.device, dtype)
+        return kept if kept.shape == pack.shape else kept.view(pack.shape)
+
+    def _own_state(self) -> dict[Any, Any]:
+        if self._child and self._call.children.is_ambiguous(self._child):
+            raise InputError(
+                f"two strategies of the class {self._child.key[1:-1]} would share one state: hold "
+                "each in an attribute, a list or a dict of the strategy that calls it"
+            )
+        return self._call.state.of(self._pack)
+
+    def _require_whole(self) -> None:
+        if not self._is_whole():
+            strategy = self._child.strategy() if self._child else self._call.strategy
+            raise InputError(
+                f"{type(strategy).__name__} keeps state for the whole bucket: give its _agg all of "
+                "data, not a part"
+            )
+
+    def defer(self, work: Any, calls: int = 1) -> None:
+        """Let an exchange go on after this call, and have it ended before a later one.
+
+        It must read and write tensors of `state` only, since the layers go back to the model. A
+        checkpoint ends it early, so leave those tensors alone until it is due.
+
+        Args:
+            work: the handle of a collective, a list of them, or a generator that yields them. A
+                generator runs now up to its first handle, and the rest of it when it is due.
+            calls: it has ended when the strategy gets this bucket so many calls from now.
+        """
+        state, calls = self._call.state, whole_number("calls", calls, 1)
+        self._own_state()
+        self.async_op, state.delay = True, max(state.delay, calls)
+        steps = work if isinstance(work, Generator) else iter([work])
+        task = Task(self, steps, self._call.index + calls)
+        state.deferred.setdefault(self._pack, []).append(task)

@@ -1,0 +1,125 @@
+"""The strategies inside a strategy: where each is held, and which group it is on."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.base import Aggregation
+
+# How many plain objects, one inside another, a child that is being looked for may lie behind.
+_MOST_OBJECTS = 3
+
+
+@dataclass(frozen=True)
+class Child:
+    """`key` is its place in its parent, such as `inner` or `stages[0]`.
+
+    A `parent` of None is the outermost strategy. One that no strategy holds has the key `<Class>`.
+    """
+
+    strategy: "weakref.ref[Any]"
+    key: str
+    parent: "Child | None"
+
+    @property
+    def lineage(self) -> list["Child"]:
+        """The children from the outermost strategy down to this one."""
+        return [*(self.parent.lineage if self.parent else ()), self]
+
+    @property
+    def path(self) -> str:
+        return ".".join(child.key for child in self.lineage)
+
+
+def _is_strategy(value: object) -> bool:
+    return hasattr(type(value), "_agg_async")
+
+
+def _members(holder: Any, key: str, objects: int) -> Iterator[tuple[str, Any, int]]:
+    """What a container holds, and with `objects` to spare what a plain object does."""
+    if isinstance(holder, Mapping):
+        for index, (name, value) in enumerate(holder.items()):
+            # An address would not be the same in the process that loads a checkpoint.
+            yield f"{key}[{index if ' at 0x' in repr(name) else name!r}]", value, objects
+    elif isinstance(holder, list | tuple | deque):
+        yield from ((f"{key}[{index}]", value, objects) for index, value in enumerate(holder))
+    elif objects and not isinstance(holder, Tensor | nn.Module | type | ModuleType | FunctionType):
+        for name, value in getattr(holder, "__dict__", {}).items():
+            yield f"{key}.{name}", value, objects - 1
+
+
+def find(root: Any, objects: int = 0) -> list[Child]:
+    """The strategies in attributes, lists, tuples and dicts at any depth, each parent first."""
+    found: list[Child] = []
+    seen, waiting = {id(root)}, deque[tuple[Child | None, str, Any, int]]()
+
+    def look_into(strategy: Any, child: Child | None) -> None:
+        own = vars(strategy).items()
+        waiting.extend((child, key, value, objects) for key, value in own if key != "_agg_driver")
+
+    look_into(root, None)
+    while waiting:
+        parent, key, value, left = waiting.popleft()
+        if id(value) not in seen:
+            seen.add(id(value))
+            if _is_strategy(value):
+                found.append(Child(weakref.ref(value), key, parent))
+                look_into(value, found[-1])
+            else:
+                waiting.extend((parent, *member) for member in _members(value, key, left))
+    return found
+
+
+def by_path(root: Any) -> dict[str, Any]:
+    return {child.path: child.strategy() for child in find(root)}
+
+
+def family(root: Any) -> list[Any]:
+    """A strategy and all that are inside it. A class stands alone."""
+    return [root] if isinstance(root, type) else [root, *(c.strategy() for c in find(root))]
+
+
+def inherit_group(strategy: "Aggregation", group: dist.ProcessGroup | None) -> None:
+    """Put a child on its parent's group, unless it has one of its own."""
+    if strategy.group is None or strategy.group is strategy._agg_driver.inherited_group:
+        strategy.group = strategy._agg_driver.inherited_group = group
+
+
+def pass_group_down(root: "Aggregation", found: list[Child] | None = None) -> None:
+    for child in find(root) if found is None else found:
+        strategy, parent = child.strategy(), child.parent.strategy() if child.parent else root
+        if strategy is not None and parent is not None:
+            inherit_group(strategy, parent.group)
+
+
+class Children:
+    """One strategy's children. It is searched again whenever one is called that is not known."""
+
+    def __init__(self, root: "Aggregation") -> None:
+        self.held = find(root)
+        self._known = {id(child.strategy()): child for child in self.held}
+
+    def get(self, root: "Aggregation", strategy: "Aggregation") -> Child:
+        child = self._known.get(id(strategy))
+        if child is None or child.strategy() is not strategy:
+            self.held = find(root)
+            places = (c for c in self.held if c.strategy() is strategy)
+            child = next(places, None) or next(
+                (c for c in find(root, _MOST_OBJECTS) if c.strategy() is strategy),
+                Child(weakref.ref(strategy), f"<{type(strategy).__name__}>", None),
+            )
+            alive = {key: c for key, c in self._known.items() if c.strategy() is not None}
+            self._known = alive | {id(c.strategy()): c for c in (*self.held, child)}
+        return child
+
+    def is_ambiguous(self, child: Child) -> bool:
+        """Whether nothing holds it, and another of its class has the same key."""
+        others = (c for c in self._known.values() if c is not child and c.key == child.key)
+        return child.key[0] == "<" and any(other.strategy() is not None for other in others)

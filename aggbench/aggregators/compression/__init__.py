@@ -1,0 +1,1 @@
+"""Strategies that send compressed gradients."""

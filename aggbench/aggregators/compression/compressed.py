@@ -1,0 +1,89 @@
+"""A strategy from three parts: a codec, a feedback and an exchange."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+import aggbench
+from aggbench import Aggregation, Bucket, Codec, codecs, exchanges
+from aggbench.errors import InputError, flag
+from aggbench.feedback import ErrorFeedback, Feedback
+
+# From the cheapest down.
+_EXCHANGES = (exchanges.AllReduce, exchanges.Sharded, exchanges.AllGather)
+
+
+class CompressedAggregation(Aggregation):
+    """Each rank sends a compressed gradient, and keeps what was lost for its next message.
+
+        residual = decay · residual + gradient                                 (the feedback)
+        message = encode(residual),  residual = residual − decode(message)     (the codec)
+        result = the mean of all ranks' decode(message)                        (the exchange)
+
+    If any rank's gradient is not finite, every rank gets NaN and drops the bucket's residual.
+
+    Args:
+        codec: the compressor. Its messages may differ in size from rank to rank.
+        error_feedback: whether to keep the residual, or a part from `aggbench.feedback`.
+        decay: multiplies the residual in each exchange.
+        then: a codec, or its spec, that encodes the values of the message again.
+        exchange: a part from `aggbench.exchanges`; by default the cheapest that suits the codec.
+
+    Karimireddy et al., "Error Feedback Fixes SignSGD and other Gradient Compression Schemes", 2019.
+    """
+
+    ops = ("avg", "sum", "custom_avg")
+    target = "grads"
+
+    def __init__(
+        self,
+        codec: Codec,
+        error_feedback: bool | Feedback = True,
+        use_cuda: bool = False,
+        *,
+        decay: float = 1.0,
+        then: Any = None,
+        exchange: exchanges.Exchange | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(use_cuda, group=group)
+        if not isinstance(codec, Codec):
+            raise InputError(f"codec must be an instance of aggbench.Codec, not {codec!r}")
+        if then is not None:
+            codec = codecs.Chain(codec, aggbench.create_codec("then", then))
+        self.codec, self.feedback = codec, _feedback(error_feedback, decay)
+        self.error_feedback = self.feedback.keeps_residual
+        self.exchange = _exchange(exchange, codec, self.feedback)
+        self.claims = self.claims or self.feedback.claims(codec)
+        self.warmup = self.warmup or getattr(codec, "warmup", 0)
+
+    @property
+    def _agg_elementwise(self) -> bool:  # type: ignore[override]
+        parts = type(self.codec), type(self.feedback), type(self.exchange)
+        return parts == (codecs.Half, Feedback, exchanges.AllReduce)
+
+    def _agg_bucket(self, bucket: Bucket, op: str) -> Any:
+        return self.exchange.run(bucket, self.codec, self.feedback, 1 / bucket.divisor(op))
+
+
+def _feedback(given: bool | Feedback, decay: float) -> Feedback:
+    if not isinstance(given, Feedback) and flag("error_feedback", given):
+        return ErrorFeedback(decay)
+    if decay != 1 and isinstance(given, Feedback):
+        raise InputError(f"decay belongs to the feedback: pass it to {type(given).__name__}")
+    if decay != 1:
+        raise InputError("decay shrinks the residual, and there is none: add error_feedback=true")
+    return given if isinstance(given, Feedback) else Feedback()
+
+
+def _exchange(given: Any, codec: Codec, feedback: Feedback) -> exchanges.Exchange:
+    if given is None:
+        return next(each() for each in _EXCHANGES if each().suits(codec, feedback))
+    if not isinstance(given, exchanges.Exchange):
+        raise InputError(f"exchange must be an instance of exchanges.Exchange, not {given!r}")
+    if not given.suits(codec, feedback):
+        raise InputError(
+            f"the exchange {type(given).__name__} does not work with {type(codec).__name__} and "
+            f"{type(feedback).__name__}: leave exchange out"
+        )
+    return given

@@ -1,0 +1,1 @@
+"""Strategies in which a rank waits only for its neighbours."""

@@ -1,0 +1,112 @@
+"""Gossip with compressed messages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench import Aggregation, Bucket, Codec, codecs, create_codec, exchanges
+from aggbench.errors import InputError, number_in
+from aggbench.kernels import fill_unless
+
+
+def _share_kept(codec: Codec, sample: Tensor) -> float:
+    residual = sample.clone()
+    codec.encode_and_subtract(residual, codecs.CodecState({}, True, [sample.shape], step=2**31))
+    return 1 - float(residual.square().sum() / sample.square().sum())
+
+
+def default_step_size(codec: Codec) -> float:
+    """From the share of a fixed sample's energy that the codec keeps.
+
+    It is half that share for a harsh codec, and rises to 1 for one that loses nothing. Of the two
+    samples, the flat one is the harder for a sparsifier, and is what its own errors come to be.
+    """
+    generator, sample = (
+        torch.Generator().manual_seed(0),
+        torch.empty(256, 256, device="cpu").float(),
+    )
+    normal = _share_kept(codec, sample.normal_(generator=generator))
+    kept = min(normal, _share_kept(codec, sample.uniform_(-1, 1, generator=generator)))
+    if not kept > 0:
+        raise InputError(
+            f"{type(codec).__name__} keeps nothing of a sample of unit size, so it has no "
+            "default step size: pass step_size, and check that the codec shrinks its error"
+        )
+    return float(f"{kept * (1 + kept) / 2:.2g}")
+
+
+class ChocoAggregation(Aggregation):
+    """Neighbours keep estimates x̂ of each other, and send only compressed corrections to them.
+
+        q[i] = encode(x[i] − x̂[i]),  x̂[i] = x̂[i] + decode(q[i])
+        x[i] = x[i] + step_size · Σ W[i, j] · (x̂[j] − x̂[i])
+
+    A rank stores its own estimate and that sum, whatever its degree. The first call sends the
+    weights whole, so that the estimates start exact. Module buffers are mixed uncompressed.
+
+    Args:
+        codec: the spec of a compressor, or a `Codec`.
+        topology: as for gossip, but one that does not change.
+        step_size: the consensus step size. The default follows from how much the codec keeps.
+
+    Koloskova et al., "Decentralized Stochastic Optimization and Gossip Algorithms with Compressed
+    Communication", 2019.
+    """
+
+    ops = ("avg",)
+    target = "weights"
+    neighbors_only = True
+    claims = frozenset({"consensus"})
+    _agg_buffers_apart = True
+    warmup = 1
+
+    def __init__(
+        self,
+        codec: Any = "topk:ratio=0.1",
+        topology: Any = "ring",
+        step_size: float | None = None,
+        use_cuda: bool = False,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(use_cuda, group=group)
+        self.codec = create_codec("codec", codec)
+        chosen = default_step_size(self.codec) if step_size is None else step_size
+        self.step_size = number_in("step_size", chosen, "(0, 1]")
+        self._neighbors = exchanges.Neighbors(topology, fixed=True)
+        if isinstance(warmup := getattr(self.codec, "warmup", 0), int):
+            self.warmup = max(self.warmup, warmup)
+
+    def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
+        self._neighbors.check(world_size)
+
+    def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
+        if bucket.holds_buffers:
+            yield from self._neighbors.mix(bucket, op)
+            return
+        estimate, pull = bucket.state_tensor("estimate"), bucket.state_tensor("pull")
+        if all(state.get("begun") for state in bucket.layer_states):
+            yield from self._correct(bucket, estimate, pull)
+        else:
+            bucket.add_to(estimate, keep=0)
+            yield from self._neighbors.mix(bucket, op, pull.copy_(estimate))
+            pull -= estimate
+            for state in bucket.layer_states:
+                state["begun"] = True
+        bucket.add_from(pull, self.step_size)
+
+    def _correct(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
+        """Send what this rank's estimate lacks, and add all corrections as the neighbours do."""
+        by_layer, rank = len(bucket.names) == 1, dist.get_rank(self.group)
+        like = estimate.shape, estimate.dtype
+        gap = torch.empty_like(estimate) if by_layer else bucket.scratch("gap", *like)
+        finite = bucket.add_to(torch.neg(estimate, out=gap))
+        fill_unless(finite, gap, 0)  # Infinite weights must not stay in the estimates for good.
+        messages = yield from self._neighbors.send(bucket, self.codec, gap)
+        self.codec.decode_and_add(tuple(t.clone() for t in messages[rank]), estimate)
+        weights = self._neighbors.matrices(bucket)[0][rank]
+        for sender, message in messages.items():
+            self.codec.decode_and_add(message, pull, float(weights[sender]) - (sender == rank))

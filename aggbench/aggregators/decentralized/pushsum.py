@@ -1,0 +1,72 @@
+"""Averaging on directed graphs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from aggbench import Aggregation, Bucket, exchanges
+
+
+class PushSumAggregation(Aggregation):
+    """Ranks push shares of a value x and of a weight w, whose ratio z tends to the mean.
+
+        x = x + (z − last z)       the local update, added as it is
+        x = W x,  w = W w
+        z = x / w                  the model's weights
+
+    Rebuilding x as w · z would scale each rank's update by its w, and bias training. The state
+    is x − z. Every rank knows W, so w is worked out rather than sent. A 16-bit model's x travels
+    in float32.
+
+    Args:
+        topology: as for gossip, but an edge goes one way, a list names those that a rank sends
+            to, and a matrix need only be column-stochastic.
+        rounds: rounds of mixing in each call.
+        seed: for the topology `random`.
+
+    Assran et al., "Stochastic Gradient Push for Distributed Deep Learning", 2019.
+    """
+
+    ops = ("avg",)
+    target = "weights"
+    neighbors_only = True
+    claims = frozenset({"consensus"})
+    _agg_buffers_apart = True
+
+    def __init__(
+        self,
+        topology: Any = "exponential",
+        rounds: int = 1,
+        seed: int = 0,
+        use_cuda: bool = False,
+        *,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(use_cuda, group=group)
+        self.rounds = rounds
+        self._neighbors = exchanges.Neighbors(topology, rounds=rounds, seed=seed, directed=True)
+
+    def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
+        self._neighbors.check(world_size)
+
+    def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
+        matrices, x = self._neighbors.matrices(bucket), bucket.state_tensor("offset")
+        # Each layer has its w under "begun". A new layer starts the bucket afresh, and so does a
+        # module buffer in every call, since a statistic must stay between the ranks' values.
+        last, *others = (state.get("begun") for state in bucket.layer_states)
+        goes_on = last and all(other == last for other in others) and not bucket.holds_buffers
+        w = np.array(last if goes_on else [1.0] * len(matrices[0]))
+
+        bucket.add_to(x, keep=bool(goes_on))
+        yield from self._neighbors.mix(bucket, op, x)
+        for matrix in matrices:
+            w = matrix @ w
+        bucket.add_from(x, 1 / w[dist.get_rank(self.group)], keep=0)
+
+        if bucket.add_to(x, -1) is not True:
+            x.nan_to_num_(0, 0, 0)  # Or weights that are put right would become NaN again.
+        kept = w.tolist()
+        for state in bucket.layer_states:
+            state["begun"] = kept

@@ -1,0 +1,225 @@
+"""One call of a strategy from start to end, for the explicit call, the hook and the wrapper.
+
+`Driver.aggregate` cuts a model into buckets, and `Call` takes each through the strategy. The DDP
+hook feeds a `Call` itself, as the gradients arrive.
+"""
+
+import weakref
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from aggbench.aggregators import children, ops, overrides, schedule
+from aggbench.aggregators.agreement import Agreement
+from aggbench.aggregators.bucket import Bucket
+from aggbench.aggregators.children import Child, Children
+from aggbench.aggregators.plan import Plan
+from aggbench.aggregators.state import State
+from aggbench.aggregators.tasks import Task
+from aggbench.backend import default_group, meter
+from aggbench.errors import InputError
+from aggbench.exchanges.base import Steps
+from aggbench.packing.flat import densified
+from aggbench.packing.layers import Layers
+from aggbench.packing.layout import Layout
+from aggbench.packing.model import Gradients, Weights
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.base import Aggregation
+
+TARGETS = ("grads", "weights")
+
+Put = Callable[[Layers, Tensor | None], None]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `agg_grad` and `agg_model` were told, beyond the method that they chose."""
+
+    bucket_mb: float | None = None
+    scaler: Any = None
+    buffers: bool = False
+
+
+class Driver:
+    """All that the base class keeps for one strategy. A copy has the state, and no models."""
+
+    def __init__(self, states: dict[str, State] | None = None) -> None:
+        self.states = states or {target: State() for target in TARGETS}
+        self.options = Options()
+        self.inherited_group: dist.ProcessGroup | None = None
+        self.group_owner: object = None  # What keeps a group alive that was made for it.
+        self.owners: dict[str, weakref.ref[nn.Module]] = {}
+        self._plans = weakref.WeakKeyDictionary[nn.Module, dict[str, Plan]]()
+        self._agreement = Agreement()
+        self._children: Children | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.wait()
+        return Driver, (self.states,)
+
+    def aggregate(
+        self,
+        strategy: "Aggregation",
+        model: nn.Module,
+        target: str,
+        by_layer: bool,
+        op: str,
+        denom: Any,
+    ) -> None:
+        """Aggregate a model's gradients or weights in place, if the strategy's period says so."""
+        options, state = self.options, self.state_for(strategy, model, target)
+        if state.calls % strategy.period:
+            state.finish_deferred(call=state.calls)
+            state.calls += 1
+            return
+        tensors = Gradients(model) if target == "grads" else Weights(model, options.buffers)
+        layout, plans = Layout(by_layer, options.bucket_mb), self._plans.setdefault(model, {})
+        plan = plans.get(target)
+        if plan is None or not plan.suits(tensors, layout):
+            plan = plans[target] = Plan(strategy, tensors, layout)
+
+        # The ranks agree that their models match, and on which gradients exist on any of them.
+        drifts = schedule.lets_ranks_drift(strategy)
+        presence = tensors.presence(fill_in=drifts)
+        if default_group.resolve(strategy.group).size() > 1 and not (drifts and plan.compared):
+            lines, digest = plan.description(f"{ops.canonical(op)} of {target}")
+            presence = self._agreement.reach(lines, digest, presence, strategy.group)
+            plan.compared = True
+        if op in ("min", "max") and any(entry.dtype.is_complex for entry in plan.entries):
+            raise InputError(f"complex parameters have no {op}: use avg, sum or custom_avg")
+        state.begin(str(layout), plan.shapes)
+
+        call = Call(strategy, state, op, denom, loss_scale(strategy, options.scaler))
+        with torch.no_grad():
+            tensors.prepare(presence)
+            for pack in plan.packs(strategy, presence):
+                call.start(tensors.layers(pack), tensors.put)
+            call.finish()
+            tensors.finish()
+
+    def state_for(self, strategy: "Aggregation", model: nn.Module, target: str) -> State:
+        owner, state = self.owners.get(target), self.states[target]
+        if owner is None or owner() is not model:
+            if owner is not None and not state.is_empty():
+                raise InputError(
+                    f"this {type(strategy).__name__} holds state for another model: make one "
+                    "strategy for each model"
+                )
+            self.owners[target] = weakref.ref(model)
+        state.counts |= strategy.period > 1
+        return state
+
+    def children_of(self, strategy: "Aggregation") -> Children:
+        self._children = self._children or Children(strategy)
+        return self._children
+
+    def wait(self) -> None:
+        for state in self.states.values():
+            if state.deferred:
+                with default_group.group_of_one():
+                    state.finish_deferred()
+
+
+class Call:
+    """Takes buckets through a strategy, one of them while the one before is still travelling.
+
+    A bucket runs until it first yields a handle. Then the bucket before it runs to its end. That
+    order owes nothing to timing, so all ranks launch their collectives alike, as NCCL requires.
+
+    Args:
+        scale: the loss scale, which is taken off the gradients while the strategy has them.
+        async_op: what the buckets tell the strategy.
+        level: the method to call, if not the one that the strategy has written last.
+    """
+
+    def __init__(
+        self,
+        strategy: "Aggregation",
+        state: State,
+        op: str,
+        denom: Any = None,
+        scale: float = 1,
+        async_op: bool = False,
+        level: str | None = None,
+    ) -> None:
+        self.strategy, self.state, self.denom, self.async_op = strategy, state, denom, async_op
+        self.index, self.step = state.calls, state.steps
+        self.children = strategy._agg_driver.children_of(strategy)
+        self._op, self._scale, self._level = op, scale, level or overrides.level(strategy)
+        self._travelling: Task | None = None
+        strategy._agg_expect()
+
+    def start(self, layers: Layers, put: Put, done: Callable[[], None] | None = None) -> None:
+        """Start a bucket. At its end `put` writes the result to the layers, and `done` is told."""
+        if self.state.deferred:
+            self.state.finish_deferred(layers.pack, self.index)
+        bucket = Bucket(self, layers)
+        earlier, self._travelling = self._travelling, Task(bucket, self._steps(bucket, put, done))
+        if earlier is not None:
+            earlier.finish()
+
+    def _steps(self, bucket: Bucket, put: Put, done: Callable[[], None] | None) -> Steps:
+        if self._scale != 1:
+            bucket._layers.scale(1 / self._scale)
+        result = yield from run(self.strategy, self._level, bucket, self._op)
+        if meter.active is not None:
+            meter.active.end_decoding()
+        put(bucket._layers, result)
+        if self._scale != 1:
+            bucket._layers.scale(self._scale)
+        if done is not None:
+            done()
+        return None
+
+    def finish(self) -> None:
+        """End the last bucket, and any deferred exchange that is due though it had no bucket."""
+        if self._travelling is not None:
+            self._travelling.finish()
+        self._travelling = None
+        self.state.finish_deferred(call=self.index)
+        self.state.calls, self.state.steps = self.index + 1, self.step + 1
+
+    def child(self, strategy: "Aggregation") -> Child | None:
+        """A strategy's place in this call's, or None if it is that. It is put on its group."""
+        if strategy is self.strategy:
+            return None
+        child = self.children.get(self.strategy, strategy)
+        children.pass_group_down(self.strategy, child.lineage)
+        return child
+
+    def is_due(self, strategy: "Aggregation") -> bool:
+        """Whether a strategy that is being called exchanges now. A child has its own period."""
+        if self.child(strategy) is None or strategy.period == 1:
+            return True
+        self.state.counts = True
+        return self.index % strategy.period == 0
+
+
+def run(strategy: "Aggregation", level: str, bucket: Bucket, op: str) -> Steps:
+    """Call the strategy's `_agg` or its `_agg_bucket`, as `level` says, and check the result."""
+    if level == "_agg":
+        result: Any = strategy._agg(bucket.flat(), op, bucket.denom)
+    else:
+        result = strategy._agg_bucket(bucket, ops.canonical(op))
+        if isinstance(result, Generator):
+            result = yield from result
+        if result is None:
+            return None
+    shape = bucket._layers.pack.shape
+    if not isinstance(result, Tensor) or result.numel() != shape.numel():
+        got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else repr(result)
+        hint = ". Only _agg_bucket may yield" if isinstance(result, Generator) else ""
+        raise InputError(
+            f"{type(strategy).__name__}.{level} returned {got} for data of shape {list(shape)}: "
+            f"return the aggregate, shaped like data{hint}"
+        )
+    return densified(result)
+
+
+def loss_scale(strategy: "Aggregation", scaler: Any) -> float:
+    return 1 if scaler is None or overrides.is_elementwise(strategy) else float(scaler.get_scale())

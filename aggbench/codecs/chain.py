@@ -1,0 +1,83 @@
+"""One codec after another."""
+
+import torch
+from torch import Tensor
+
+from aggbench.codecs.base import Codec, CodecState, Message, encode
+from aggbench.codecs.lowrank import LowRank
+from aggbench.codecs.quantized import Half, Quantizer
+from aggbench.errors import InputError
+
+
+class Chain(Codec):
+    """Encodes the values in one codec's message, its first floating tensor, with a second codec.
+
+    Error feedback keeps what both have lost. The messages are all-gathered.
+
+    Args:
+        first: a sparse codec, or one of your own.
+        then: any codec that takes a vector, another chain included.
+
+    Example:
+        Chain(TopK(0.01), QSGD(8))  # The spec topk:ratio=0.01,then=(qsgd:bits=8)
+    """
+
+    def __init__(self, first: Codec, then: Codec) -> None:
+        for name, codec in (("first", first), ("then", then)):
+            if not isinstance(codec, Codec):
+                raise InputError(f"{name} must be an instance of aggbench.Codec, not {codec!r}")
+        if isinstance(first, Chain) or (
+            isinstance(first, Quantizer | Half | LowRank) and first._is_fused
+        ):
+            raise InputError(
+                f"then cannot follow {type(first).__name__}, whose message has no values to encode "
+                "again: put it on a sparse codec such as topk, or on the last codec of a chain"
+            )
+        if isinstance(then, LowRank):
+            raise InputError(
+                "then cannot be powersgd, since a message's values are no matrix: use one such as "
+                "qsgd or fp16"
+            )
+        self.first, self.then = first, then
+        self.fixed_size = first.fixed_size and then.fixed_size
+        warmups = (getattr(codec, "warmup", 0) for codec in (first, then))
+        self.warmup = max(each if isinstance(each, int) else 0 for each in warmups)
+        self._claims_alone = {*first._claims_alone} & {*then._claims_alone}
+
+    def encode(self, data: Tensor, state: CodecState) -> Message:
+        outer = [*encode(self.first, data, state, keeps_data=True)]
+        if (index := _values_in(outer)) is None:
+            raise InputError(
+                f"then has nothing to encode, since {type(self.first).__name__}'s message has no "
+                "floating tensor: leave it out"
+            )
+        # In the values' place goes an empty tensor, whose shape tells how to put them back.
+        values = outer[index]
+        outer[index] = values.new_empty(0, len(outer), *values.shape)
+        if not values.numel():
+            return tuple(outer)
+        wide = values.reshape(-1).to(torch.promote_types(values.dtype, torch.float32))
+        inner_state = state._inner("then", wide.shape)
+        return *outer, *encode(self.then, wide.contiguous(), inner_state, keeps_data=True)
+
+    def _first_message(self, message: Message) -> Message:
+        index = _values_in(message)
+        assert index is not None
+        (_, length, *shape), dtype = message[index].shape, message[index].dtype
+        values = message[index].new_zeros(shape, dtype=torch.promote_types(dtype, torch.float32))
+        if values.numel():
+            self.then.decode_and_add(message[length:], values.view(-1))
+        return *message[:index], values.to(dtype), *message[index + 1 : length]
+
+    def decode(self, message: Message, like: Tensor) -> Tensor:
+        return self.first.decode(self._first_message(message), like)
+
+    def decode_and_add(self, message: Message, target: Tensor, scale: float = 1.0) -> None:
+        self.first.decode_and_add(self._first_message(message), target, scale)
+
+    def _zero_sent(self, message: Message, target: Tensor) -> None:
+        self.first._zero_sent(self._first_message(tuple(t.clone() for t in message)), target)
+
+
+def _values_in(message: Message | list[Tensor]) -> int | None:
+    return next((i for i, tensor in enumerate(message) if tensor.is_floating_point()), None)

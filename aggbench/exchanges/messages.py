@@ -1,0 +1,105 @@
+"""The exchanges of whole messages: all-gather for any, and all-reduce for those that add."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.codecs import wire
+from aggbench.codecs.base import Codec, Message
+from aggbench.codecs.quantized import Half
+from aggbench.errors import InputError
+from aggbench.exchanges import half
+from aggbench.exchanges.base import Exchange, Steps
+from aggbench.feedback import ErrorFeedback, Feedback
+from aggbench.kernels import dense, flags
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.bucket import Bucket
+
+
+class AllGather(Exchange):
+    """Every rank gets every message, and decodes them all. Bytes grow with the number of ranks.
+
+    Unless the codec has a `fixed_size`, a small all-reduce comes first, and messages are padded.
+    """
+
+    def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
+        group, fixed = bucket.group, codec.fixed_size
+        data, finite = feedback.accumulate(bucket)
+        # A codec whose size varies is spared the zeros that stand in for non-finite data.
+        message = feedback.encode(bucket, codec, data) if fixed or finite else ()
+        size = wire.size_of(message)
+        if not fixed:
+            longest = torch.full([1], size, device=data.device)
+            dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+            size = int(longest)
+        mine = wire.write(message, finite, size, data.device)
+
+        # Cleared before the gather, since the time after it is taken to grow with the ranks.
+        result = dense.clear(bucket.output())
+        rows = mine.new_empty(dist.get_world_size(group), size)
+        yield dist.all_gather(list(rows), mine, group=group, async_op=bucket.async_op)
+
+        finite = wire.all_finite(rows)
+        if finite is not False and (fixed or finite):
+            for row in rows:
+                codec.decode_and_add(wire.read(row, message if fixed else None), result, scale)
+        return feedback.finish(bucket, finite, result)
+
+
+class AllReduce(Exchange):
+    """The messages of an `additive` codec are summed, and decoded once. Bytes hardly grow.
+
+    It takes `Half` too, whose sum it scales down if that would overflow.
+    """
+
+    def suits(self, codec: Codec, feedback: Feedback) -> bool:
+        return bool(codec.additive) or _is_plain_half(codec, feedback)
+
+    def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
+        if isinstance(codec, Half) and not codec.additive:
+            return (yield from half.all_reduce(bucket, codec.dtype, feedback, scale))
+        data, finite = feedback.accumulate(bucket)
+        message, sums = _summands(codec, feedback.encode(bucket, codec, data))
+        # NaN tells the other ranks that this one's data was not finite.
+        floats = [tensor for tensor in sums if tensor.is_floating_point() and tensor.numel()]
+        if not floats:
+            sums += (floats := [data.new_zeros(1)])
+        flags.fill_unless(finite, floats[0], math.nan)
+        handles = [dist.all_reduce(t, group=bucket.group, async_op=bucket.async_op) for t in sums]
+        result = dense.clear(bucket.output())
+        yield handles if bucket.async_op else None
+
+        finite = flags.is_finite(floats[0])
+        for tensor in floats[1:]:
+            finite = flags.is_finite(tensor) & finite
+        if finite is not False:
+            codec.decode_and_add(message, result, scale)
+        return feedback.finish(bucket, finite, result)
+
+
+def _is_plain_half(codec: Codec, feedback: Feedback) -> bool:
+    """Its exchange converts the data itself, so neither part may have an `encode` of its own."""
+    is_usual = type(feedback) in (Feedback, ErrorFeedback)
+    return isinstance(codec, Half) and codec._is_fused and is_usual
+
+
+def _summands(codec: Codec, message: Message) -> tuple[Message, list[Tensor]]:
+    """The message, and those of its tensors that are summed in place."""
+    places = range(len(message)) if codec.additive is True else [*(codec.additive or ())]
+    if not all(place in range(len(message)) for place in places):
+        raise InputError(
+            f"{type(codec).__name__}.additive is {codec.additive!r}, and its message has "
+            f"{len(message)} tensors: list positions from 0, or set it to True"
+        )
+    # A user's tensor may be strided, or be one that the codec keeps.
+    own = {
+        i: message[i]
+        if codec._is_fused
+        else message[i].clone(memory_format=torch.contiguous_format)
+        for i in places
+    }
+    return tuple(own.get(i, tensor) for i, tensor in enumerate(message)), [*own.values()]

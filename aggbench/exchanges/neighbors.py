@@ -1,0 +1,228 @@
+"""Exchanges with a rank's neighbours in a topology."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench import topology as topologies
+from aggbench import torch_private
+from aggbench.backend import routes
+from aggbench.backend.p2p import SendRecv
+from aggbench.codecs import wire
+from aggbench.codecs.base import Codec, CodecState, Message, encode
+from aggbench.errors import InputError, whole_number
+from aggbench.kernels import dense
+from aggbench.topology.creation import name_or_file
+from aggbench.topology.mixing import Topology
+
+if TYPE_CHECKING:
+    from aggbench.aggregators.bucket import Bucket
+
+# Pieces this large are still in the cache when they are mixed.
+_PIECE_BYTES = 2**21
+_GPU_PIECE_BYTES = 2**27
+_SMALLEST_PIECE_BYTES = 2**18
+_PIECES_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True)
+class Round:
+    """One rank's part in a step: its own weight, its sources' weights, and whom it sends to."""
+
+    matrix: np.ndarray
+    own: float
+    sources: dict[int, float]
+    targets: list[int]
+    degree: int
+
+    @classmethod
+    def of(cls, matrix: np.ndarray, rank: int) -> "Round":
+        linked = (matrix > 0) & ~np.eye(len(matrix), dtype=bool)
+        sources = {int(j): float(matrix[rank, j]) for j in np.flatnonzero(linked[rank])}
+        targets = np.flatnonzero(linked[:, rank]).tolist()
+        return cls(matrix, float(matrix[rank, rank]), sources, targets, int(linked.sum(1).max()))
+
+
+def _pieces(tensors: list[Tensor], length: int) -> Iterator[list[Tensor]]:
+    """Runs of at most `length` elements. Small tensors are joined, and others need no copy."""
+    small: list[Tensor] = []
+    left = length
+    for tensor in tensors:
+        if (size := tensor.numel()) >= length // 4:
+            yield from ([part] for part in tensor.view(-1).chunk(-(-size // length)))
+            continue
+        if size > left:
+            yield small
+            small, left = [], length
+        small.append(tensor.view(-1))
+        left -= size
+    if small:
+        yield small
+
+
+def _mix(bucket: "Bucket", tensors: list[Tensor], step: Round, op: str) -> Iterator[Any]:
+    """One round. It goes piece by piece, so the buffers hold under one copy whatever the degree."""
+    share = sum(tensor.nbytes for tensor in tensors) // (_PIECES_IN_FLIGHT * (step.degree + 1))
+    most = _PIECE_BYTES if tensors[0].is_cpu else _GPU_PIECE_BYTES
+    length = min(most, max(_SMALLEST_PIECE_BYTES, share)) // tensors[0].itemsize
+    shape = _PIECES_IN_FLIGHT, step.degree + 1, min(length, sum(t.numel() for t in tensors))
+    # By layer, each would keep a copy of itself for every neighbour.
+    is_kept, like = len(bucket.names) > 1, tensors[0]
+    buffers = bucket.scratch("pieces", shape, like.dtype) if is_kept else like.new_empty(shape)
+    flying: deque[tuple[list[Tensor], Tensor, SendRecv]] = deque()
+
+    def land() -> None:
+        piece, mine, transfer = flying.popleft()
+        theirs = list(transfer.wait().values())
+        if op == "avg":
+            dense.weighted_sum(piece, [mine, *theirs], [step.own, *step.sources.values()])
+        else:
+            for other in theirs:
+                (torch.minimum if op == "min" else torch.maximum)(mine, other, out=mine)
+            torch_private.foreach_copy_(piece, dense.parts(mine, piece))
+
+    for index, piece in enumerate(_pieces(tensors, length)):
+        if len(flying) == _PIECES_IN_FLIGHT:
+            land()
+        size = sum([part.numel() for part in piece])
+        spare, *incoming = buffers[index % _PIECES_IN_FLIGHT, :, :size].unbind()
+        mine = piece[0] if len(piece) == 1 else torch.cat(piece, out=spare)
+        receives = dict(zip(step.sources, incoming, strict=False))
+        sends = dict.fromkeys(step.targets, mine)
+        flying.append((piece, mine, SendRecv(sends, receives, bucket.group)))
+    if bucket.async_op:
+        yield [transfer for _, _, transfer in flying]
+    while flying:
+        land()
+
+
+class Neighbors:
+    """A rank's place in a topology. Only the first exchange involves all ranks.
+
+    Args:
+        topology: anything that `aggbench.topology.create` accepts.
+        rounds: rounds of mixing in each call.
+        seed, directed: as for `aggbench.topology.create`.
+        neighbors: this rank's own neighbours, in place of a topology.
+        fixed: refuse a topology that changes from step to step.
+    """
+
+    def __init__(
+        self,
+        topology: Any = "ring",
+        *,
+        rounds: int = 1,
+        seed: int = 0,
+        directed: bool = False,
+        neighbors: Iterable[int] | None = None,
+        fixed: bool = False,
+    ) -> None:
+        if neighbors is not None:
+            if not (isinstance(topology, str) and topology == "ring"):
+                raise InputError("neighbors and topology both describe the graph: pass only one")
+            if not isinstance(neighbors, Iterable):
+                raise InputError(f"neighbors must be a list of ranks, not {neighbors!r}")
+            # Whether they are in range is checked later, so that all ranks raise together.
+            neighbors = [whole_number("a neighbour", peer, -(2**31)) for peer in neighbors]
+        self._count, self._seed = whole_number("rounds", rounds, 1), whole_number("seed", seed, 0)
+        is_text = isinstance(topology, str | os.PathLike)
+        self._source = name_or_file(topology) if is_text else topology
+        self._directed, self._neighbors, self._fixed = directed, neighbors, fixed
+        self._topology: Topology | None = None
+        self._known: tuple[object, list[Round]] = None, []
+
+    def check(self, world_size: int) -> None:
+        """Raise unless the topology suits so many ranks."""
+        if self._neighbors is None:
+            self._create(world_size, self._source)
+
+    def matrices(self, bucket: "Bucket") -> list[np.ndarray]:
+        """The mixing matrix W of each round of this call."""
+        return [step.matrix for step in self._rounds(bucket)]
+
+    def mix(self, bucket: "Bucket", op: str, data: Tensor | None = None) -> Iterator[Any]:
+        """Set x[i] = Σ W[i, j] · x[j] in each round, for the bucket's layers or else for `data`.
+
+        With the op `min` or `max` it takes the neighbourhood's extreme. `data` is contiguous.
+        """
+        tensors = bucket._layers.tensors() if data is None else [bucket._checked(data)]
+        for step in self._rounds(bucket):
+            if step.sources or step.targets:
+                yield from _mix(bucket, tensors, step, op)
+
+    def send(
+        self, bucket: "Bucket", codec: Codec, data: Tensor
+    ) -> Generator[Any, None, dict[int, Message]]:
+        """Encode `data` contractively, and send it to the first round's neighbours.
+
+        Returns:
+            The messages by the rank of their sender, with this rank's own last.
+        """
+        step, group, device = self._rounds(bucket)[0], bucket.group, data.device
+        mine = encode(codec, data, CodecState.of(bucket, contractive=True))
+        sizes = dict.fromkeys(step.sources, size := wire.size_of(mine))
+        if not codec.fixed_size:
+            announced = dict.fromkeys(step.targets, torch.full([1], size, device=device))
+            heard = {source: torch.empty(1, dtype=torch.int64, device=device) for source in sizes}
+            sizes = {s: int(n) for s, n in SendRecv(announced, heard, group).wait().items()}
+        sent = wire.write(mine, True, size, device)
+        receives = {source: sent.new_empty(length) for source, length in sizes.items()}
+        transfer = SendRecv(dict.fromkeys(step.targets, sent), receives, group)
+        if bucket.async_op:
+            yield transfer
+        like = mine if codec.fixed_size else None
+        theirs = {source: wire.read(packed, like) for source, packed in transfer.wait().items()}
+        return theirs | {dist.get_rank(group): mine}
+
+    def _create(self, world_size: int, source: Any) -> Topology:
+        topology = topologies.create(source, world_size, seed=self._seed, directed=self._directed)
+        if self._fixed and topology.period > 1:
+            raise InputError(
+                "this strategy needs neighbours that stay, since they keep estimates of each "
+                "other: use a fixed topology, such as ring or exponential"
+            )
+        return topology
+
+    def _rounds(self, bucket: "Bucket") -> list[Round]:
+        rank, size = dist.get_rank(bucket.group), dist.get_world_size(bucket.group)
+        if self._topology is None or self._topology.world_size != size:
+            self._topology, self._known = self._agree_on_topology(bucket.group), (None, [])
+        first = bucket.step * self._count if self._topology.period > 1 else 0
+        if self._known[0] != (first, rank):
+            steps = range(first, first + self._count)
+            self._known = (first, rank), [Round.of(self._topology.matrix(s), rank) for s in steps]
+        return self._known[1]
+
+    def _agree_on_topology(self, group: dist.ProcessGroup | None) -> Topology:
+        """Every rank raises if any has a bad topology, or another one than the rest."""
+        topology, size = None, dist.get_world_size(group)
+        mine: tuple[str, Any] = ("neighbors", self._neighbors)
+        if self._neighbors is None:
+            try:
+                topology = self._create(size, self._source)
+                matrices = np.stack([topology.matrix(0), topology.matrix(1)]).round(9)
+                mine = ("matrix", hashlib.sha256(matrices.tobytes()).hexdigest())
+            except InputError as error:
+                mine = ("error", str(error))
+        routes.connect(group)
+        everyone = routes.gather_objects(mine, group)
+        for kind, content in everyone:
+            if kind == "error":
+                raise InputError(content)
+        if all(kind == "neighbors" for kind, _ in everyone):
+            return self._create(size, [neighbors for _, neighbors in everyone])
+        if topology is None or everyone.count(mine) < size:
+            other = next(rank for rank, theirs in enumerate(everyone) if theirs != everyone[0])
+            raise InputError(
+                f"ranks 0 and {other} have different topologies: pass the same one on all ranks, "
+                "or each rank's own neighbors on all"
+            )
+        return topology

@@ -1,0 +1,114 @@
+"""The one thread on which all attached models are aggregated, and the groups that it uses.
+
+DDP goes on using its own group during the backward pass, so the thread needs another.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
+
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench import comm, torch_private
+from aggbench.backend import routes
+
+Job = Callable[[], None]
+
+# By the group of DDP's that each is a copy of.
+_duplicates = WeakValueDictionary[dist.ProcessGroup, "Duplicate"]()
+# To destroy a communicator of NCCL's can wait for the other ranks, which a finalizer must not.
+_kept = WeakKeyDictionary[dist.ProcessGroup, "Duplicate"]()
+
+
+class Duplicate:
+    """A copy of one of DDP's groups, which is destroyed when no strategy refers to this object."""
+
+    def __init__(self, original: dist.ProcessGroup) -> None:
+        self.group = torch_private.duplicate_group(original)
+        routes.connect(self.group)
+        if comm.backend(group=original) == "nccl":
+            _kept[original] = self
+        else:
+            finalize(self, _destroy, self.group).atexit = False
+
+    @classmethod
+    def of(cls, original: dist.ProcessGroup) -> "Duplicate":
+        """All its ranks call this. They collect garbage at different times, so they must agree."""
+        known = _duplicates.get(original)
+        is_usable = known is not None and known.group in torch_private.all_groups()
+        if not comm.all_reduce(int(is_usable), "min", group=original) or known is None:
+            known = _duplicates[original] = cls(original)
+        return known
+
+
+def _destroy(group: dist.ProcessGroup) -> None:
+    with suppress(ValueError, KeyError):  # The program may have done it.
+        if group in torch_private.all_groups():
+            dist.destroy_process_group(group)
+
+
+@cache
+def _thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "aggbench-hook")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_thread.cache_clear)
+
+
+class _Turns:
+    """A model's buckets come in one order on all ranks, but two models' may interleave differently.
+
+    So within a backward pass the models take turns, from the one that was attached last.
+    """
+
+    def __init__(self) -> None:
+        self.parameters = WeakKeyDictionary[object, list[Tensor]]()
+        self._backward: int | None = None
+        # For each model whose turn has not ended, the jobs that wait. None follows its last.
+        self._held: dict[object, list[Job | None]] = {}
+        self._lock = threading.RLock()
+
+    def submit(self, model: object, job: Job, is_last: bool) -> None:
+        with self._lock:
+            backward = torch_private.backward_pass() if len(self.parameters) > 1 else None
+            if backward != self._backward:
+                self._release()
+                self._backward = backward
+                if backward is not None:
+                    self._begin()
+            self._held.setdefault(model, []).extend([job, None] if is_last else [job])
+            for each, jobs in list(self._held.items()):
+                has_ended = None in jobs or backward is None
+                _submit(jobs)
+                if not has_ended:
+                    break
+                del self._held[each]
+
+    def _begin(self) -> None:
+        for model, parameters in reversed(list(self.parameters.items())):
+            if any(map(torch_private.will_get_gradient, parameters)):
+                self._held[model] = []
+        torch_private.after_backward_pass(self._release)
+
+    def _release(self) -> None:
+        """Nothing more can come in this pass, and DDP is about to wait."""
+        with self._lock:
+            for jobs in self._held.values():
+                _submit(jobs)
+            self._held, self._backward = {}, None
+
+
+def _submit(jobs: list[Job | None]) -> None:
+    for job in filter(None, jobs):
+        _thread().submit(job)
+    jobs.clear()
+
+
+#: Each hook lists its model's `parameters` here, and then submits its jobs.
+turns = _Turns()
