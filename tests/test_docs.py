@@ -66,6 +66,8 @@ def test_every_strategy_flag_and_public_name_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
     flags = [flag for command in main.commands.values() for p in command.params for flag in p.opts]
     modules = [aggbench, aggbench.comm, aggbench.stats, aggbench.training, aggbench.testing]
+    modules += [aggbench.codecs, aggbench.errors, aggbench.exchanges, aggbench.feedback]
+    modules += [aggbench.kernels]
     exported = [name for module in modules for name in module.__all__]
     names = [*BUILT_IN, *exported, *(flag for flag in flags if flag.startswith("--"))]
     assert not [name for name in names if not re.search(rf"[`.@]{name}\b", manual)]

@@ -76,6 +76,9 @@ def surface():
         yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
     for name in ("_agg_elementwise", "_agg_buffers_apart"):
         yield f"Aggregation.{name}={getattr(aggbench.Aggregation, name)}"
+    compressed = aggbench.CompressedAggregation(aggbench.Codec())
+    parts = "codec", "_agg_feedback", "_agg_exchange"
+    yield from (f"CompressedAggregation.{name}" for name in parts if hasattr(compressed, name))
     yield from parameters("aggbench_benchmark", measure_one)
     for name in [*registry.BUILT_IN, *registry.ALIASES]:
         yield f"--strategy {name}"

@@ -194,8 +194,10 @@ class Aggregation:
 
     def _agg_wait(self) -> None:
         """End the exchanges that `bucket.defer` has left in flight, its children's too."""
-        for each in children.family(self):
-            each._agg_driver.wait()
+        self._agg_driver.wait()
+        for child in self._agg_driver.children_of(self).held:
+            if (strategy := child.strategy()) is not None:
+                strategy._agg_driver.wait()
 
     def agg_grad(
         self, by_layer: bool = False, *, bucket_mb: float | None = None, scaler: Any = None
@@ -260,7 +262,6 @@ class Aggregation:
 
         An exchange that is in flight is ended first.
         """
-        self._agg_wait()
         saved = {"version": _STATE_VERSION, "kind": self.__kind(), "rank": self.__own_rank()}
         # These have been called on whole models. Any other child's state is in this one's.
         callers = {
@@ -303,6 +304,7 @@ class Aggregation:
 
 
 def _save(strategy: Aggregation) -> dict[str, Any]:
+    strategy._agg_driver.wait()
     return {target: state.save() for target, state in strategy._agg_driver.states.items()}
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # How many plain objects, one inside another, a child that is being looked for may lie behind.
 _MOST_OBJECTS = 3
+_SCALARS = int, float, str, Tensor
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def find(root: Any, objects: int = 0) -> list[Child]:
     look_into(root, None)
     while waiting:
         parent, key, value, left = waiting.popleft()
-        if id(value) not in seen:
+        if not isinstance(value, _SCALARS) and id(value) not in seen:
             seen.add(id(value))
             if _is_strategy(value):
                 found.append(Child(weakref.ref(value), key, parent))
@@ -88,7 +89,8 @@ def family(root: Any) -> list[Any]:
 
 def inherit_group(strategy: "Aggregation", group: dist.ProcessGroup | None) -> None:
     """Put a child on its parent's group, unless it has one of its own."""
-    if strategy.group is None or strategy.group is strategy._agg_driver.inherited_group:
+    own, inherited = strategy.group, strategy._agg_driver.inherited_group
+    if own is not group and (own is None or own is inherited):
         strategy.group = strategy._agg_driver.inherited_group = group
 
 

@@ -190,6 +190,13 @@ class Recipe:
         around = _AROUND_CODEC if issubclass(self.cls, Codec) else {}
         return found | {key: value for key, value in around.items() if key not in found}
 
+    def recorded(self) -> dict[str, Any]:
+        """The options that identify a case. Unused, `decay` and `then` are left out."""
+        options = {k: v for k, v in self.defaults().items() if v is not inspect.Parameter.empty}
+        own = () if self.is_built_in else _parameters(self.cls)[0]
+        unused = [(key, _AROUND_CODEC[key]) for key in ("decay", "then") if key not in own]
+        return {k: v for k, v in (options | self.given).items() if (k, v) not in unused}
+
     def needs(self, name: str) -> bool:
         parameter = _parameters(self.cls)[0].get(name)
         return parameter is not None and parameter.default is parameter.empty
@@ -305,8 +312,8 @@ def create_codec(option: str, spec: Any) -> Codec:
         strategy = create(spec)
         if not isinstance(strategy, CompressedAggregation):
             raise InputError(f"{spec!r} is not a compressor: use one such as topk, qsgd or sign")
-        feedback = strategy.feedback
-        is_vote = isinstance(strategy.exchange, MajorityVote)
+        feedback = strategy._agg_feedback
+        is_vote = isinstance(strategy._agg_exchange, MajorityVote)
         if (
             is_vote
             or isinstance(feedback, MomentumCorrection)

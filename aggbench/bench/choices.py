@@ -1,6 +1,5 @@
 """What `run` and `train` both decide about strategies, backends and devices."""
 
-import inspect
 import json
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -34,8 +33,7 @@ def _plain(value: Any) -> Any:
 
 def options_of(recipe: Recipe) -> dict[str, Any]:
     """With the defaults filled in, as JSON can hold them."""
-    defaults = {k: v for k, v in recipe.defaults().items() if v is not inspect.Parameter.empty}
-    return {key: _plain(value) for key, value in (defaults | recipe.given).items()}
+    return {key: _plain(value) for key, value in recipe.recorded().items()}
 
 
 def _obstacle(strategy: Any, target: str, op: str) -> str | None:

@@ -80,16 +80,16 @@ class Codec:
     """A compressor. `CompressedAggregation` adds error feedback and the exchange.
 
     Attributes:
-        fixed_size: in a step, all ranks' messages have the same shapes and dtypes. The ranks then
-            need not agree on a size first.
-        additive: the sum of messages decodes to the sum of what they stand for, so they are
-            all-reduced. Either True, or the positions of the tensors that add; the others, such
-            as shared indices, must be the same on all ranks and are not sent.
+        fixed_size_messages: in a step, all ranks' messages have the same shapes and dtypes. The
+            ranks then need not agree on a size first.
+        additive_messages: the sum of messages decodes to the sum of what they stand for, so they
+            are all-reduced. Either True, or the positions of the tensors that add; the others,
+            such as shared indices, must be the same on all ranks and are not sent.
         claims: what `aggbench check` verifies of the strategy around it, if not the usual claims.
 
     Example:
         class Ternary(Codec):
-            fixed_size = True
+            fixed_size_messages = True
 
             def encode(self, data, state):
                 scale = data.abs().mean()
@@ -100,8 +100,8 @@ class Codec:
                 return codes * scale
     """
 
-    fixed_size: bool = False
-    additive: bool | Sequence[int] = False
+    fixed_size_messages: bool = False
+    additive_messages: bool | Sequence[int] = False
     claims: Collection[str] = frozenset()
 
     # Whether `encode` and `decode` are this package's, and what then holds with no feedback.
@@ -166,14 +166,15 @@ def encode(codec: Codec, data: Tensor, state: CodecState, keeps_data: bool = Fal
 class FusedCodec(Codec):
     """A built-in codec. It writes `_encode` and `_decode`, which need no full-size temporary."""
 
-    fixed_size = _is_fused = True
+    fixed_size_messages = _is_fused = True
     _claims_alone: Collection[str] = frozenset({"agrees"})
 
     def __init_subclass__(cls) -> None:
         """A subclass with a message of its own gets none of what held for its base class's."""
         if vars(cls).keys() & {"encode", "decode"}:
-            names = "encode_and_subtract", "decode_and_add", "_zero_sent", "fixed_size", "additive"
-            for name in {*names, "_is_fused", "_claims_alone"} - vars(cls).keys():
+            methods = {"encode_and_subtract", "decode_and_add", "_zero_sent"}
+            facts = {"fixed_size_messages", "additive_messages", "_is_fused", "_claims_alone"}
+            for name in (methods | facts) - vars(cls).keys():
                 setattr(cls, name, vars(Codec)[name])
 
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:

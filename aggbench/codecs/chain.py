@@ -39,7 +39,7 @@ class Chain(Codec):
                 "qsgd or fp16"
             )
         self.first, self.then = first, then
-        self.fixed_size = first.fixed_size and then.fixed_size
+        self.fixed_size_messages = first.fixed_size_messages and then.fixed_size_messages
         warmups = (getattr(codec, "warmup", 0) for codec in (first, then))
         self.warmup = max(each if isinstance(each, int) else 0 for each in warmups)
         self._claims_alone = {*first._claims_alone} & {*then._claims_alone}

@@ -38,7 +38,7 @@ class _Indexed(FusedCodec):
 
 
 class TopK(_Indexed):
-    """The largest magnitudes and their indices. Their share falls to `ratio` over `warmup` steps."""
+    """The largest magnitudes, with indices. Their share falls to `ratio` over `warmup` steps."""
 
     def __init__(self, ratio: float = 0.01, warmup: int = 0) -> None:
         self.ratio = number_in("ratio", ratio, "(0, 1]")
@@ -52,7 +52,7 @@ class TopK(_Indexed):
 class Threshold(_Indexed):
     """Every element above a magnitude, with its index."""
 
-    fixed_size = False
+    fixed_size_messages = False
 
     def __init__(self, magnitude: float = 0.01) -> None:
         self.magnitude = number_in("magnitude", magnitude, "[0, inf)")
@@ -68,7 +68,7 @@ class RandomK(FusedCodec):
     values, which add, and the seed. Unless it is to be contractive, it is scaled to be unbiased.
     """
 
-    additive = (0,)
+    additive_messages = (0,)
     _claims_alone = frozenset({"agrees", "tracks_mean", "unbiased"})
 
     def __init__(self, ratio: float = 0.01) -> None:

@@ -1,6 +1,7 @@
 """The exchanges of whole messages: all-gather for any, and all-reduce for those that add."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,11 +24,11 @@ if TYPE_CHECKING:
 class AllGather(Exchange):
     """Every rank gets every message, and decodes them all. Bytes grow with the number of ranks.
 
-    Unless the codec has a `fixed_size`, a small all-reduce comes first, and messages are padded.
+    Unless the codec has `fixed_size_messages`, the ranks first agree on a size to pad them to.
     """
 
     def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
-        group, fixed = bucket.group, codec.fixed_size
+        group, fixed = bucket.group, codec.fixed_size_messages
         data, finite = feedback.accumulate(bucket)
         # A codec whose size varies is spared the zeros that stand in for non-finite data.
         message = feedback.encode(bucket, codec, data) if fixed or finite else ()
@@ -51,16 +52,16 @@ class AllGather(Exchange):
 
 
 class AllReduce(Exchange):
-    """The messages of an `additive` codec are summed, and decoded once. Bytes hardly grow.
+    """A codec's `additive_messages` are summed, and decoded once. Bytes hardly grow with ranks.
 
     It takes `Half` too, whose sum it scales down if that would overflow.
     """
 
     def suits(self, codec: Codec, feedback: Feedback) -> bool:
-        return bool(codec.additive) or _is_plain_half(codec, feedback)
+        return bool(codec.additive_messages) or _is_plain_half(codec, feedback)
 
     def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
-        if isinstance(codec, Half) and not codec.additive:
+        if isinstance(codec, Half) and not codec.additive_messages:
             return (yield from half.all_reduce(bucket, codec.dtype, feedback, scale))
         data, finite = feedback.accumulate(bucket)
         message, sums = _summands(codec, feedback.encode(bucket, codec, data))
@@ -89,10 +90,11 @@ def _is_plain_half(codec: Codec, feedback: Feedback) -> bool:
 
 def _summands(codec: Codec, message: Message) -> tuple[Message, list[Tensor]]:
     """The message, and those of its tensors that are summed in place."""
-    places = range(len(message)) if codec.additive is True else [*(codec.additive or ())]
-    if not all(place in range(len(message)) for place in places):
+    declared = codec.additive_messages
+    places = declared if isinstance(declared, Sequence) else range(len(message))
+    if not (declared is True or places is declared) or not {*places} <= {*range(len(message))}:
         raise InputError(
-            f"{type(codec).__name__}.additive is {codec.additive!r}, and its message has "
+            f"{type(codec).__name__}.additive_messages is {declared!r}, and its message has "
             f"{len(message)} tensors: list positions from 0, or set it to True"
         )
     # A user's tensor may be strided, or be one that the codec keeps.

@@ -109,7 +109,6 @@ class Neighbors:
 
     Args:
         topology: anything that `aggbench.topology.create` accepts.
-        rounds: rounds of mixing in each call.
         seed, directed: as for `aggbench.topology.create`.
         neighbors: this rank's own neighbours, in place of a topology.
         fixed: refuse a topology that changes from step to step.
@@ -119,7 +118,6 @@ class Neighbors:
         self,
         topology: Any = "ring",
         *,
-        rounds: int = 1,
         seed: int = 0,
         directed: bool = False,
         neighbors: Iterable[int] | None = None,
@@ -132,7 +130,7 @@ class Neighbors:
                 raise InputError(f"neighbors must be a list of ranks, not {neighbors!r}")
             # Whether they are in range is checked later, so that all ranks raise together.
             neighbors = [whole_number("a neighbour", peer, -(2**31)) for peer in neighbors]
-        self._count, self._seed = whole_number("rounds", rounds, 1), whole_number("seed", seed, 0)
+        self._seed = whole_number("seed", seed, 0)
         is_text = isinstance(topology, str | os.PathLike)
         self._source = name_or_file(topology) if is_text else topology
         self._directed, self._neighbors, self._fixed = directed, neighbors, fixed
@@ -144,32 +142,34 @@ class Neighbors:
         if self._neighbors is None:
             self._create(world_size, self._source)
 
-    def matrices(self, bucket: "Bucket") -> list[np.ndarray]:
+    def matrices(self, bucket: "Bucket", rounds: int = 1) -> list[np.ndarray]:
         """The mixing matrix W of each round of this call."""
-        return [step.matrix for step in self._rounds(bucket)]
+        return [step.matrix for step in self._rounds(bucket, rounds)]
 
-    def mix(self, bucket: "Bucket", op: str, data: Tensor | None = None) -> Iterator[Any]:
+    def mix(
+        self, bucket: "Bucket", op: str, data: Tensor | None = None, rounds: int = 1
+    ) -> Iterator[Any]:
         """Set x[i] = Σ W[i, j] · x[j] in each round, for the bucket's layers or else for `data`.
 
         With the op `min` or `max` it takes the neighbourhood's extreme. `data` is contiguous.
         """
         tensors = bucket._layers.tensors() if data is None else [bucket._checked(data)]
-        for step in self._rounds(bucket):
+        for step in self._rounds(bucket, rounds):
             if step.sources or step.targets:
                 yield from _mix(bucket, tensors, step, op)
 
     def send(
         self, bucket: "Bucket", codec: Codec, data: Tensor
     ) -> Generator[Any, None, dict[int, Message]]:
-        """Encode `data` contractively, and send it to the first round's neighbours.
+        """Encode `data` contractively, and send it to the neighbours.
 
         Returns:
             The messages by the rank of their sender, with this rank's own last.
         """
-        step, group, device = self._rounds(bucket)[0], bucket.group, data.device
+        step, group, device = self._rounds(bucket, 1)[0], bucket.group, data.device
         mine = encode(codec, data, CodecState.of(bucket, contractive=True))
         sizes = dict.fromkeys(step.sources, size := wire.size_of(mine))
-        if not codec.fixed_size:
+        if not codec.fixed_size_messages:
             announced = dict.fromkeys(step.targets, torch.full([1], size, device=device))
             heard = {source: torch.empty(1, dtype=torch.int64, device=device) for source in sizes}
             sizes = {s: int(n) for s, n in SendRecv(announced, heard, group).wait().items()}
@@ -178,7 +178,7 @@ class Neighbors:
         transfer = SendRecv(dict.fromkeys(step.targets, sent), receives, group)
         if bucket.async_op:
             yield transfer
-        like = mine if codec.fixed_size else None
+        like = mine if codec.fixed_size_messages else None
         theirs = {source: wire.read(packed, like) for source, packed in transfer.wait().items()}
         return theirs | {dist.get_rank(group): mine}
 
@@ -191,14 +191,17 @@ class Neighbors:
             )
         return topology
 
-    def _rounds(self, bucket: "Bucket") -> list[Round]:
+    def _rounds(self, bucket: "Bucket", count: int) -> list[Round]:
         rank, size = dist.get_rank(bucket.group), dist.get_world_size(bucket.group)
         if self._topology is None or self._topology.world_size != size:
             self._topology, self._known = self._agree_on_topology(bucket.group), (None, [])
-        first = bucket.step * self._count if self._topology.period > 1 else 0
-        if self._known[0] != (first, rank):
-            steps = range(first, first + self._count)
-            self._known = (first, rank), [Round.of(self._topology.matrix(s), rank) for s in steps]
+        first = bucket.step * count if self._topology.period > 1 else 0
+        if self._known[0] != (first, count, rank):
+            steps = range(first, first + count)
+            self._known = (
+                (first, count, rank),
+                [Round.of(self._topology.matrix(s), rank) for s in steps],
+            )
         return self._known[1]
 
     def _agree_on_topology(self, group: dist.ProcessGroup | None) -> Topology:

@@ -148,12 +148,12 @@ class _Hook:
         # The backward call returns with the last future, so that one also waits for the call's end.
         is_last = bucket.is_last()
         arrival = _Arrival(buffer, views, future, len(views) + is_last, filled)
-        turns.submit(self, partial(self._work, arrival, whole, is_last), is_last)
+        turns.submit(self, partial(_work, ref(self), arrival, whole, is_last), is_last)
         # An error raised in a callback reaches DDP; one that is set on a future does not.
         return future.then(lambda done: done.value())
 
-    def _work(self, arrival: _Arrival, whole: Layers, is_last: bool) -> None:
-        """After a failure every future fails, since the ranks may be out of step."""
+    def take(self, arrival: _Arrival, whole: Layers, is_last: bool) -> bool:
+        """Whether it worked. After a failure all futures fail: the ranks may be out of step."""
         arrivals = self._arrivals
         arrivals.append(arrival)
         try:
@@ -169,6 +169,7 @@ class _Hook:
             for each in arrivals:
                 if not each.future.done():
                     each.future.set_exception(error)  # type: ignore[arg-type]
+        return self._error is None
 
     def _begin(self) -> Call:
         if not torch_private.divides_by_all_ranks(self._ddp()):
@@ -212,11 +213,18 @@ class _Hook:
                 )
         assert self._call is not None
         self._call.finish()
-        arrivals = self._arrivals
+        *earlier, _ = self._arrivals
         self._reset()
-        for arrival in arrivals:
+        for arrival in earlier:
             if not arrival.future.done():
                 arrival.complete()
+
+
+def _work(hook: "ref[Any]", arrival: _Arrival, whole: Layers, is_last: bool) -> None:
+    """When the backward call returns this thread has let go of the hook, so `del` frees it."""
+    if hook().take(arrival, whole, is_last) and is_last:
+        with torch.no_grad(), _on_own_stream(arrival):
+            arrival.complete()
 
 
 def _move_to_own_group(agg: Aggregation, ddps: dist.ProcessGroup) -> None:

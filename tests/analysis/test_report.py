@@ -77,7 +77,7 @@ def test_one_chart_for_a_paper(cli, suffix, start):
 def test_each_strategy_has_a_look_of_its_own_in_every_report():
     palette = palette_for(["mine", *BUILT_IN])
     colours, markers = zip(*palette.values(), strict=True)
-    assert len({*colours}) == len({*markers}) == 16
+    assert len({*colours}) == len({*markers}) == len(BUILT_IN) + 2
     assert palette_for(["sign"])["sign"] == palette["sign"]
 
 

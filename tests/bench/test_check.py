@@ -22,10 +22,16 @@ VARIANTS = [
     "fp16:error_feedback=true",
     "powersgd:rank=2,reuse_query=false",
     "gossip:topology=one-peer,rounds=2",
-    "diloco:period=3,inner=(powersgd)",
+    "diloco:period=3,inner=(partition:rest=powersgd)",
+    "topk:ratio=0.1,decay=0.9,then=(qsgd:bits=4)",
+    "threshold:then=sign",
+    "partition:matched=(localsgd:period=2),rest=gossip",
 ]
 ON_GRADIENTS = ["a branch used", "a layer unfrozen", "sparse gradients", "accumulated gradients"]
-EXAMPLES = [f"{ROOT}/examples/median.py:Median", f"{ROOT}/examples/outliers.py:Outliers"]
+EXAMPLES = [
+    f"{ROOT}/examples/{place}"
+    for place in ("median.py:Median", "outliers.py:Outliers", "delayed.py:DelayedAllReduce")
+]
 
 
 @pytest.fixture

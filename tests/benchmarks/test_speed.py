@@ -1,3 +1,5 @@
+import inspect
+import shutil
 import statistics
 from functools import partial
 from zlib import crc32
@@ -7,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import aggbench
+from aggbench.aggregators.registry import Recipe
 from aggbench.kernels import dispatch
 from aggbench.units import format_seconds, parse_size
 from tests.benchmarks import plain
@@ -136,3 +139,15 @@ def test_ring_gossip(ranks, versus, n):
 
     samples = ranks(n, race_on_resnet, steps, "weights", 1e-6, 10)[0]
     versus(f"ring gossip, {n} ranks; plain, on gloo", *samples, times_faster=6)
+
+
+@pytest.mark.parametrize("spec", ["topk", "powersgd", "gossip"])
+def test_a_built_in_s_file_in_another_project(ranks, versus, spec, tmp_path):
+    cls = Recipe.of(spec).cls
+    copied = shutil.copy(inspect.getfile(cls), tmp_path / "mine.py")
+
+    def steps(model):
+        return step_of(f"{copied}:{cls.__name__}", model), step_of(spec, model)
+
+    samples = ranks(2, race_on_resnet, steps, "grads", 0, 25)[0]
+    versus(f"{spec} from a copy of its file; the built-in", *samples, times_slower=1.05)

@@ -9,7 +9,7 @@ from aggbench_cli import main
 USER_CODE = """
 import os, time
 import torch, torch.distributed as dist
-from aggbench import Aggregation, Task
+from aggbench import Aggregation, Task, create
 
 print("importing")
 
@@ -70,6 +70,12 @@ class Hangs(Mean):
     def _agg(self, data, op, denom=None):
         time.sleep(600 * dist.get_rank())
         return super()._agg(data, op)
+
+class Around(Aggregation):
+    def __init__(self, inner):
+        self.held = [create(inner)]
+    def _agg(self, data, op, denom=None):
+        return self.held[0]._agg(data, op)
 
 def tiny():
     model = torch.nn.ModuleDict({"used": torch.nn.Linear(50, 20), "unused": torch.nn.Linear(2, 2)})

@@ -1,18 +1,27 @@
+import copy
+import gc
+import io
 import threading
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 import aggbench
-from aggbench import Aggregation
+from aggbench import Aggregation, torch_private
 from aggbench.backend import meter
 from aggbench.training import attach
 from tests.aggregators.test_base import Mean
-from tests.training.loops import Loop, loss_of, network
+from tests.aggregators.test_children import Around
+from tests.aggregators.test_driver import DELAYED, ByLayers
+from tests.aggregators.test_parts import Clipping
+from tests.training.loops import Loop, flat, loss_of, network
 
 both_paths = pytest.mark.parametrize(
     "spec", ["allreduce", Mean], ids=["own buckets", "fixed buckets"]
@@ -23,7 +32,8 @@ both_paths = pytest.mark.parametrize(
 @pytest.mark.parametrize("views", [False, True])
 def test_the_hook_equals_the_explicit_call_through_ddp_s_rebuilding(ranks, backend, views):
     def work(rank):
-        for spec in ("topk:ratio=0.1", "powersgd", "sign", "qsgd"):
+        built_in = "topk:ratio=0.1", "powersgd", "sign", "qsgd", "randomk:then=fp16", "partition"
+        for spec in (*built_in, "bf16:error_feedback=true", "randomk", DELAYED, ByLayers):
             hooked = Loop("hook", spec, gradient_as_bucket_view=views).run(range(4))
             assert torch.equal(hooked, Loop("explicit", spec).run(range(4))), spec
 
@@ -148,5 +158,92 @@ def test_one_strategy_serves_two_models(ranks):
             assert_close(
                 [p.grad for p in loop.model.parameters()], [p.grad for p in reference.parameters()]
             )
+
+    ranks(2, work)
+
+
+def test_a_subclass_that_works_on_the_whole_model_is_refused(ranks):
+    def work(rank):
+        ddp = DistributedDataParallel(network())
+        with pytest.raises(ValueError, match="_agg_gradients_by_model would never run"):
+            attach(ddp, Clipping)
+        for spec in (Around("gossip"), Around("localsgd"), "partition:rest=gossip"):
+            with pytest.raises(ValueError, match="DDP needs the same gradients"):
+                attach(ddp, spec)
+
+    ranks(2, work)
+
+
+class Logging(Mean):
+    def __init__(self, label, log):
+        self.label, self.log = label, log
+
+    def _agg(self, data, op, denom=None):
+        self.log.append((self.label, self.bucket.names))
+        return super()._agg(data, op)
+
+
+@pytest.mark.parametrize("backend", ["shm", "stock"])
+def test_two_models_are_aggregated_in_one_order_whatever_each_rank_s_graph(ranks, backend):
+    def work(rank):
+        log = []
+        # Each is on a group of its own, and never rebuilds, so DDP's own calls cannot cross.
+        groups = [dist.new_group() for _ in "ab"]
+        loops = [
+            Loop("hook", Logging(i, log), process_group=group, find_unused_parameters=True)
+            for i, group in enumerate(groups)
+        ]
+        for index in range(4):
+            order = [0, 1] if (rank + index) % 2 else [1, 0]
+            sum(loss_of(loops[i].forward, 10 * i + index) for i in order).backward()
+            for i, loop in enumerate(loops):
+                loss_of(reference := network(), 10 * i + index, range(3)).backward()
+                assert_close(loop.model[3].weight.grad, reference[3].weight.grad)
+                loop.model.zero_grad()
+        loss_of(loops[0].forward, 0).backward()  # The other takes no part, and is not waited for.
+        for group in groups:
+            dist.destroy_process_group(group)
+        return log
+
+    first, *others = ranks(3, work, backend=backend)
+    assert others == [first] * 2
+    assert {label for label, _ in first} == {0, 1}
+
+
+def test_attached_models_leave_nothing_behind(ranks):
+    def held():
+        gc.collect()
+        maps = Path("/proc/self/maps").read_text().count("/dev/shm")
+        return len(torch_private.all_groups()), threading.active_count(), maps
+
+    def work(rank):
+        attached = partial(Loop, "hook", "topk", process_group=(group := dist.new_group()))
+        attached().step(0)  # Starts the process's one thread.
+        before, kept = held(), []
+        for index in range(10):
+            kept.append(attached())
+            kept[-1].step(0)
+            if index % 2 == rank:  # The ranks let go of their models at different times.
+                kept.clear()
+        kept = [attached() for _ in range(3)]
+        assert held()[0] == before[0] + 1
+        kept.clear()
+        assert held() == before
+        dist.destroy_process_group(group)
+
+    ranks(2, work)
+
+
+def test_an_attached_model_can_be_copied_and_saved(ranks):
+    def work(rank):
+        loop, file = Loop("hook", "topk"), io.BytesIO()
+        loop.step(0)
+        torch.save(loop.forward, file)
+        assert b"aggbench" not in file.getvalue()
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        for each in (copy.deepcopy(loop.forward), loaded, AveragedModel(loop.forward).module):
+            assert torch.equal(flat(each), flat(loop.model))
+            loss_of(each, 1).backward()
+        loop.step(1)
 
     ranks(2, work)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import aggbench
 from aggbench.training import AggregatingOptimizer
 from tests.aggregators.test_base import Mean
+from tests.aggregators.test_driver import DELAYED
 from tests.training.loops import WAYS, Loop, flat, network, one_process
 
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -28,7 +29,7 @@ def test_exact_strategies_match_one_process_on_the_joined_batch(everywhere, way)
 
 
 @each_way
-@pytest.mark.parametrize("spec", ["allreduce", "topk:ratio=0.1", "fp16"])
+@pytest.mark.parametrize("spec", ["allreduce", "topk:ratio=0.1", "fp16", "partition"])
 def test_all_ranks_skip_the_same_steps_and_the_scale_leaves_no_trace(ranks, way, spec):
     def work(rank):
         scaler = torch.amp.GradScaler("cpu", init_scale=64, growth_interval=1)
@@ -48,7 +49,7 @@ def test_all_ranks_skip_the_same_steps_and_the_scale_leaves_no_trace(ranks, way,
 CASES = [
     (way, spec)
     for way in WAYS
-    for spec in ("topk:ratio=0.1", "powersgd", "qsgd:bits=2", "allreduce", "fp16")
+    for spec in ("topk:ratio=0.1", "powersgd", "qsgd:bits=2", "allreduce", "fp16", DELAYED)
 ]
 CASES += [
     ("optimizer", spec) for spec in ("gossip:topology=star", "diloco:period=3,inner=sign", "choco")

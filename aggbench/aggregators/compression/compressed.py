@@ -29,6 +29,9 @@ class CompressedAggregation(Aggregation):
         then: a codec, or its spec, that encodes the values of the message again.
         exchange: a part from `aggbench.exchanges`; by default the cheapest that suits the codec.
 
+    Attributes:
+        codec, _agg_feedback, _agg_exchange: the parts, for a subclass's `_agg_bucket`.
+
     Karimireddy et al., "Error Feedback Fixes SignSGD and other Gradient Compression Schemes", 2019.
     """
 
@@ -51,19 +54,30 @@ class CompressedAggregation(Aggregation):
             raise InputError(f"codec must be an instance of aggbench.Codec, not {codec!r}")
         if then is not None:
             codec = codecs.Chain(codec, aggbench.create_codec("then", then))
-        self.codec, self.feedback = codec, _feedback(error_feedback, decay)
-        self.error_feedback = self.feedback.keeps_residual
-        self.exchange = _exchange(exchange, codec, self.feedback)
-        self.claims = self.claims or self.feedback.claims(codec)
+        self.codec, self._agg_feedback = codec, _feedback(error_feedback, decay)
+        self._agg_exchange = _exchange(exchange, codec, self._agg_feedback)
+        self.claims = self.claims or self._agg_feedback.claims(codec)
         self.warmup = self.warmup or getattr(codec, "warmup", 0)
 
     @property
+    def error_feedback(self) -> bool:
+        """Whether a residual is kept. It may be switched between calls."""
+        return self._agg_feedback.keeps_residual
+
+    @error_feedback.setter
+    def error_feedback(self, keep: bool) -> None:
+        if hasattr(self, "_agg_feedback") and bool(keep) != self.error_feedback:
+            self._agg_feedback = ErrorFeedback() if keep else Feedback()
+
+    @property
     def _agg_elementwise(self) -> bool:  # type: ignore[override]
-        parts = type(self.codec), type(self.feedback), type(self.exchange)
+        parts = type(self.codec), type(self._agg_feedback), type(self._agg_exchange)
         return parts == (codecs.Half, Feedback, exchanges.AllReduce)
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Any:
-        return self.exchange.run(bucket, self.codec, self.feedback, 1 / bucket.divisor(op))
+        return self._agg_exchange.run(
+            bucket, self.codec, self._agg_feedback, 1 / bucket.divisor(op)
+        )
 
 
 def _feedback(given: bool | Feedback, decay: float) -> Feedback:

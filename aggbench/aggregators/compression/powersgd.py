@@ -50,16 +50,16 @@ class PowerAggregation(CompressedAggregation):
         self._agg_expect(world_size=world_size)
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
-        data, finite = self.feedback.accumulate(bucket)
+        data, finite = self._agg_feedback.accumulate(bucket)
         factors, kept = self.codec.factors(data, bucket.shapes), bucket.layer_states
-        queries = {i: self._start(bucket, factors, i, kept[i]) for i in factors.matrices}
+        queries = {i: self.__start(bucket, factors, i, kept[i]) for i in factors.matrices}
 
         factors.find_left(queries)
         fill_unless(finite, factors.left, math.nan)  # Which tells the other ranks.
         yield dist.all_reduce(factors.left, group=self.group, async_op=bucket.async_op)
         fill_unless(finite := is_finite(factors.left), factors.left, 0)
 
-        factors.find_right(subtract=self.feedback.keeps_residual)
+        factors.find_right(subtract=self._agg_feedback.keeps_residual)
         if queries:
             yield dist.all_reduce(factors.right, group=self.group, async_op=bucket.async_op)
         finite = is_finite(factors.right) & finite
@@ -67,13 +67,13 @@ class PowerAggregation(CompressedAggregation):
             fill_unless(finite, each, math.nan)
 
         factors.expand(bucket.layers, 1 / bucket.divisor(op))
-        self.feedback.finish(bucket, finite)
+        self._agg_feedback.finish(bucket, finite)
         for i, query in factors.queries.items() if self.reuse_query else ():
             # At unit size, so that P is not a gradient squared. Zeros or NaN would find nothing.
             sizes = query.abs().amax(1, keepdim=True)
             kept[i]["query"] = torch.where(sizes > 0, query / sizes, queries[i])
 
-    def _start(self, bucket: Bucket, factors: Any, index: int, kept: dict[str, Tensor]) -> Tensor:
+    def __start(self, bucket: Bucket, factors: Any, index: int, kept: dict[str, Tensor]) -> Tensor:
         """A matrix's query: the last step's, or a random one that all ranks share."""
         like, name = factors.queries[index], bucket.names[index]
         if self.reuse_query and "query" in kept and kept["query"].shape == like.shape:

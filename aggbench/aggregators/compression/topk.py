@@ -7,7 +7,7 @@ from torch import nn
 
 from aggbench import CompressedAggregation, codecs, exchanges
 from aggbench.errors import InputError, flag, number_in
-from aggbench.feedback import MomentumCorrection
+from aggbench.feedback import ErrorFeedback, MomentumCorrection
 
 
 class SparsifiedAggregation(CompressedAggregation):
@@ -41,15 +41,26 @@ class SparsifiedAggregation(CompressedAggregation):
         then: Any = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self.momentum = number_in("momentum", momentum, "[0, 1)")
-        if self.momentum and not flag("error_feedback", error_feedback):
+        momentum = number_in("momentum", momentum, "[0, 1)")
+        if momentum and not flag("error_feedback", error_feedback):
             raise InputError("momentum builds on the residual: leave error_feedback on")
         super().__init__(
             codecs.TopK(ratio, warmup),
-            MomentumCorrection(momentum, decay) if self.momentum else error_feedback,
+            MomentumCorrection(momentum, decay) if momentum else error_feedback,
             use_cuda,
-            decay=1 if self.momentum else decay,
+            decay=1 if momentum else decay,
             then=then,
             exchange=exchanges.AllGather(),
             group=group,
         )
+
+    @property
+    def momentum(self) -> float:
+        """It may be changed between calls."""
+        return getattr(self._agg_feedback, "momentum", 0.0)
+
+    @momentum.setter
+    def momentum(self, value: float) -> None:
+        if hasattr(self, "_agg_feedback") and value != self.momentum:
+            decay = getattr(self._agg_feedback, "decay", 1)
+            self._agg_feedback = MomentumCorrection(value, decay) if value else ErrorFeedback(decay)

@@ -89,7 +89,7 @@ class ChocoAggregation(Aggregation):
             return
         estimate, pull = bucket.state_tensor("estimate"), bucket.state_tensor("pull")
         if all(state.get("begun") for state in bucket.layer_states):
-            yield from self._correct(bucket, estimate, pull)
+            yield from self.__correct(bucket, estimate, pull)
         else:
             bucket.add_to(estimate, keep=0)
             yield from self._neighbors.mix(bucket, op, pull.copy_(estimate))
@@ -98,7 +98,7 @@ class ChocoAggregation(Aggregation):
                 state["begun"] = True
         bucket.add_from(pull, self.step_size)
 
-    def _correct(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
+    def __correct(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
         """Send what this rank's estimate lacks, and add all corrections as the neighbours do."""
         by_layer, rank = len(bucket.names) == 1, dist.get_rank(self.group)
         like = estimate.shape, estimate.dtype

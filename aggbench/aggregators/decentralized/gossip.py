@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from aggbench import Aggregation, Bucket, exchanges
+from aggbench.errors import whole_number
 
 
 class DecentralizedAggregation(Aggregation):
@@ -42,14 +43,12 @@ class DecentralizedAggregation(Aggregation):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__(use_cuda, group=group)
-        self.rounds = rounds
-        self._neighbors = exchanges.Neighbors(
-            topology, rounds=rounds, seed=seed, neighbors=neighbors
-        )
+        self.rounds = whole_number("rounds", rounds, 1)
+        self._neighbors = exchanges.Neighbors(topology, seed=seed, neighbors=neighbors)
         self._agg_expect(rank=rank)
 
     def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
         self._neighbors.check(world_size)
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Any:
-        return self._neighbors.mix(bucket, op)
+        return self._neighbors.mix(bucket, op, rounds=self.rounds)

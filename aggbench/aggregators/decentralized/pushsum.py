@@ -7,6 +7,7 @@ import numpy as np
 import torch.distributed as dist
 
 from aggbench import Aggregation, Bucket, exchanges
+from aggbench.errors import whole_number
 
 
 class PushSumAggregation(Aggregation):
@@ -45,14 +46,14 @@ class PushSumAggregation(Aggregation):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__(use_cuda, group=group)
-        self.rounds = rounds
-        self._neighbors = exchanges.Neighbors(topology, rounds=rounds, seed=seed, directed=True)
+        self.rounds = whole_number("rounds", rounds, 1)
+        self._neighbors = exchanges.Neighbors(topology, seed=seed, directed=True)
 
     def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
         self._neighbors.check(world_size)
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
-        matrices, x = self._neighbors.matrices(bucket), bucket.state_tensor("offset")
+        matrices, x = self._neighbors.matrices(bucket, self.rounds), bucket.state_tensor("offset")
         # Each layer has its w under "begun". A new layer starts the bucket afresh, and so does a
         # module buffer in every call, since a statistic must stay between the ranks' values.
         last, *others = (state.get("begun") for state in bucket.layer_states)
@@ -60,7 +61,7 @@ class PushSumAggregation(Aggregation):
         w = np.array(last if goes_on else [1.0] * len(matrices[0]))
 
         bucket.add_to(x, keep=bool(goes_on))
-        yield from self._neighbors.mix(bucket, op, x)
+        yield from self._neighbors.mix(bucket, op, x, self.rounds)
         for matrix in matrices:
             w = matrix @ w
         bucket.add_from(x, 1 / w[dist.get_rank(self.group)], keep=0)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import cycle
 
-# Okabe and Ito's colours, then some of Paul Tol's. No eye tells fourteen apart, so each has a
+# Okabe and Ito's colours, then some of Paul Tol's. No eye tells so many apart, so each has a
 # marker of its own too.
 _BUILT_IN = {
     "allreduce": ("#000000", "o"),
@@ -20,6 +20,7 @@ _BUILT_IN = {
     "choco": ("#AA4499", "*"),
     "localsgd": ("#888888", "d"),
     "diloco": ("#117733", "8"),
+    "partition": ("#661100", r"$\clubsuit$"),
 }
 _SPARE = [("#663300", "H"), ("#EE3377", "s"), ("#6699CC", "^"), ("#997700", "D")]
 

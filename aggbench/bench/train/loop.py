@@ -65,7 +65,7 @@ def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer
     for group in inner.param_groups:
         group["lr"] *= scale
         if (
-            isinstance(getattr(strategy, "feedback", None), MomentumCorrection)
+            isinstance(getattr(strategy, "_agg_feedback", None), MomentumCorrection)
             and "momentum" in group
         ):
             group["momentum"] = 0
