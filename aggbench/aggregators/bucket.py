@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Generator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,16 +44,17 @@ class Bucket:
 
     def __init__(self, call: "Call", layers: Layers) -> None:
         self.names, self.shapes = layers.pack.names, layers.pack.shapes
-        self.group, self.denom, self.async_op = call.strategy.group, call.denom, call.async_op
+        self.group, self.denom, self.async_op = call.group, call.denom, call.async_op
         # A child may get other `_layers`, and still has its state with the model's `_pack`.
         self._call, self._layers, self._pack = call, layers, layers.pack
         self._child: Child | None = None
+        self._state: dict[Any, Any] | None = None
 
     def _for(self, strategy: Any, data: Tensor | None = None) -> "Bucket":
         """The bucket as another strategy of the call sees it, with `data` if it gets that."""
         bucket = copy.copy(self)
-        bucket._child, bucket.group = self._call.child(strategy), strategy.group
-        vars(bucket).pop("state", None)
+        bucket._child, bucket._state = self._call.child(strategy), None
+        bucket.group = resolve(strategy.group)
         if data is not None:
             bucket._layers = Layers.of(data)
             pack = self._pack if bucket._is_whole() else bucket._layers.pack
@@ -61,7 +62,10 @@ class Bucket:
         return bucket
 
     def _is_whole(self) -> bool:
-        return self._layers.pack.shape.numel() == self._pack.shape.numel()
+        return (
+            self._layers.pack is self._pack
+            or self._layers.pack.shape.numel() == self._pack.shape.numel()
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -136,7 +140,7 @@ class Bucket:
 
     def divisor(self, op: str) -> float:
         """What an op divides the ranks' sum by: their number, `denom`, or 1."""
-        return ops.divisor(ops.canonical(op), self.denom, resolve(self.group).size())
+        return ops.divisor(ops.canonical(op), self.denom, self.group.size())
 
     @property
     def step(self) -> int:
@@ -146,18 +150,20 @@ class Bucket:
     @property
     def _read_step(self) -> Callable[[], int]:
         """It holds no layers, so a codec's state may keep it."""
-        call = self._call
-        stride = schedule.period_of(call.strategy, self._child) // call.strategy.period
+        call, child = self._call, self._child
+        stride = schedule.period_of(call.strategy, child) // call.strategy.period if child else 1
         return partial(_count, weakref.ref(call.state), call.step // stride)
 
-    @cached_property
+    @property
     def state(self) -> dict[Any, Any]:
         """A dict that persists from call to call, and goes into `state_dict`.
 
         A tensor shaped like `flat()` belongs to the parameters and survives repacking, with zeros
         for a newcomer. All else belongs to this bucket.
         """
-        return section(self._own_state(), self._child)
+        if self._state is None:
+            self._state = section(self._own_state(), self._child)
+        return self._state
 
     @property
     def layer_states(self) -> list[dict[Any, Any]]:
@@ -174,7 +180,8 @@ class Bucket:
         if key not in state:
             with torch.inference_mode(False):
                 state[key] = torch.zeros(self._pack.shape, dtype=dtype, device=pack.device)
-        state[key] = kept = state[key].to(pack.device, dtype)
+        if (kept := state[key]).dtype != dtype or kept.device != pack.device:
+            state[key] = kept = kept.to(pack.device, dtype)
         return kept if kept.shape == pack.shape else kept.view(pack.shape)
 
     def _own_state(self) -> dict[Any, Any]:

@@ -151,6 +151,7 @@ class Call:
         self.index, self.step = state.calls, state.steps
         self.children = strategy._agg_driver.children_of(strategy)
         self._op, self._scale, self._level = op, scale, level or overrides.level(strategy)
+        self.group = default_group.resolve(strategy.group)
         self._travelling: Task | None = None
         strategy._agg_expect()
 
@@ -159,7 +160,8 @@ class Call:
         if self.state.deferred:
             self.state.finish_deferred(layers.pack, self.index)
         bucket = Bucket(self, layers)
-        earlier, self._travelling = self._travelling, Task(bucket, self._steps(bucket, put, done))
+        task = Task(bucket, self._steps(bucket, put, done))
+        earlier, self._travelling = self._travelling, None if task.waiting_for is None else task
         if earlier is not None:
             earlier.finish()
 
@@ -181,7 +183,8 @@ class Call:
         if self._travelling is not None:
             self._travelling.finish()
         self._travelling = None
-        self.state.finish_deferred(call=self.index)
+        if self.state.deferred:
+            self.state.finish_deferred(call=self.index)
         self.state.calls, self.state.steps = self.index + 1, self.step + 1
 
     def child(self, strategy: "Aggregation") -> Child | None:

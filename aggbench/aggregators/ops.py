@@ -27,6 +27,8 @@ def listed(supported: Collection[str]) -> list[str]:
 
 def require(strategy: str, supported: Collection[str], op: Any, denom: Any) -> None:
     """Raise unless the strategy can honour the op."""
+    if op == "avg" and not isinstance(supported, str) and op in supported:
+        return  # The commonest call, several times in each step.
     if not isinstance(op, str) or canonical(op) not in listed(supported):
         able = ", ".join(listed(supported))
         raise InputError(f"{strategy} cannot do the op {op!r}; it can do: {able}")

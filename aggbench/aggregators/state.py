@@ -27,8 +27,10 @@ class _Section(Tree):
 
 def section(tree: Tree, child: Child | None, prefix: str = "") -> Tree:
     """A child's part of the outermost strategy's state."""
+    if child is None:
+        return tree
     outer = [tree]
-    for each in child.lineage if child else ():
+    for each in child.lineage:
         if prefix + each.key not in outer[-1]:
             # Older checkpoints have a child that was in no attribute under the name of its class.
             former = prefix + type(each.strategy()).__name__

@@ -4,7 +4,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -39,25 +39,28 @@ def exists() -> bool:
         return threading.get_ident() in _users if _users else dist.is_initialized()
 
 
-@contextmanager
-def group_of_one() -> Iterator[None]:
+def group_of_one() -> AbstractContextManager[None]:
     """Make a default group for a block if there is none, so that code for many ranks runs."""
     with _lock:
-        if not (has_joined := dist.is_initialized() and not _users):
-            if not _users:
-                excepthook = sys.excepthook  # torch replaces it, and does not put it back.
-                store = dist.HashStore()
-                dist.init_process_group(backend_name(False), store=store, rank=0, world_size=1)
-                sys.excepthook = excepthook
-            _users.append(threading.get_ident())
+        return nullcontext() if not _users and dist.is_initialized() else _sharing_group_of_one()
+
+
+@contextmanager
+def _sharing_group_of_one() -> Iterator[None]:
+    with _lock:
+        if not _users:
+            excepthook = sys.excepthook  # torch replaces it, and does not put it back.
+            store = dist.HashStore()
+            dist.init_process_group(backend_name(False), store=store, rank=0, world_size=1)
+            sys.excepthook = excepthook
+        _users.append(threading.get_ident())
     try:
         yield
     finally:
-        if not has_joined:
-            with _lock:
-                _users.remove(threading.get_ident())
-                if not _users:
-                    dist.destroy_process_group()
+        with _lock:
+            _users.remove(threading.get_ident())
+            if not _users:
+                dist.destroy_process_group()
 
 
 def resolve(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:

@@ -91,6 +91,9 @@ class Group(DerivedCalls):
         """torch's would look for an override first, which takes microseconds."""
         return self._size
 
+    def rank(self) -> int:
+        return self._rank
+
     # torch would keep these in a registered backend, and a group of one has none.
     def setGroupName(self, name: str) -> None:
         self._name = name

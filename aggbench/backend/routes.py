@@ -64,5 +64,5 @@ def connect(group: dist.ProcessGroup | None) -> None:
 
 def shared_memory(group: dist.ProcessGroup | None) -> Group | None:
     """The group, if it is this package's and its ranks share memory."""
-    resolved = resolve(group)
+    resolved = group or resolve(group)
     return resolved if isinstance(resolved, Group) and resolved.shares_memory else None

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private
@@ -43,7 +42,7 @@ class CodecState(dict[Any, Any]):
     def of(cls, bucket: "Bucket", contractive: bool) -> "CodecState":
         """The codec's part of a bucket's state, for this call."""
         state = bucket.state["codec"] = cls(bucket.state.get("codec"), contractive, bucket.shapes)
-        state._name, state._rank = bucket.names[0], dist.get_rank(bucket.group)
+        state._name, state._rank = bucket.names[0], bucket.group.rank()
         state._step = bucket._read_step
         return state
 

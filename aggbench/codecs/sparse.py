@@ -31,7 +31,7 @@ class _Indexed(FusedCodec):
     def _decode(self, message: Message, target: Tensor, scale: float) -> None:
         values, indices = message
         self._require_fit(values.shape == indices.shape and indices.dtype == torch.int32)
-        sparse.scatter_add(target.view(-1), indices, values.to(target.dtype), scale)
+        sparse.scatter_add(target.view(-1), indices, values, scale)
 
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         sparse.take(target.view(-1), message[1], True)
@@ -98,4 +98,4 @@ class RandomK(FusedCodec):
         values, seed = message
         indices = vars(seed)["drawn"] if "drawn" in vars(seed) else self._draw(target, int(seed))
         self._require_fit(values.shape == indices.shape)
-        sparse.scatter_add(target.view(-1), indices, values.to(target.dtype), scale)
+        sparse.scatter_add(target.view(-1), indices, values, scale)

@@ -53,12 +53,12 @@ def all_reduce(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: 
 
 
 def _agree_on_factor(
-    tensors: list[Tensor], finite: Flag, dtype: torch.dtype, group: dist.ProcessGroup | None
+    tensors: list[Tensor], finite: Flag, dtype: torch.dtype, group: dist.ProcessGroup
 ) -> Tensor:
     """A power of two, at most 1, that makes the sum fit. NaN unless all ranks' data is finite."""
     extremes = torch.stack([end for tensor in tensors for end in tensor.aminmax()]).double()
     largest = extremes.abs().amax(0, keepdim=True).nan_to_num(math.inf, math.inf)
     dist.all_reduce(flags.fill_unless(finite, largest, math.inf), dist.ReduceOp.MAX, group)
-    limit = torch.finfo(dtype).max / 2 / dist.get_world_size(group)
+    limit = torch.finfo(dtype).max / 2 / group.size()
     factor = (limit / largest).log2().floor().clamp(max=0).exp2()
     return torch.where(largest.isfinite(), factor, math.nan)

@@ -41,7 +41,7 @@ class AllGather(Exchange):
 
         # Cleared before the gather, since the time after it is taken to grow with the ranks.
         result = dense.clear(bucket.output())
-        rows = mine.new_empty(dist.get_world_size(group), size)
+        rows = mine.new_empty(group.size(), size)
         yield dist.all_gather(list(rows), mine, group=group, async_op=bucket.async_op)
 
         finite = wire.all_finite(rows)

@@ -168,6 +168,7 @@ class Neighbors:
         """
         step, group, device = self._rounds(bucket, 1)[0], bucket.group, data.device
         mine = encode(codec, data, CodecState.of(bucket, contractive=True))
+        del data
         sizes = dict.fromkeys(step.sources, size := wire.size_of(mine))
         if not codec.fixed_size_messages:
             announced = dict.fromkeys(step.targets, torch.full([1], size, device=device))
@@ -180,7 +181,7 @@ class Neighbors:
             yield transfer
         like = mine if codec.fixed_size_messages else None
         theirs = {source: wire.read(packed, like) for source, packed in transfer.wait().items()}
-        return theirs | {dist.get_rank(group): mine}
+        return theirs | {group.rank(): mine}
 
     def _create(self, world_size: int, source: Any) -> Topology:
         topology = topologies.create(source, world_size, seed=self._seed, directed=self._directed)
@@ -192,7 +193,7 @@ class Neighbors:
         return topology
 
     def _rounds(self, bucket: "Bucket", count: int) -> list[Round]:
-        rank, size = dist.get_rank(bucket.group), dist.get_world_size(bucket.group)
+        rank, size = bucket.group.rank(), bucket.group.size()
         if self._topology is None or self._topology.world_size != size:
             self._topology, self._known = self._agree_on_topology(bucket.group), (None, [])
         first = bucket.step * count if self._topology.period > 1 else 0
@@ -204,9 +205,9 @@ class Neighbors:
             )
         return self._known[1]
 
-    def _agree_on_topology(self, group: dist.ProcessGroup | None) -> Topology:
+    def _agree_on_topology(self, group: dist.ProcessGroup) -> Topology:
         """Every rank raises if any has a bad topology, or another one than the rest."""
-        topology, size = None, dist.get_world_size(group)
+        topology, size = None, group.size()
         mine: tuple[str, Any] = ("neighbors", self._neighbors)
         if self._neighbors is None:
             try:

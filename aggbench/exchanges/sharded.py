@@ -39,7 +39,7 @@ class Sharded(Exchange):
 
     def run(self, bucket: "Bucket", codec: Any, feedback: Feedback, scale: float) -> Steps:
         group, subtract = bucket.group, feedback.keeps_residual
-        rank, size = dist.get_rank(group), dist.get_world_size(group)
+        rank, size = group.rank(), group.size()
         (data, finite), state = feedback.accumulate(bucket), CodecState.of(bucket, subtract)
         length, result = -(-data.numel() // size), bucket.output()
         shards, results = (

@@ -8,12 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private
-from aggbench.backend import default_group, routes
+from aggbench.backend import routes
 from aggbench.packing.layers import Layers
 
 if TYPE_CHECKING:
     from aggbench.aggregators.bucket import Bucket
 
+_CPU = torch.device("cpu")
 _REDUCE_OPS = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
 
@@ -29,9 +30,9 @@ def exact(
             NCCL. Shared memory sums in float32 and has no need of it.
     """
     layers = bucket._layers if data is None else Layers.of(data)
-    group, dtype = default_group.resolve(bucket.group), layers.pack.dtype
+    group, dtype = bucket.group, layers.pack.dtype
     size = group.size()
-    shared = routes.shared_memory(group) if layers.pack.device.type == "cpu" else None
+    shared = routes.shared_memory(group) if layers.pack.device == _CPU else None
     reduce_op, divisor = _REDUCE_OPS.get(op, dist.ReduceOp.SUM), bucket.divisor(op)
     if shared or size == 1:
         tensors = layers.tensors()

@@ -1,5 +1,7 @@
 """Conditions that stay on the device where they were found, so that the host need not wait."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,14 +16,19 @@ def of(condition: Tensor) -> Flag:
 
 
 def is_finite(tensor: Tensor) -> Flag:
-    """Without the temporary that `isfinite` makes."""
-    return not tensor.numel() or of(torch.stack(tensor.aminmax()).isfinite().all())
+    """Whether a real tensor has no infinity and no NaN: a bool, or on a GPU a tensor of one."""
+    if not tensor.numel():
+        return True
+    if is_accelerator(tensor.device):
+        return torch.stack(tensor.aminmax()).isfinite().all()
+    return all(map(math.isfinite, tensor.aminmax()))
 
 
 def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:
-    """`target`, which is contiguous."""
+    """Fill `target` with a value unless such a flag is set, and return it."""
     if isinstance(flag, Tensor):
-        fill_unless_set(target, flag, value)
+        fill = fill_unless_set if target.is_contiguous() else fill_unless_set.reference
+        fill(target, flag, value)
     elif not flag:
         target.fill_(value)
     return target

@@ -1,6 +1,7 @@
 """One call's tensors of a pack, one by one or flat."""
 
 from functools import lru_cache
+from operator import is_
 
 import torch
 from torch import Tensor
@@ -123,6 +124,8 @@ class Layers:
 
     def store(self, result: Tensor | None) -> None:
         """Copy a result to the sources."""
+        if result is None and self._tensors and all(map(is_, self._tensors, self.sources)):
+            return
         if self.is_in_buffer(result):
             _store_all(self.sources, self.pack.views)
         else:

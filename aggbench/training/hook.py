@@ -4,7 +4,7 @@ DDP reads the hook's annotations, so this file must not postpone them.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -220,7 +220,7 @@ class _Hook:
                 arrival.complete()
 
 
-def _work(hook: "ref[Any]", arrival: _Arrival, whole: Layers, is_last: bool) -> None:
+def _work(hook: Callable[[], Any], arrival: _Arrival, whole: Layers, is_last: bool) -> None:
     """When the backward call returns this thread has let go of the hook, so `del` frees it."""
     if hook().take(arrival, whole, is_last) and is_last:
         with torch.no_grad(), _on_own_stream(arrival):

@@ -71,7 +71,7 @@ class PowerAggregation(CompressedAggregation):
         for i, query in factors.queries.items() if self.reuse_query else ():
             # At unit size, so that P is not a gradient squared. Zeros or NaN would find nothing.
             sizes = query.abs().amax(1, keepdim=True)
-            kept[i]["query"] = torch.where(sizes > 0, query / sizes, queries[i])
+            kept[i]["query"] = torch.where(sizes > 0, query / sizes, queries.pop(i))
 
     def __start(self, bucket: Bucket, factors: Any, index: int, kept: dict[str, Tensor]) -> Tensor:
         """A matrix's query: the last step's, or a random one that all ranks share."""

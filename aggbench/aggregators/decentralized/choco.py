@@ -100,12 +100,14 @@ class ChocoAggregation(Aggregation):
 
     def __correct(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
         """Send what this rank's estimate lacks, and add all corrections as the neighbours do."""
-        by_layer, rank = len(bucket.names) == 1, dist.get_rank(self.group)
+        by_layer, rank = len(bucket.names) == 1, bucket.group.rank()
         like = estimate.shape, estimate.dtype
         gap = torch.empty_like(estimate) if by_layer else bucket.scratch("gap", *like)
         finite = bucket.add_to(torch.neg(estimate, out=gap))
         fill_unless(finite, gap, 0)  # Infinite weights must not stay in the estimates for good.
-        messages = yield from self._neighbors.send(bucket, self.codec, gap)
+        sending = self._neighbors.send(bucket, self.codec, gap)
+        del gap  # By layer it is freed once it has been encoded.
+        messages = yield from sending
         self.codec.decode_and_add(tuple(t.clone() for t in messages[rank]), estimate)
         weights = self._neighbors.matrices(bucket)[0][rank]
         for sender, message in messages.items():

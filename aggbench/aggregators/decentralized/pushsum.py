@@ -64,7 +64,7 @@ class PushSumAggregation(Aggregation):
         yield from self._neighbors.mix(bucket, op, x, self.rounds)
         for matrix in matrices:
             w = matrix @ w
-        bucket.add_from(x, 1 / w[dist.get_rank(self.group)], keep=0)
+        bucket.add_from(x, 1 / w[bucket.group.rank()], keep=0)
 
         if bucket.add_to(x, -1) is not True:
             x.nan_to_num_(0, 0, 0)  # Or weights that are put right would become NaN again.
