@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -46,11 +47,20 @@ def adopt_gloo(group: Any, gloo: Any) -> None:
     group._set_default_backend(kind)
 
 
+def store_of(group: Any) -> dist.Store:
+    """Its keys are the group's own."""
+    store: dist.Store = dist.distributed_c10d._world.pg_map[group][1]
+    return store
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """That of its backend for host tensors, if it has one."""
+    device = torch.device("cpu")
+    return group._get_backend(device).options._timeout if device in group._device_types else None
+
+
 def duplicate_group(group: Any) -> dist.ProcessGroup:
     """A new group with the same ranks, backend and timeout. Only its members call this."""
-    device = torch.device("cpu")
-    has_gloo = device in group._device_types
-    timeout = group._get_backend(device).options._timeout if has_gloo else None
     ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
     partial = len(ranks) < dist.get_world_size()
     # torch would name it by a count of groups, which differs among the members or, since 2.14,
@@ -61,7 +71,7 @@ def duplicate_group(group: Any) -> dist.ProcessGroup:
     c10d._process_group_name = (lambda *_, **__: name) if partial else naming
     try:
         duplicate: dist.ProcessGroup = dist.new_group(
-            ranks, timeout, backend, use_local_synchronization=partial
+            ranks, timeout_of(group), backend, use_local_synchronization=partial
         )
     finally:
         c10d._process_group_name = naming

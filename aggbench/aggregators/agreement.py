@@ -50,9 +50,9 @@ class Agreement:
         length = _FIRST_LENGTH if self._length is None else self._length
         message = bytearray(hashed + bytes(presence[:length]).ljust(length, b"\0"))
         sent = torch.from_numpy(np.frombuffer(message, np.uint8))
-        device = routes.device_for(sent.device, group)
+        control, device = routes.for_values(sent.device, (), group)
         reduced = sent.to(device)
-        dist.all_reduce(reduced, dist.ReduceOp.MAX, group=group)
+        dist.all_reduce(reduced, dist.ReduceOp.MAX, group=control)
         if reduced is not sent:
             sent.copy_(reduced)
         if message[: len(hashed)] != hashed:

@@ -45,10 +45,15 @@ class GlooTransport:
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._store, self.timeout = rank, size, store, timeout
         store = dist.PrefixStore("gloo", store)
         with _batch_scheduling():
             self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def for_control(self) -> "GlooTransport":
+        """A transport among the same ranks whose calls have an order of their own."""
+        store = dist.PrefixStore("control", self._store)
+        return GlooTransport(store, self.rank, self.size, self.timeout)
 
     def close(self) -> None:
         """gloo ends its threads when the last reference to it goes."""

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -30,7 +30,11 @@ _ENDED = Work(None, [])
 
 
 def register_backend() -> None:
-    dist.Backend.register_backend(NAME, Group, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(NAME, _create, devices=["cpu", "cuda"])
+
+
+def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "Group":
+    return Group(_connect(store, rank, size, timeout) if size > 1 else None)
 
 
 def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GlooTransport:
@@ -71,10 +75,11 @@ def _split_bytes(tensor: Tensor, rows: list[int], size: int) -> list[int]:
 class Group(DerivedCalls):
     """The methods are those that torch.distributed and DDP call, under torch's names."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        torch_private.initialize_group(self, rank, size)
-        self._rank, self._size = rank, size
-        self._transport = _connect(store, rank, size, timeout) if size > 1 else None
+    def __init__(self, transport: GlooTransport | None) -> None:
+        """A group of one has no transport."""
+        self._rank, self._size = (transport.rank, transport.size) if transport else (0, 1)
+        torch_private.initialize_group(self, self._rank, self._size)
+        self._transport = transport
         if self._transport is not None:
             torch_private.adopt_gloo(self, self._transport.gloo)
         self._shm = self._transport if isinstance(self._transport, ShmTransport) else None
@@ -83,6 +88,13 @@ class Group(DerivedCalls):
         # Under `join`, DDP keeps only the C++ half of a number's handle, and waits on it later.
         self._lent: deque[Work] = deque(maxlen=64)
         self.shares_memory = self._shm is not None
+
+    @cached_property
+    def control(self) -> "Group":
+        """The group for control messages, whose calls are counted under this one's name."""
+        control = Group(self._transport and self._transport.for_control())
+        control.setGroupName(self._name)
+        return control
 
     def getBackendName(self) -> str:
         return NAME
@@ -118,6 +130,7 @@ class Group(DerivedCalls):
         if self._transport is not None:
             self._transport.close()
         self._emulator.close()
+        vars(self).pop("control", None)
 
     def _start(
         self,

@@ -1,17 +1,65 @@
 """Calls that take the best way through whichever backend a group has."""
 
 import pickle
+from collections.abc import Collection
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench import torch_private
 from aggbench.backend.default_group import backend_of, exists, resolve
+from aggbench.backend.gloo import GlooTransport
 from aggbench.backend.group import Group
 
 T = TypeVar("T")
+
+_HOST = torch.device("cpu")
+_controls = WeakKeyDictionary[dist.ProcessGroup, Group]()
+
+
+def control(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """The group for a group's control messages. All its ranks make their first call together.
+
+    Another thread may be using the group itself for host tensors, as `async_save` does. A group
+    with no gloo, such as one of NCCL alone, carries its own.
+    """
+    resolved = resolve(group)
+    if isinstance(resolved, Group):
+        return resolved.control
+    if resolved not in _controls:
+        if "cpu:gloo" not in dist.get_backend_config(resolved):
+            return resolved
+        if resolved.size() == 1 or not torch_private.can_host_backend():
+            return resolved
+        store, rank = torch_private.store_of(resolved), resolved.rank()
+        # Under torchrun the store outlives a group, and its keys must not be read again.
+        store = dist.PrefixStore(f"control/{store.add(f'controls/{rank}', 1)}", store)
+        timeout = torch_private.timeout_of(resolved) or dist.default_pg_timeout
+        _controls[resolved] = Group(GlooTransport(store, rank, resolved.size(), timeout))
+        _controls[resolved].setGroupName(resolved.group_name)
+    return _controls[resolved]
+
+
+def has_two_transports(group: dist.ProcessGroup | None) -> bool:
+    """Whether host tensors and device tensors would never meet."""
+    if isinstance(resolve(group), Group):
+        return False
+    entries = dist.get_backend_config(group).split(",")
+    return len({entry.partition(":")[2] for entry in entries}) > 1
+
+
+def for_values(
+    device: torch.device, kinds: Collection[str], group: dist.ProcessGroup | None
+) -> tuple[dist.ProcessGroup, torch.device]:
+    """The group and the device that carry a tensor, given the types of all ranks' devices."""
+    if (kind := max({*kinds} - {"cpu"}, default=None)) and has_two_transports(group):
+        return resolve(group), device if device.type == kind else torch.device(kind)
+    carrier = control(group)
+    return carrier, _HOST if isinstance(carrier, Group) else device_for(device, carrier)
 
 
 def device_for(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:
@@ -30,7 +78,7 @@ def gather_objects(mine: T, group: dist.ProcessGroup | None, large: bool = False
     """
     if not exists() or (size := resolve(group).size()) == 1:
         return [mine]
-    device = device_for(torch.device("cpu"), group)
+    group, device = for_values(_HOST, (), group)
 
     def gather(data: bytes, width: int, copies: int = 1) -> np.ndarray:
         padded = torch.frombuffer(bytearray(data).ljust(width, b"\0") * copies, dtype=torch.uint8)
@@ -47,6 +95,17 @@ def gather_objects(mine: T, group: dist.ProcessGroup | None, large: bool = False
     if (longest := 8 + max(int.from_bytes(row[:8].tobytes()) for row in rows)) > length:
         rows = np.hstack([rows, gather(message[length:], longest - length)])
     return [pickle.loads(row[8:].data) for row in rows]
+
+
+def broadcast_object(mine: T, src: int, group: dist.ProcessGroup | None) -> T:
+    """The object of the group's rank `src`."""
+    group, device = for_values(_HOST, (), group)
+    data = torch.frombuffer(bytearray(pickle.dumps(mine)), dtype=torch.uint8).to(device)
+    dist.broadcast(length := torch.tensor([len(data)], device=device), group=group, group_src=src)
+    data = data if group.rank() == src else data.new_empty(int(length))
+    dist.broadcast(data, group=group, group_src=src)
+    theirs: T = pickle.loads(data.cpu().numpy().data)
+    return theirs
 
 
 def gather_rows(mine: Tensor, group: dist.ProcessGroup | None) -> Tensor:

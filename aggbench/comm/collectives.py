@@ -67,7 +67,9 @@ def _join(rows: Tensor, outlines: list[_Outline], group: dist.ProcessGroup | Non
         )
     counts = [outline.shape[0] for outline in outlines]
     dtype = reduce(torch.promote_types, [outline.dtype for outline in filled])
-    device = routes.device_for(rows.device, group) if len(counts) > 1 else rows.device
+    device = rows.device
+    if len(counts) > 1:
+        group, device = routes.for_values(device, [o.device_type for o in filled], group)
     padded = torch.zeros(max(counts), *filled[0].shape[1:], dtype=dtype, device=device)
     if len(rows):
         padded[: len(rows)] = rows
@@ -88,21 +90,21 @@ def broadcast(x: Any, src: int = 0, *, group: dist.ProcessGroup | None = None) -
         raise InputError(f"there is no rank {src} in a group of {size}: src is relative to it")
     mine = {path: leaf for path, leaf in trees.leaves(x) if _is_dense(leaf)}
     is_source = ranks.rank(group=group) == src
-    message: list[Any] = [_describe(x) if is_source else None]
+    message: Any = _describe(x) if is_source else None
     if size > 1:
-        dist.broadcast_object_list(message, group=group, group_src=src)
-    if isinstance(message[0], TypeError):
-        raise message[0]
-    skeleton, outlines = message[0]
+        message = routes.broadcast_object(message, src, group)
+    if isinstance(message, TypeError):
+        raise message
+    skeleton, outlines = message
     received = {}
     for path, (shape, dtype, device_type) in outlines.items():
         home = mine[path].device if path in mine else torch.device(device_type)
-        carrier = routes.device_for(home, group) if size > 1 else home
-        tensor = torch.empty(shape, dtype=dtype, device=carrier)
+        among, device = routes.for_values(home, [device_type], group) if size > 1 else (None, home)
+        tensor = torch.empty(shape, dtype=dtype, device=device)
         if is_source:
             tensor.copy_(mine[path].detach())
         if size > 1 and tensor.numel():
-            dist.broadcast(as_bytes(tensor), group=group, group_src=src)
+            dist.broadcast(as_bytes(tensor), group=among, group_src=src)
         received[path] = tensor.to(home)
     return trees.rebuilt(skeleton, received.get)
 

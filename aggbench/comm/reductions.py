@@ -129,9 +129,13 @@ def _reduce_scalars(scalars: Leaves, op: str, call: int, group: dist.ProcessGrou
         device = getattr(scalars[path], "device", None)
         dtype = _scalar_dtype(given, op, type(value) is float)
         if dtype.is_floating_point:
-            results[path] = torch.scalar_tensor(value, dtype=torch.float64).to(device, dtype)
+            results[path] = torch.scalar_tensor(value, dtype=torch.float64, device="cpu").to(
+                device, dtype
+            )
         else:
-            results[path] = _narrowed(path, torch.tensor(value, dtype=torch.int64), dtype, device)
+            results[path] = _narrowed(
+                path, torch.tensor(value, dtype=torch.int64, device="cpu"), dtype, device
+            )
     return results
 
 
@@ -146,7 +150,11 @@ def _reduce_tensors(
     tensors: Leaves, carrier: torch.dtype, op: str, call: int, group: dist.ProcessGroup | None
 ) -> Leaves:
     size, device = world_size(group=group), next(iter(tensors.values())).device
-    device = routes.device_for(device, group) if size > 1 else device
+    if size > 1:
+        # A rank with no data may have host tensors where the others have theirs on a device.
+        must_agree = routes.has_two_transports(group)
+        kinds = routes.gather_objects(device.type, group) if must_agree else ()
+        group, device = routes.for_values(device, kinds, group)
     reals = [
         torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors.values()
     ]

@@ -1,5 +1,6 @@
 """The transport that moves tensors through shared memory, and leaves the rest to gloo."""
 
+import copy
 from ctypes import memmove
 from datetime import timedelta
 from functools import cache, partial
@@ -43,13 +44,20 @@ class ShmTransport(GlooTransport):
     """Raises `UnavailableError` on every rank unless all of them can share memory."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        rings_at = Collectives.bytes_needed(size)
+        rings_at = 2 * Collectives.bytes_needed(size)
         self._segment = Segment(store, rank, size, rings_at + Mailbox.bytes_needed(size))
         super().__init__(store, rank, size, timeout)
         self._watch = Watch(self._segment, rank, timeout.total_seconds())
         self._collectives = Collectives(self._segment, 0, rank, size, self._watch)
         self._mailbox = Mailbox(self._segment, rings_at, rank, size, self._watch)
         self._sequencer = Sequencer()
+
+    def for_control(self) -> "ShmTransport":
+        """It has the segment's second set of slots, and is for blocking collectives only."""
+        other, offset = copy.copy(self), Collectives.bytes_needed(self.size)
+        other._collectives = Collectives(self._segment, offset, self.rank, self.size, self._watch)
+        other._sequencer = Sequencer()
+        return other
 
     def drain(self) -> None:
         self._sequencer.drain()
