@@ -5,7 +5,7 @@ READY := .venv/.ready
 PEERS := build/peers
 GPU_RESULTS ?= results/gpu
 
-.PHONY: run test lint bench peers soak network gate gpu clean
+.PHONY: run test test-all lint bench peers soak network gate gpu clean
 
 run: $(READY)
 	$(BIN)/aggbench run --model resnet50 --strategy fp16 --strategy topk --strategy qsgd \
@@ -13,6 +13,10 @@ run: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# What `make test` leaves out, since it needs outside programs or minutes.
+test-all: $(PEERS)/.ready
+	$(BIN)/pytest -q -n 2 --dist loadfile -o addopts=--strict-markers tests/slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,7 +35,8 @@ peers: $(PEERS)/.ready
 	done
 
 soak: $(READY)
-	AGGBENCH_SOAK=100000 AGGBENCH_KILLS=100 $(BIN)/pytest -q tests/backend/test_soak.py tests/cli/test_killing.py
+	AGGBENCH_SOAK=1000000 AGGBENCH_KILLS=1000 AGGBENCH_SEQUENCES=0:5000 $(BIN)/pytest -q -n 2 \
+		--timeout=3600 tests/backend/test_soak.py tests/cli/test_killing.py tests/sequences
 
 network: $(READY)
 	$(BIN)/python scripts/check_network.py results/network

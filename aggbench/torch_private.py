@@ -1,6 +1,7 @@
 """The undocumented names of torch that this package uses, which a new torch may change."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -69,12 +70,19 @@ def duplicate_group(group: Any) -> dist.ProcessGroup:
     _duplicates[group] = count = _duplicates.get(group, 0) + 1
     name, naming = f"{group.group_name}-duplicate-{count}", c10d._process_group_name
     c10d._process_group_name = (lambda *_, **__: name) if partial else naming
+    # With a device on the default group, NCCL would split its communicator, which takes all ranks.
+    default = c10d._get_default_group()
+    device = default.bound_device_id
     try:
+        if partial and device is not None:
+            default.bound_device_id = None
         duplicate: dist.ProcessGroup = dist.new_group(
             ranks, timeout_of(group), backend, use_local_synchronization=partial
         )
     finally:
         c10d._process_group_name = naming
+        if device is not None:
+            default.bound_device_id = device
     return duplicate
 
 
@@ -97,14 +105,34 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def unsaved_hook(hook: T) -> T:
+    """Saving a tensor drops its hooks, and warns of any that is not marked so."""
+    vars(hook)["__torch_unserializable__"] = True
+    return hook
+
+
 def version_of(tensor: torch.Tensor) -> int:
-    """It counts the changes in place."""
-    return tensor._version
+    """It counts the changes in place, except those of a tensor from inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def divides_by_all_ranks(ddp: Any) -> bool:
     """False once DDP has been told to divide by the ranks that have not joined."""
     return bool(getattr(ddp, "_divide_by_initial_world_size", True))
+
+
+def uses_python_reducer(ddp: Any) -> bool:
+    return bool(getattr(ddp, "_use_python_reducer", False))
+
+
+def is_making_optimizer_state() -> bool:
+    """Whether `get_state_dict` or `set_state_dict` is stepping, only so that there is a state."""
+    frame: Any = sys._getframe(1)
+    for _ in range(8):  # Schedulers and frameworks wrap `step`.
+        if frame is None or frame.f_code.co_name == "_init_optim_state":
+            return frame is not None
+        frame = frame.f_back
+    return False
 
 
 def never_compiled(owner: T) -> T:

@@ -16,7 +16,7 @@ from aggbench_cli import main
 
 TO_OVERRIDE = [
     *("_agg", "_agg_bucket", "_agg_async", "_agg_partition", "_agg_check", "_agg_expect"),
-    "_agg_wait",
+    *("_agg_wait", "_agg_options"),
     *(f"_agg_{what}_by_{how}" for what in ("gradients", "weights") for how in ("layer", "model")),
 ]
 

@@ -1,18 +1,22 @@
-"""How the ranks learn that their models match, and which gradients exist on any of them."""
+"""How the ranks learn that their models and calls match, and which gradients exist on any."""
 
 import hashlib
+import zlib
 from itertools import zip_longest
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from aggbench.backend import routes
+from aggbench.backend.staging import as_bytes
 from aggbench.errors import InputError
 from aggbench.packing.layout import Entry
 
 _DIGEST_BYTES = 8
 _FIRST_LENGTH = 4096
+_COMPLEMENTS = bytes(range(255, -1, -1))
 
 
 def describe(entries: list[Entry], call: str) -> list[str]:
@@ -28,9 +32,31 @@ def describe(entries: list[Entry], call: str) -> list[str]:
 
 
 def digest(lines: list[str]) -> bytes:
-    """A hash and its complement: their maxima over the ranks are this rank's only if all agree."""
-    hashed = hashlib.blake2b("\n".join(lines).encode(), digest_size=_DIGEST_BYTES).digest()
-    return hashed + bytes(255 - byte for byte in hashed)
+    return hashlib.blake2b("\n".join(lines).encode(), digest_size=_DIGEST_BYTES).digest()
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    return as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+def checksum(tensors: list[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(bytes_of(tensor).cpu().numpy().data, total)
+    return total
+
+
+def require_in_step(position: str, group: dist.ProcessGroup | None) -> None:
+    """All raise unless all are at the same `position`."""
+    _require_alike(routes.gather_objects(position, group))
+
+
+def _require_alike(positions: list[str]) -> None:
+    if (other := next((r for r, p in enumerate(positions) if p != positions[0]), None)) is not None:
+        raise InputError(
+            f"the ranks are out of step: rank 0 is at {positions[0]}, and rank {other} at "
+            f"{positions[other]}. On every rank, load that rank's own state from the same step"
+        )
 
 
 class Agreement:
@@ -44,23 +70,37 @@ class Agreement:
         self._length: int | None = None
 
     def reach(
-        self, lines: list[str], hashed: bytes, presence: list[int], group: dist.ProcessGroup | None
+        self,
+        lines: list[str],
+        hashed: bytes,
+        presence: list[int],
+        group: dist.ProcessGroup | None,
+        position: str = "",
     ) -> list[int]:
-        """The largest of the ranks' codes for each parameter. All raise if `lines` differ."""
+        """The largest of the ranks' codes for each parameter.
+
+        All raise if their `lines`, of which `hashed` is the digest, or their positions differ.
+        """
         length = _FIRST_LENGTH if self._length is None else self._length
-        message = bytearray(hashed + bytes(presence[:length]).ljust(length, b"\0"))
+        # The maxima of a hash and of its complement are this rank's only if all agree.
+        mine = hashlib.blake2b(position.encode(), digest_size=_DIGEST_BYTES, key=hashed).digest()
+        mine += mine.translate(_COMPLEMENTS)
+        message = bytearray(mine + bytes(presence[:length]).ljust(length, b"\0"))
         sent = torch.from_numpy(np.frombuffer(message, np.uint8))
         control, device = routes.for_values(sent.device, (), group)
         reduced = sent.to(device)
         dist.all_reduce(reduced, dist.ReduceOp.MAX, group=control)
         if reduced is not sent:
             sent.copy_(reduced)
-        if message[: len(hashed)] != hashed:
-            raise InputError(_first_difference(routes.gather_objects(lines, group)))
+        if message[: len(mine)] != mine:
+            models, positions = zip(*routes.gather_objects((lines, position), group), strict=True)
+            if models.count(lines) == len(models):
+                _require_alike([*positions])
+            raise InputError(_first_difference([*models]))
         self._length = max(self._length or 0, len(presence))
         if len(presence) > length:
-            return self.reach(lines, hashed, presence, group)
-        return list(message[len(hashed) :][: len(presence)])
+            return self.reach(lines, hashed, presence, group, position)
+        return list(message[len(mine) :][: len(presence)])
 
 
 def _first_difference(ranks: list[list[str]]) -> str:

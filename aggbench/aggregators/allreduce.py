@@ -13,8 +13,8 @@ class AllReduceAggregation(Aggregation):
 
     Args:
         world_size: if given, it must be the group's.
-        divide_before: divide before summing, so that a 16-bit sum cannot overflow on gloo or
-            NCCL. Shared memory sums in float32 and has no need of it.
+        divide_before: divide before summing, which loses the smallest values, and spares a
+            float16 mean on gloo or NCCL its guard against overflow.
     """
 
     claims = frozenset({"exact", "agrees"})

@@ -1,7 +1,6 @@
 """The base class of all strategies: what a subclass writes, and what its users call."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, wraps
@@ -11,19 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench import torch_private
-from aggbench.aggregators import children, driver, overrides
+from aggbench.aggregators import checkpoint, children, driver, overrides
 from aggbench.aggregators import ops as _ops
 from aggbench.aggregators.bucket import Bucket
-from aggbench.aggregators.driver import TARGETS, Call, Driver, Options
-from aggbench.aggregators.state import State
-from aggbench.aggregators.tasks import Task, running
+from aggbench.aggregators.driver import Call, Driver, Options
+from aggbench.aggregators.pending import PendingExchange, running
 from aggbench.backend import default_group
-from aggbench.errors import InputError, number_in, require_state, whole_number
+from aggbench.errors import InputError, number_in, whole_number
 from aggbench.packing.flat import cuda_device
 from aggbench.packing.layers import Layers
 from aggbench.packing.model import unwrap
-
-_STATE_VERSION = 1
 
 
 class Aggregate(Protocol):
@@ -39,7 +35,9 @@ def _as_child(agg: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @wraps(agg)
     def _agg(self: "Aggregation", *args: Any, **kwargs: Any) -> Any:
-        return agg(self, *args, **kwargs) if _is_due(self) else [*args, *kwargs.values()][0]
+        if _is_due(self):
+            return agg(self, *args, **kwargs)
+        return args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
 
     return _agg
 
@@ -101,7 +99,9 @@ class Aggregation:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if inspect.isfunction(agg := vars(cls).get("_agg")):
+        owner = next(each for each in cls.__mro__ if "_agg" in vars(each))
+        is_new = owner is cls or not issubclass(owner, Aggregation)  # Its own, or a mixin's.
+        if is_new and inspect.isfunction(agg := vars(owner)["_agg"]):
             cls._agg = _as_child(agg)  # type: ignore[method-assign]
 
     def __init__(self, use_cuda: bool = False, *, group: dist.ProcessGroup | None = None) -> None:
@@ -116,7 +116,9 @@ class Aggregation:
         it, and `denom` is the divisor of `custom_avg`. This version runs `_agg_bucket` on `data`.
         """
         if (outer := running.get()) is not None:
-            Task(outer, self.__run_on(data, "_agg_bucket", op, denom, async_op=False)).finish()
+            PendingExchange(
+                outer, self.__run_on(data, "_agg_bucket", op, denom, async_op=False)
+            ).finish()
         elif data.numel():
             _ops.require(type(self).__name__, self.ops, op, denom)
             with default_group.group_of_one():
@@ -133,7 +135,9 @@ class Aggregation:
         collective, or a list of them, and goes on when they have ended. All ranks must yield
         their first handle at the same point, since the next bucket starts there.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define _agg(self, data, op, denom)")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define _agg(self, data, op, denom) or _agg_bucket"
+        )
 
     def _agg_async(
         self, data: Tensor | Bucket, op: str, denom: float | None = None
@@ -175,6 +179,10 @@ class Aggregation:
 
         `names` are those of the model's parameters, if they are known.
         """
+
+    def _agg_options(self) -> Mapping[str, Any]:
+        """Return the options that give the state its meaning. One saved with others is refused."""
+        return {}
 
     def _agg_expect(self, *, world_size: int | None = None, rank: int | None = None) -> None:
         """Raise, now or in any later call, unless the group has this size and this rank."""
@@ -262,54 +270,16 @@ class Aggregation:
 
         An exchange that is in flight is ended first.
         """
-        saved = {"version": _STATE_VERSION, "kind": self.__kind(), "rank": self.__own_rank()}
-        # These have been called on whole models. Any other child's state is in this one's.
-        callers = {
-            path: _save(child)
-            for path, child in children.by_path(self).items()
-            if any(state.calls for state in child._agg_driver.states.values())
-        }
-        return saved | _save(self) | ({"children": callers} if callers else {})
+        return checkpoint.save(self, self.__own_rank())
 
     def __own_rank(self) -> int | None:
         with suppress(ValueError):  # Its group may have been destroyed.
             return dist.get_rank(self.group) if default_group.exists() else None
         return None
 
-    def __kind(self) -> str:
-        """The nearest built-in class, which users are free to subclass and rename."""
-        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("aggbench."))
-
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on a saved state. The next call checks it against the model and the layout."""
-        require_state(state_dict, _STATE_VERSION, self.__kind())
-        held = children.by_path(self)
-        try:
-            parts = [(held[path], saved) for path, saved in state_dict.get("children", {}).items()]
-            loaded = [(each, _load(saved)) for each, saved in [(self, state_dict), *parts]]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"this is not a strategy's state ({error!r}): pass what its state_dict() returned"
-            ) from None
-        for each, states in loaded:
-            each._agg_driver.states, each._agg_driver.owners = states, {}
-        saver, rank = state_dict.get("rank"), self.__own_rank()
-        is_anothers = None not in (saver, rank) and saver != rank
-        if is_anothers and any(state_dict[target]["parameters"] for target in TARGETS):
-            warnings.warn(
-                f"rank {rank} is loading the state of rank {saver}, residuals and all: save and "
-                "load a state_dict on each rank",
-                stacklevel=2,
-            )
-
-
-def _save(strategy: Aggregation) -> dict[str, Any]:
-    strategy._agg_driver.wait()
-    return {target: state.save() for target, state in strategy._agg_driver.states.items()}
-
-
-def _load(saved: Mapping[str, Any]) -> dict[str, State]:
-    return {target: State.load(saved[target]) for target in TARGETS}
+        """Take on a saved state. The next call checks it against the model and the other ranks."""
+        checkpoint.load(self, state_dict, self.__own_rank())
 
 
 @torch_private.never_compiled
@@ -323,11 +293,11 @@ def _call(
 ) -> Any:
     """What `agg_grad` and `agg_model` return. `method` may be a subclass's."""
     _ops.require(type(strategy).__name__, strategy.ops, op, denom)
-    kept = strategy._agg_driver
-    children.pass_group_down(strategy, kept.children_of(strategy).held)
-    outer, kept.options = kept.options, options
+    own = strategy._agg_driver
+    children.pass_group_down(strategy, own.children_of(strategy).held)
+    outer, own.options = own.options, options
     try:
         with default_group.group_of_one():
             return method(model, op, denom)
     finally:
-        kept.options = outer
+        own.options = outer

@@ -12,8 +12,8 @@ from torch import Tensor
 from aggbench import torch_private
 from aggbench.aggregators import ops, schedule
 from aggbench.aggregators.children import Child
+from aggbench.aggregators.pending import PendingExchange
 from aggbench.aggregators.state import section
-from aggbench.aggregators.tasks import Task
 from aggbench.backend.default_group import resolve
 from aggbench.errors import InputError, whole_number
 from aggbench.kernels import dense, flags
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def _count(state: "weakref.ref[Any]", step: int) -> int:
     if (alive := state()) is not None:
-        alive.counts = True
+        alive.step_matters = True
     return step
 
 
@@ -76,6 +76,16 @@ class Bucket:
     def holds_buffers(self) -> bool:
         """Whether it has module buffers alone, and no parameter."""
         return self._pack.only_buffers
+
+    @property
+    def replaced(self) -> list[bool]:
+        """For each layer, whether this rank's weights were replaced since the last exchange.
+
+        It is kept for a strategy with state, and notices `load_state_dict` on the model.
+        """
+        call = self._call
+        last = call.index - schedule.period_of(call.strategy, self._child)
+        return [call.state.replaced.get(name, last) > last for name in self.names]
 
     @property
     def layers(self) -> list[Tensor]:
@@ -149,7 +159,7 @@ class Bucket:
 
     @property
     def _read_step(self) -> Callable[[], int]:
-        """It holds no layers, so a codec's state may keep it."""
+        """A function that gives `step`, for a codec's state, which must not keep layers alive."""
         call, child = self._call, self._child
         stride = schedule.period_of(call.strategy, child) // call.strategy.period if child else 1
         return partial(_count, weakref.ref(call.state), call.step // stride)
@@ -215,5 +225,5 @@ class Bucket:
         self._own_state()
         self.async_op, state.delay = True, max(state.delay, calls)
         steps = work if isinstance(work, Generator) else iter([work])
-        task = Task(self, steps, self._call.index + calls)
+        task = PendingExchange(self, steps, self._call.index + calls)
         state.deferred.setdefault(self._pack, []).append(task)

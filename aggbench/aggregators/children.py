@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
 
 # How many plain objects, one inside another, a child that is being looked for may lie behind.
-_MOST_OBJECTS = 3
+MOST_OBJECTS = 3
 _SCALARS = int, float, str, Tensor
 
 
@@ -114,7 +114,7 @@ class Children:
             self.held = find(root)
             places = (c for c in self.held if c.strategy() is strategy)
             child = next(places, None) or next(
-                (c for c in find(root, _MOST_OBJECTS) if c.strategy() is strategy),
+                (c for c in find(root, MOST_OBJECTS) if c.strategy() is strategy),
                 Child(weakref.ref(strategy), f"<{type(strategy).__name__}>", None),
             )
             alive = {key: c for key, c in self._known.items() if c.strategy() is not None}

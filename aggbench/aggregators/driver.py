@@ -2,10 +2,13 @@
 
 `Driver.aggregate` cuts a model into buckets, and `Call` takes each through the strategy. The DDP
 hook feeds a `Call` itself, as the gradients arrive.
+
+    agg_grad → Driver.aggregate → Call.start → run → the strategy's _agg or _agg_bucket
 """
 
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aggbench.aggregators import children, ops, overrides, schedule
-from aggbench.aggregators.agreement import Agreement
+from aggbench.aggregators import agreement, children, ops, overrides, schedule
 from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.children import Child, Children
+from aggbench.aggregators.pending import PendingExchange
 from aggbench.aggregators.plan import Plan
+from aggbench.aggregators.replacement import Watch
 from aggbench.aggregators.state import State
-from aggbench.aggregators.tasks import Task
 from aggbench.backend import default_group, meter
 from aggbench.errors import InputError
 from aggbench.exchanges.base import Steps
@@ -34,6 +37,9 @@ if TYPE_CHECKING:
 TARGETS = ("grads", "weights")
 
 Put = Callable[[Layers, Tensor | None], None]
+
+#: A model, and the ids of those of its parameters that this thread's calls are for.
+selection = ContextVar[tuple[nn.Module | None, Collection[int]]]("selection", default=(None, ()))
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,9 @@ class Driver:
         self.inherited_group: dist.ProcessGroup | None = None
         self.group_owner: object = None  # What keeps a group alive that was made for it.
         self.owners: dict[str, weakref.ref[nn.Module]] = {}
+        self.watch: Watch | None = None
         self._plans = weakref.WeakKeyDictionary[nn.Module, dict[str, Plan]]()
-        self._agreement = Agreement()
+        self._agreement = agreement.Agreement()
         self._children: Children | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,27 +79,54 @@ class Driver:
         denom: Any,
     ) -> None:
         """Aggregate a model's gradients or weights in place, if the strategy's period says so."""
-        options, state = self.options, self.state_for(strategy, model, target)
-        if state.calls % strategy.period:
+        state = self.state_for(strategy, model, target)
+        drifts, is_due = schedule.lets_ranks_drift(strategy), state.calls % strategy.period == 0
+        if drifts:
+            self.require_in_step(strategy, state)
+        if is_due:
+            self._exchange(strategy, model, target, by_layer, op, denom, drifts)
+        else:
             state.finish_deferred(call=state.calls)
             state.calls += 1
-            return
+        if target == "weights" and self.watch is not None:
+            self.watch.record(model if is_due else None)
+        elif target == "weights" and state.is_in_use():
+            self.watch = Watch(model, state, schedule.cycle(strategy))
+
+    def _exchange(
+        self,
+        strategy: "Aggregation",
+        model: nn.Module,
+        target: str,
+        by_layer: bool,
+        op: str,
+        denom: Any,
+        drifts: bool,
+    ) -> None:
+        options, state = self.options, self.states[target]
         tensors = Gradients(model) if target == "grads" else Weights(model, options.buffers)
         layout, plans = Layout(by_layer, options.bucket_mb), self._plans.setdefault(model, {})
         plan = plans.get(target)
         if plan is None or not plan.suits(tensors, layout):
             plan = plans[target] = Plan(strategy, tensors, layout)
 
-        # The ranks agree that their models match, and on which gradients exist on any of them.
-        drifts = schedule.lets_ranks_drift(strategy)
-        presence = tensors.presence(fill_in=drifts)
-        if default_group.resolve(strategy.group).size() > 1 and not (drifts and plan.compared):
-            lines, digest = plan.description(f"{ops.canonical(op)} of {target}")
-            presence = self._agreement.reach(lines, digest, presence, strategy.group)
+        # The ranks agree that their models and calls match, and on which tensors take part.
+        presence, size = tensors.presence(drifts), default_group.resolve(strategy.group).size()
+        if (selected := selection.get())[0] is model:
+            tensors.select(selected[1], presence)
+        refrozen = plan.frozen is not None and plan.frozen.mark(tensors, presence, state)
+        if size > 1 and (refrozen or not (drifts and plan.compared)):
+            lines, digest = plan.description(strategy, f"{ops.canonical(op)} of {target}")
+            position = _position(strategy, state)
+            presence = self._agreement.reach(lines, digest, presence, strategy.group, position)
             plan.compared = True
+        if plan.frozen is not None:
+            if refrozen:
+                plan.frozen.compare(tensors, presence, state, strategy.group)
+            presence = plan.frozen.leave_out(presence)
         if op in ("min", "max") and any(entry.dtype.is_complex for entry in plan.entries):
             raise InputError(f"complex parameters have no {op}: use avg, sum or custom_avg")
-        state.begin(str(layout), plan.shapes)
+        state.begin(str(layout), plan.shapes, size)
 
         call = Call(strategy, state, op, denom, loss_scale(strategy, options.scaler))
         with torch.no_grad():
@@ -102,16 +136,38 @@ class Driver:
             call.finish()
             tensors.finish()
 
+    def require_in_step(self, strategy: "Aggregation", state: State) -> None:
+        """Where there is no agreement in every call: compare once, and again after a load."""
+        if not state.compared:
+            group = default_group.resolve(strategy.group)
+            position = _position(strategy, state)
+            # Neighbours' states describe each other. On a new number of ranks they start afresh.
+            matters = strategy.neighbors_only and state.world_size in (None, group.size())
+            if matters and state.saver not in (None, group.rank()) and state.has_entries():
+                position += f" with the state of rank {state.saver}"
+            if position:
+                agreement.require_in_step(position, strategy.group)
+            state.compared, state.saver = True, None
+
+    def load(self, states: dict[str, State]) -> None:
+        """One rank alone may load a state from the call that it is at."""
+        for target, state in states.items():
+            state.compared = self.states[target].compared and (
+                state.calls == self.states[target].calls
+            )
+        self.states, self.owners, self.watch = states, {}, None
+
     def state_for(self, strategy: "Aggregation", model: nn.Module, target: str) -> State:
         owner, state = self.owners.get(target), self.states[target]
         if owner is None or owner() is not model:
-            if owner is not None and not state.is_empty():
+            if owner is not None and (state.step_matters or state.has_entries()):
                 raise InputError(
                     f"this {type(strategy).__name__} holds state for another model: make one "
                     "strategy for each model"
                 )
             self.owners[target] = weakref.ref(model)
-        state.counts |= strategy.period > 1
+            self.watch = None if target == "weights" else self.watch
+        state.step_matters |= strategy.period > 1
         return state
 
     def children_of(self, strategy: "Aggregation") -> Children:
@@ -125,8 +181,15 @@ class Driver:
                     state.finish_deferred()
 
 
+def _position(strategy: "Aggregation", state: State) -> str:
+    """What must be alike on all ranks for their states to fit each other."""
+    if overrides.is_stateless(strategy):
+        return ""
+    return f"call {state.calls}" + (f" with period {strategy.period}" * (strategy.period > 1))
+
+
 class Call:
-    """Takes buckets through a strategy, one of them while the one before is still travelling.
+    """Takes buckets through a strategy, one of them while the one before is still in flight.
 
     A bucket runs until it first yields a handle. Then the bucket before it runs to its end. That
     order owes nothing to timing, so all ranks launch their collectives alike, as NCCL requires.
@@ -134,7 +197,7 @@ class Call:
     Args:
         scale: the loss scale, which is taken off the gradients while the strategy has them.
         async_op: what the buckets tell the strategy.
-        level: the method to call, if not the one that the strategy has written last.
+        level: `_agg` or `_agg_bucket`; by default whichever the most derived class defines.
     """
 
     def __init__(
@@ -152,7 +215,7 @@ class Call:
         self.children = strategy._agg_driver.children_of(strategy)
         self._op, self._scale, self._level = op, scale, level or overrides.level(strategy)
         self.group = default_group.resolve(strategy.group)
-        self._travelling: Task | None = None
+        self._in_flight: PendingExchange | None = None
         strategy._agg_expect()
 
     def start(self, layers: Layers, put: Put, done: Callable[[], None] | None = None) -> None:
@@ -160,8 +223,9 @@ class Call:
         if self.state.deferred:
             self.state.finish_deferred(layers.pack, self.index)
         bucket = Bucket(self, layers)
-        task = Task(bucket, self._steps(bucket, put, done))
-        earlier, self._travelling = self._travelling, None if task.waiting_for is None else task
+        task = PendingExchange(bucket, self._steps(bucket, put, done))
+        earlier = self._in_flight
+        self._in_flight = None if task.waiting_for is None else task
         if earlier is not None:
             earlier.finish()
 
@@ -180,9 +244,9 @@ class Call:
 
     def finish(self) -> None:
         """End the last bucket, and any deferred exchange that is due though it had no bucket."""
-        if self._travelling is not None:
-            self._travelling.finish()
-        self._travelling = None
+        if self._in_flight is not None:
+            self._in_flight.finish()
+        self._in_flight = None
         if self.state.deferred:
             self.state.finish_deferred(call=self.index)
         self.state.calls, self.state.steps = self.index + 1, self.step + 1
@@ -199,7 +263,7 @@ class Call:
         """Whether a strategy that is being called exchanges now. A child has its own period."""
         if self.child(strategy) is None or strategy.period == 1:
             return True
-        self.state.counts = True
+        self.state.step_matters = True
         return self.index % strategy.period == 0
 
 

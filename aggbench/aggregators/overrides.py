@@ -2,7 +2,9 @@
 
 from typing import Any
 
-#: They take a whole model, so they play no part where a strategy is handed buckets.
+from aggbench.aggregators import schedule
+
+#: Methods that take a whole model, and so play no part where a strategy is handed buckets.
 ON_GRADIENTS = ("agg_grad", "_agg_gradients_by_model")
 ON_MODELS = (
     *ON_GRADIENTS,
@@ -28,6 +30,11 @@ def is_elementwise(strategy: Any) -> bool:
     """The declaration holds for the methods beside it, and not for a subclass's."""
     name = nearest(strategy, "_agg_elementwise", "_agg", "_agg_bucket")[1]
     return name == "_agg_elementwise" and bool(strategy._agg_elementwise)
+
+
+def is_stateless(strategy: Any) -> bool:
+    """Whether it declares that it has no state, and no use for the count of its calls."""
+    return is_elementwise(strategy) and not schedule.lets_ranks_drift(strategy)
 
 
 def written_by_user(strategy: Any, names: tuple[str, ...]) -> str | None:

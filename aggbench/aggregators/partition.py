@@ -42,7 +42,7 @@ class PartitionAggregation(Aggregation):
 
     def __init__(
         self,
-        match: str | re.Pattern[str] = r"embed|norm|bias",
+        match: str | re.Pattern[str] = r"(?i)embed|norm|bias|wte|wpe|ln_",
         matched: Any = "allreduce",
         rest: Any = "topk",
         use_cuda: bool = False,
@@ -72,6 +72,9 @@ class PartitionAggregation(Aggregation):
         self.claims = _claims_of(self.matched, group) & _claims_of(self.rest, group)
         self.neighbors_only = self.matched.neighbors_only or self.rest.neighbors_only
         self.period = math.gcd(self.matched.period, self.rest.period)
+
+    def _agg_options(self) -> dict[str, str]:
+        return {"match": self.match.pattern}
 
     def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
         if names and not any(map(self.match.search, names)):

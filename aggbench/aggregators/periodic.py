@@ -1,6 +1,7 @@
 """Local steps, and an average of the weights every so many of them."""
 
 import math
+import warnings
 from collections.abc import Generator
 from typing import Any
 
@@ -20,7 +21,7 @@ class LocalSGDAggregation(Aggregation):
 
         anchor = anchor − inner(anchor − weights),  weights = anchor
 
-    Module buffers are always averaged exactly.
+    Module buffers are always averaged exactly. Weights that were loaded become the new anchor.
 
     Args:
         period: calls per exchange.
@@ -56,35 +57,67 @@ class LocalSGDAggregation(Aggregation):
     def _outer_step(self, bucket: Bucket, anchor: Tensor, change: Tensor) -> None:
         anchor -= change
 
+    def _reset_outer_step(self, bucket: Bucket, layers: list[int]) -> None:
+        """Those layers of the bucket have a new anchor."""
+
     def _agg_bucket(self, bucket: Bucket, op: str) -> Generator[Any, None, Tensor | None]:
         if not self._is_anchored() or bucket.holds_buffers:
             yield from exchanges.exact(bucket, op)
             return None
         anchor = bucket.state_tensor("anchor")
         if not all(state.get("begun") for state in bucket.layer_states):
-            yield from exchanges.exact(bucket, op, divide_before=bucket.dtype == torch.float16)
+            yield from exchanges.exact(bucket, op)
             finite = bool(bucket.add_to(anchor, keep=0))
             for state in bucket.layer_states if finite else ():
                 state["begun"] = True
             return None
         change = yield from self._mean_change(bucket, anchor)
         if not is_finite(change):
-            return change.fill_(math.nan)
+            return anchor if self._anchor_anew(bucket, anchor) else change.fill_(math.nan)
+        if any(bucket.replaced):
+            raise InputError(
+                f"the weights were replaced, and the inner {type(self.inner).__name__} does not "
+                "pass that on as NaN: make a new strategy after loading weights"
+            )
         self._outer_step(bucket, anchor, change)
         return anchor
 
     def _mean_change(self, bucket: Bucket, anchor: Tensor) -> Generator[Any, None, Tensor]:
-        layers, change = bucket.layers, bucket.output()
-        for start, now, part in zip(
-            bucket.split(anchor), layers, bucket.split(change), strict=True
-        ):
-            # The ranks started from the anchor as their dtype rounds it.
-            torch.sub(start.to(bucket.dtype), now, out=part)
+        if any(bucket.replaced):
+            change = torch.full_like(anchor, math.nan)  # Which tells the other ranks.
+        else:
+            layers, change = bucket.layers, bucket.output()
+            parts = zip(bucket.split(anchor), layers, bucket.split(change), strict=True)
+            for start, now, part in parts:
+                # The ranks started from the anchor as their dtype rounds it.
+                torch.sub(start.to(bucket.dtype), now, out=part)
         if self.inner is None:
             yield from exchanges.exact(bucket, "avg", change := change.to(bucket.dtype))
         else:
             yield from self.inner._agg_async(change, "avg")
         return change
+
+    def _anchor_anew(self, bucket: Bucket, anchor: Tensor) -> bool:
+        """If any ranks' weights were replaced, their mean becomes the anchor."""
+        counts = anchor.new_tensor([any(bucket.replaced), *bucket.replaced])
+        dist.all_reduce(counts, group=self.group)
+        ranks, *by_layer = counts.tolist()
+        if not ranks:
+            return False
+        total = torch.zeros_like(anchor)
+        if any(bucket.replaced):
+            bucket.add_to(total)
+        dist.all_reduce(total, group=self.group)
+        if not is_finite(total):
+            return False
+        torch.div(total, ranks, out=anchor)
+        self._reset_outer_step(bucket, [index for index, count in enumerate(by_layer) if count])
+        warnings.warn(
+            f"the weights were replaced from outside, so {type(self).__name__} starts anew from "
+            "them. To resume a run instead, load the strategy's state too",
+            stacklevel=2,
+        )
+        return True
 
 
 class DiLoCoAggregation(LocalSGDAggregation):
@@ -123,3 +156,8 @@ class DiLoCoAggregation(LocalSGDAggregation):
         velocity = bucket.state_tensor("velocity").mul_(self.outer_momentum).add_(change)
         anchor.sub_(change, alpha=self.outer_lr)
         anchor.sub_(velocity, alpha=self.outer_lr * self.outer_momentum)
+
+    def _reset_outer_step(self, bucket: Bucket, layers: list[int]) -> None:
+        velocities = bucket.split(bucket.state_tensor("velocity"))
+        for index in layers:
+            velocities[index].zero_()

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aggbench.aggregators import agreement, children
+from aggbench.aggregators import agreement, children, schedule
+from aggbench.aggregators.frozen import Frozen
 from aggbench.backend import routes
 from aggbench.packing.flat import cuda_device
 from aggbench.packing.layout import Entry, Layout, Pack
@@ -38,6 +39,8 @@ class Plan:
         self.entries, self.layout, self._outline = tensors.entries, layout, tensors.outline
         self.shapes = {entry.name: entry.wire_shape for entry in self.entries}
         self.compared = False
+        drifts = any(map(schedule.lets_ranks_drift, children.family(strategy)))
+        self.frozen = Frozen(strategy) if drifts and type(tensors) is Weights else None
         self._partitioned = _partitioned(strategy, self.entries)
         self._descriptions: dict[str, tuple[list[str], bytes]] = {}
         self._present: list[int] | None = None
@@ -51,9 +54,12 @@ class Plan:
         self._outline = tensors.outline
         return True
 
-    def description(self, call: str) -> tuple[list[str], bytes]:
+    def description(self, strategy: "Aggregation", call: str) -> tuple[list[str], bytes]:
         if call not in self._descriptions:
-            lines = agreement.describe(self._partitioned, f"{call}, {self.layout}")
+            how = [call, str(self.layout)]
+            if routes.has_two_transports(strategy.group):
+                how += sorted({f"on {_wire_device(strategy, e.device).type}" for e in self.entries})
+            lines = agreement.describe(self._partitioned, ", ".join(how))
             self._descriptions[call] = lines, agreement.digest(lines)
         return self._descriptions[call]
 

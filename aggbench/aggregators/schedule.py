@@ -29,7 +29,7 @@ def warm_up_cycles(strategy: Any) -> int:
         exchanges = -(-each.warmup // each.period) if isinstance(each.warmup, int) else 0
         return int(exchanges * period_of(strategy, child))
 
-    found = children.find(strategy)
+    found = children.find(strategy, children.MOST_OBJECTS)
     longest = max((sum(calls(c.strategy(), c) for c in last.lineage) for last in found), default=0)
     return -(-(calls(strategy, None) + longest) // cycle(strategy))
 
@@ -43,10 +43,10 @@ def is_synchronous(strategy: Any) -> bool:
     """Whether all ranks get one gradient in every call, as far as its family's declarations go."""
     if strategy.target == "weights" or lets_ranks_drift(strategy):
         return False
-    vouches = any(claim in (strategy.claims or ()) for claim in ("agrees", "exact"))
-    return vouches or not any(map(lets_ranks_drift, children.family(strategy)))
+    claims_to_agree = any(claim in (strategy.claims or ()) for claim in ("agrees", "exact"))
+    return claims_to_agree or not any(map(lets_ranks_drift, children.family(strategy)))
 
 
 def usual_target(strategy: Any) -> str:
-    """What it is made for."""
+    """Whether a strategy aggregates `grads` or `weights` if the user does not say."""
     return str(strategy.target or ("weights" if lets_ranks_drift(strategy) else "grads"))

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from aggbench import trees
 from aggbench.aggregators.children import Child
-from aggbench.aggregators.tasks import Task
+from aggbench.aggregators.pending import PendingExchange
 from aggbench.errors import InputError
 from aggbench.packing.layout import Pack
 
@@ -73,14 +74,14 @@ def _fits(parts: Tree, shape: torch.Size) -> bool:
     return all(part.shape == shape for _, part in trees.leaves(parts))
 
 
-def _saved(value: Any, place: str) -> Any:
+def plain_copy(value: Any, place: str) -> Any:
     """A copy that `torch.load(weights_only=True)` accepts."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, dict):
-        return {_saved(k, place): _saved(v, f"{place}[{k!r}]") for k, v in value.items()}
+        return {plain_copy(k, place): plain_copy(v, f"{place}[{k!r}]") for k, v in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_saved(item, place) for item in value)
+        return type(value)(plain_copy(item, place) for item in value)
     if value is None or type(value) in (bool, int, float, str, torch.Size, torch.dtype):
         return value
     raise InputError(
@@ -94,17 +95,26 @@ class State:
 
     Attributes:
         calls, steps: the calls so far, and the exchanges among them.
-        counts: whether a strategy has read `steps` or has a period, which makes them state too.
+        step_matters: a strategy has read `steps` or has a period, which makes them state too.
         layers: by parameter, the state of any shape, which `bucket.layer_states` gives.
         deferred: by pack, the exchanges that go on from earlier calls, in the order of their start.
         delay: the most calls for which one was deferred.
+        world_size: that of the last call, or None if an older checkpoint does not say.
+        saver: the rank that saved it, until the ranks have compared their states.
+        compared: whether the ranks have found that they are at the same call.
+        replaced: by parameter, the call before which its weights were last replaced from outside.
+        differed: by frozen parameter, how often the ranks found that theirs differ.
     """
 
     def __init__(self) -> None:
         self.calls = self.steps = self.delay = 0
-        self.counts = False
+        self.step_matters = self.compared = False
+        self.world_size: int | None = None
+        self.saver: int | None = None
+        self.replaced: dict[str, int] = {}
+        self.differed: dict[str, int] = {}
         self.layers: dict[str, Tree] = {}
-        self.deferred: dict[Pack, list[Task]] = {}
+        self.deferred: dict[Pack, list[PendingExchange]] = {}
         # A parameter's state is in the one bucket that holds the parameter now, or is unpacked.
         self._packs: dict[str, Pack] = {}
         self._buckets: dict[Pack, Tree] = {}
@@ -113,12 +123,16 @@ class State:
         self._layout = ""
         self._unchecked = False
 
-    def is_empty(self) -> bool:
+    def has_entries(self) -> bool:
         any_kept = any(_split(tree)[1] for tree in (self.layers, *self._buckets.values()))
-        return not (any_kept or self.counts or self._unpacked or self._former_buckets)
+        return bool(any_kept or self._unpacked or self._former_buckets)
 
-    def begin(self, layout: str, shapes: Mapping[str, torch.Size]) -> None:
-        """Before a call: check that what was loaded fits the model and the layout."""
+    def is_in_use(self) -> bool:
+        """Whether a strategy has fetched it or loaded it. That is quicker to tell than entries."""
+        return bool(self._buckets or self._unpacked or self.layers or self._former_buckets)
+
+    def begin(self, layout: str, shapes: Mapping[str, torch.Size], world_size: int) -> None:
+        """Before an exchange: check that what was loaded fits the model, layout and group."""
         if self._unchecked:
             if self._former_buckets and layout != self._layout:
                 raise InputError(
@@ -132,7 +146,14 @@ class State:
                         f"the loaded state has a parameter {name!r} that this model lacks or has "
                         "in another shape: load the state that was saved with this model"
                     )
-        self._layout, self._unchecked = layout, False
+        if self.world_size not in (None, world_size) and self.has_entries():
+            warnings.warn(
+                f"this state is from a group of {self.world_size} ranks, and goes on in one of "
+                f"{world_size}: what the ranks had not sent yet, such as residuals, no longer adds "
+                "up. For an exact resume, use as many ranks as before",
+                stacklevel=2,
+            )
+        self._layout, self._unchecked, self.world_size = layout, False, world_size
 
     def finish_deferred(self, pack: Pack | None = None, call: float = math.inf) -> None:
         """End the exchanges of one pack, or of all, that are due by a call."""
@@ -166,6 +187,14 @@ class State:
     def of_layer(self, name: str) -> Tree:
         return self.layers.setdefault(name, _Section())
 
+    def forget(self, names: list[str]) -> None:
+        """Those parameters start afresh if they return."""
+        for name in names:
+            if name in self._packs:
+                self._unpack(self._packs[name], {})
+            self._unpacked.pop(name, None)
+            self.layers.pop(name, None)
+
     def _unpack(self, pack: Pack, shapes: dict[str, torch.Size]) -> None:
         """A name that has a new shape is a new parameter, and starts afresh."""
         self.finish_deferred(pack)
@@ -182,27 +211,32 @@ class State:
                 del self._former_buckets[next(iter(self._former_buckets))]
             self._former_buckets[pack.names] = rest
 
-    def save(self) -> dict[str, Any]:
-        parameters = {name: _saved(tree, name) for name, tree in self._unpacked.items()}
+    def save(self, brief: bool) -> dict[str, Any]:
+        """`brief` leaves out what only a strategy with state needs."""
+        parameters = {name: plain_copy(tree, name) for name, tree in self._unpacked.items()}
         own = dict(self._former_buckets)
         for pack, tree in self._buckets.items():
             by_parameter, own[pack.names] = _split(tree, pack)
             parameters.update(by_parameter)
+        facts = {"world_size": self.world_size, "has_entries": self.has_entries()}
+        marks = {"replaced": {**self.replaced}, "differed": {**self.differed}}
         return {
             "calls": self.calls,
             "steps": self.steps,
             "layout": self._layout,
             "parameters": parameters,
-            "notes": _saved(_split(self.layers)[1], "bucket.layer_states"),
+            "notes": plain_copy(_split(self.layers)[1], "bucket.layer_states"),
             "buckets": [
-                {"names": list(names), "state": _saved(tree, "bucket.state")}
+                {"names": list(names), "state": plain_copy(tree, "bucket.state")}
                 for names, tree in own.items()
                 if tree
             ],
+            **({} if brief else facts),
+            **{key: names for key, names in marks.items() if names},
         }
 
     @classmethod
-    def load(cls, saved: Mapping[str, Any]) -> "State":
+    def load(cls, saved: Mapping[str, Any], saver: int | None) -> "State":
         saved, state = copy.deepcopy(saved), cls()
         state.calls, state.steps = int(saved["calls"]), int(saved["steps"])
         state.layers, state._layout = dict(saved["notes"]), saved["layout"]
@@ -215,5 +249,12 @@ class State:
                 branch.update(tree.pop(key))
         state._unpacked = {name: dict(tree) for name, tree in saved["parameters"].items()}
         state._former_buckets = {tuple(b["names"]): dict(b["state"]) for b in saved["buckets"]}
-        state._unchecked = True
+        state.world_size, state.saver, state._unchecked = saved.get("world_size"), saver, True
+        state.replaced, state.differed = (dict(saved.get(k, {})) for k in ("replaced", "differed"))
+        if saved.get("has_entries") and not state.has_entries():
+            raise InputError(
+                "this state has lost its tensors, as happens when torch.distributed.checkpoint "
+                "loads into a strategy that has not run: save and load each rank's state_dict() "
+                "with torch.save and torch.load"
+            )
         return state

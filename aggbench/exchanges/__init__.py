@@ -1,4 +1,8 @@
-"""How the ranks' data meets. Each exchange is a generator, for `yield from` in `_agg_bucket`."""
+"""How the ranks' data meets.
+
+An `Exchange` is a part of a `CompressedAggregation`. `exact` and the methods of `Neighbors` are
+generators, for `yield from` in any `_agg_bucket`.
+"""
 
 from aggbench.exchanges.base import Exchange
 from aggbench.exchanges.messages import AllGather, AllReduce

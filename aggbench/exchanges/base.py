@@ -23,5 +23,8 @@ class Exchange:
         return True
 
     def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
-        """Give `scale` times the sum over the ranks of the decoded messages, as `_agg_bucket`."""
+        """Return `scale` times the sum over the ranks of their decoded messages.
+
+        It is a generator, which yields the handles of its collectives as `_agg_bucket` does.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define run")

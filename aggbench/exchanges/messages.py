@@ -30,7 +30,7 @@ class AllGather(Exchange):
     def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
         group, fixed = bucket.group, codec.fixed_size_messages
         data, finite = feedback.accumulate(bucket)
-        # A codec whose size varies is spared the zeros that stand in for non-finite data.
+        # `finite` is a bool, or on a GPU a tensor, which only a message of varying size reads back.
         message = feedback.encode(bucket, codec, data) if fixed or finite else ()
         size = wire.size_of(message)
         if not fixed:
@@ -39,7 +39,7 @@ class AllGather(Exchange):
             size = int(longest)
         mine = wire.write(message, finite, size, data.device)
 
-        # Cleared before the gather, since the time after it is taken to grow with the ranks.
+        # Cleared before the gather, since `predict` scales the time after it with the ranks.
         result = dense.clear(bucket.output())
         rows = mine.new_empty(group.size(), size)
         yield dist.all_gather(list(rows), mine, group=group, async_op=bucket.async_op)

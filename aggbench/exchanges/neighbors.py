@@ -77,10 +77,10 @@ def _mix(bucket: "Bucket", tensors: list[Tensor], step: Round, op: str) -> Itera
     # By layer, each would keep a copy of itself for every neighbour.
     is_kept, like = len(bucket.names) > 1, tensors[0]
     buffers = bucket.scratch("pieces", shape, like.dtype) if is_kept else like.new_empty(shape)
-    flying: deque[tuple[list[Tensor], Tensor, SendRecv]] = deque()
+    in_flight: deque[tuple[list[Tensor], Tensor, SendRecv]] = deque()
 
-    def land() -> None:
-        piece, mine, transfer = flying.popleft()
+    def mix_oldest() -> None:
+        piece, mine, transfer = in_flight.popleft()
         theirs = list(transfer.wait().values())
         if op == "avg":
             dense.weighted_sum(piece, [mine, *theirs], [step.own, *step.sources.values()])
@@ -90,18 +90,18 @@ def _mix(bucket: "Bucket", tensors: list[Tensor], step: Round, op: str) -> Itera
             torch_private.foreach_copy_(piece, dense.parts(mine, piece))
 
     for index, piece in enumerate(_pieces(tensors, length)):
-        if len(flying) == _PIECES_IN_FLIGHT:
-            land()
+        if len(in_flight) == _PIECES_IN_FLIGHT:
+            mix_oldest()
         size = sum([part.numel() for part in piece])
         spare, *incoming = buffers[index % _PIECES_IN_FLIGHT, :, :size].unbind()
         mine = piece[0] if len(piece) == 1 else torch.cat(piece, out=spare)
         receives = dict(zip(step.sources, incoming, strict=False))
         sends = dict.fromkeys(step.targets, mine)
-        flying.append((piece, mine, SendRecv(sends, receives, bucket.group)))
+        in_flight.append((piece, mine, SendRecv(sends, receives, bucket.group)))
     if bucket.async_op:
-        yield [transfer for _, _, transfer in flying]
-    while flying:
-        land()
+        yield [transfer for _, _, transfer in in_flight]
+    while in_flight:
+        mix_oldest()
 
 
 class Neighbors:
@@ -147,7 +147,7 @@ class Neighbors:
         return [step.matrix for step in self._rounds(bucket, rounds)]
 
     def mix(
-        self, bucket: "Bucket", op: str, data: Tensor | None = None, rounds: int = 1
+        self, bucket: "Bucket", op: str, data: Tensor | None = None, *, rounds: int = 1
     ) -> Iterator[Any]:
         """Set x[i] = Σ W[i, j] · x[j] in each round, for the bucket's layers or else for `data`.
 

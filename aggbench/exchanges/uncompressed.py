@@ -9,6 +9,8 @@ from torch import Tensor
 
 from aggbench import torch_private
 from aggbench.backend import routes
+from aggbench.kernels.dispatch import is_accelerator
+from aggbench.kernels.flags import is_finite
 from aggbench.packing.layers import Layers
 
 if TYPE_CHECKING:
@@ -26,8 +28,8 @@ def exact(
     Over shared memory the layers are reduced where they lie; otherwise they are packed.
 
     Args:
-        divide_before: divide before summing, so that a 16-bit sum cannot overflow on gloo or
-            NCCL. Shared memory sums in float32 and has no need of it.
+        divide_before: divide before summing, which loses the smallest values, and spares a
+            float16 mean on gloo or NCCL its guard against overflow.
     """
     layers = bucket._layers if data is None else Layers.of(data)
     group, dtype = bucket.group, layers.pack.dtype
@@ -49,9 +51,32 @@ def exact(
         reduce_op, divisor = dist.ReduceOp.AVG, divisor / size
     if shared:
         yield shared.reduce_in_place(tensors, reduce_op, bucket.async_op)
+    elif size > 1 and dtype == torch.float16 and abs(divisor) > 1:
+        yield from _float16_mean(bucket, tensors[0], divisor)
+        divisor = 1
     elif size > 1:
         yield dist.all_reduce(tensors[0], reduce_op, group=group, async_op=bucket.async_op)
     if divisor != 1:
         torch_private.foreach_div_(tensors, divisor)
     if data is not None:
         layers.store(None)
+
+
+def _float16_mean(bucket: "Bucket", data: Tensor, divisor: float) -> Generator[Any, None, None]:
+    """To divide first would lose the smallest values, and to sum first the largest."""
+    group = bucket.group
+    shrink = 2.0 ** -(group.size() - 1).bit_length()
+    if is_accelerator(data.device):
+        # The ranks agree beforehand, since the host would have to wait to see an overflow.
+        largest = torch.stack(data.aminmax()).abs().amax(0, keepdim=True).float().nan_to_num(0)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
+        factor = torch.where(largest[0] > torch.finfo(data.dtype).max * shrink, shrink, 1)
+        yield dist.all_reduce(data.mul_(factor), group=group, async_op=bucket.async_op)
+        data.div_(factor.float() * divisor)
+        return
+    own = data.clone()
+    yield dist.all_reduce(data, group=group, async_op=bucket.async_op)
+    data /= divisor
+    if not is_finite(data):
+        dist.all_reduce(own.mul_(shrink), group=group)
+        torch.where(data.isfinite(), data, own.div_(shrink * divisor), out=data)

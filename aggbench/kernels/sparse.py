@@ -220,7 +220,7 @@ def take(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
 
 
 @kernel("void(i8, i8, i8, i8, b1)")
-def _take(data_at: int, indices_at: int, values_at: int, count: int, clear: bool) -> None:
+def _gather_values(data_at: int, indices_at: int, values_at: int, count: int, clear: bool) -> None:
     data, indices = pointer(data_at, np.float32), pointer(indices_at, np.int32)
     values = pointer(values_at, np.float32)
     for j in range(count):
@@ -232,7 +232,7 @@ def _take(data_at: int, indices_at: int, values_at: int, count: int, clear: bool
 @take.fused()
 def _take_fused(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     values = data.new_empty(indices.numel())
-    _take(data.data_ptr(), indices.data_ptr(), values.data_ptr(), indices.numel(), clear)
+    _gather_values(data.data_ptr(), indices.data_ptr(), values.data_ptr(), indices.numel(), clear)
     return values
 
 

@@ -73,7 +73,7 @@ class Pack:
 
     def __init__(self, entries: dict[int, Entry], device: torch.device, flat: bool = True) -> None:
         members = list(entries.values())
-        self.indices = list(entries)
+        self.entries, self.indices = entries, list(entries)
         self.names = tuple(entry.name for entry in members)
         self.shapes = tuple(entry.wire_shape for entry in members)
         self.sizes = [shape.numel() for shape in self.shapes]

@@ -1,5 +1,6 @@
 """Reading a model's gradients or weights for one call, and putting the results back."""
 
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
@@ -11,7 +12,7 @@ from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Entry, Pack
 
 #: What a rank has for a parameter. The ranks use the largest of their answers.
-MISSING, SPARSE, DENSE = range(3)
+MISSING, FROZEN, SPARSE, DENSE = range(4)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -25,13 +26,25 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
+def span_of(tensor: Tensor) -> int:
+    """The number of elements in memory from its first to its last."""
+    return 1 + sum((size - 1) * tensor.stride(dim) for dim, size in enumerate(tensor.shape))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether each element has a place of its own, with no gaps between them."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1]).is_contiguous()
+
+
 def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
     """Those that share memory with another, leaving out one of each cluster."""
     found, end, starts = [], 0, {index: tensor.data_ptr() for index, tensor in tensors.items()}
     for index in sorted(starts, key=starts.__getitem__):
         if (start := starts[index]) < end:
             found.append(index)
-        if (stop := start + tensors[index].nbytes) > end:
+        tensor = tensors[index]
+        size = tensor.nbytes if tensor.is_contiguous() else span_of(tensor) * tensor.itemsize
+        if (stop := start + size) > end:
             end = stop
     return found
 
@@ -82,6 +95,16 @@ class Weights:
 
     def _dtype(self, name: str, member: Tensor) -> torch.dtype:
         return member.dtype
+
+    def select(self, ids: Collection[int], presence: list[int]) -> None:
+        """Count all other parameters as missing."""
+        for index in range(self._first_buffer):
+            if id(self.members[index]) not in ids:
+                presence[index] = MISSING
+
+    def frozen(self) -> list[int]:
+        parameters = self.members[: self._first_buffer]
+        return [index for index, each in enumerate(parameters) if not each.requires_grad]
 
     def presence(self, fill_in: bool) -> list[int]:
         """What this rank has. `fill_in` counts any gradient that could exist as there."""
@@ -158,8 +181,11 @@ class Gradients(Weights):
                         grad = member.grad = torch.zeros_like(
                             member, dtype=self.entries[index].dtype
                         )
-                elif grad.is_sparse or grad.requires_grad or grad.is_conj():
-                    grad = member.grad = densified(grad.detach()).resolve_conj()
+                elif grad.is_sparse or grad.requires_grad or grad.is_conj() or grad.is_neg():
+                    grad = member.grad = densified(grad.detach()).resolve_conj().resolve_neg()
+                if not grad.is_contiguous() and not _is_dense(grad):
+                    # As from autograd.grad of a sum, which has one element for all places.
+                    grad = member.grad = torch.empty_like(member, dtype=grad.dtype).copy_(grad)
                 self._sources[index] = grad
         for index in _overlapping(self._sources):
             self.members[index].grad = self._sources[index] = self._sources[index].clone()

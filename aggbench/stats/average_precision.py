@@ -57,7 +57,7 @@ class AveragePrecision(Metric):
         self._state["wanted"].append(wanted.clone())
 
     def _gathered(self, name: str) -> Tensor:
-        parts = self._state[name] or [torch.empty(0)]
+        parts = self._state[name] or [torch.empty(0, dtype=torch.float32, device="cpu")]
         rows: Tensor = comm.all_gather(
             torch.cat([part.to(self.device) for part in parts]), group=self.group
         )

@@ -124,7 +124,8 @@ def _filled(value: Any, shape: tuple[int, ...], dtype: torch.dtype, op: str) -> 
     value = _NEUTRAL[op] if value is None else value
     if isinstance(value, float) and math.isinf(value) and not dtype.is_floating_point:
         value = torch.iinfo(dtype).max if value > 0 else torch.iinfo(dtype).min
-    return torch.as_tensor(value, dtype=dtype).detach().expand(shape).clone()
+    device = value.device if isinstance(value, Tensor) else "cpu"
+    return torch.as_tensor(value, dtype=dtype, device=device).detach().expand(shape).clone()
 
 
 def _device_of(meter: object) -> torch.device | None:

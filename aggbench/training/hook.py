@@ -28,11 +28,13 @@ from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
-from aggbench.training.hook_thread import Duplicate, turns
+from aggbench.training.duplicate_group import Duplicate
+from aggbench.training.hook_thread import turns
+from aggbench.training.usage import Usage
 
 
 @dataclass(eq=False)
-class _Arrival:
+class _DDPBucket:
     """One of DDP's buckets. `views` are its gradients by their index in the model.
 
     On a GPU, `filled` is the event after which the buffer holds them.
@@ -57,7 +59,7 @@ def _stream(device: torch.device) -> Any:
 
 
 @contextmanager
-def _on_own_stream(arrival: _Arrival) -> Iterator[None]:
+def _on_own_stream(arrival: _DDPBucket) -> Iterator[None]:
     """Beside the backward pass. A future that is completed here makes DDP wait for this stream."""
     if arrival.filled is None:
         yield
@@ -102,8 +104,12 @@ class _Hook:
         self._packs = self._plan.packs(agg, [*map(int, present)])
         self._pack_of = {index: pack for pack in self._packs for index in pack.indices}
         self._known: dict[int, tuple[Tensor, dict[int, Tensor], Layers]] = {}
+        # DDP drops the result for a parameter that no rank used, so the strategy must not get it.
+        may_skip = ddp.find_unused_parameters and not ddp.static_graph
+        wanted = {index: gradients.members[index] for index in self._pack_of}
+        self._usage = Usage(wanted) if may_skip and not overrides.is_stateless(agg) else None
         turns.parameters[self] = [gradients.members[index] for index in self._pack_of]
-        # Only there is a sum the same wherever an element lies, and so after DDP's rebuilding.
+        # A ring adds in an order that depends on where an element lies, which DDP changes.
         any_order = routes.shared_memory(agg.group) or dist.get_world_size(agg.group) <= 2
         self._keeps_ddp_buckets = overrides.is_elementwise(agg) and bool(any_order)
         self._error: Exception | None = None
@@ -116,11 +122,11 @@ class _Hook:
 
     def _reset(self) -> None:
         self._call: Call | None = None
-        self._arrivals: list[_Arrival] = []
-        self._arrival_of: dict[int, _Arrival] = {}
+        self._arrivals: list[_DDPBucket] = []
+        self._arrival_of: dict[int, _DDPBucket] = {}
         self._counts = Counter[Pack]()
 
-    def _look_into(
+    def _views_of(
         self, bucket: dist.GradBucket, buffer: Tensor
     ) -> tuple[dict[int, Tensor], Layers]:
         """The bucket's gradients one by one, and as a whole."""
@@ -140,19 +146,19 @@ class _Hook:
 
     def __call__(self, state: object, bucket: dist.GradBucket) -> Future[Tensor]:
         buffer = bucket.buffer()
-        views, whole = self._look_into(bucket, buffer)
+        views, whole = self._views_of(bucket, buffer)
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         if bucket.index() == 0:  # To read the scale makes the host wait for a GPU.
             self._scale = loss_scale(self._agg, self._scaler)
         filled = torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
         # The backward call returns with the last future, so that one also waits for the call's end.
         is_last = bucket.is_last()
-        arrival = _Arrival(buffer, views, future, len(views) + is_last, filled)
+        arrival = _DDPBucket(buffer, views, future, len(views) + is_last, filled)
         turns.submit(self, partial(_work, ref(self), arrival, whole, is_last), is_last)
         # An error raised in a callback reaches DDP; one that is set on a future does not.
         return future.then(lambda done: done.value())
 
-    def take(self, arrival: _Arrival, whole: Layers, is_last: bool) -> bool:
+    def process(self, arrival: _DDPBucket, whole: Layers, is_last: bool) -> bool:
         """Whether it worked. After a failure all futures fail: the ranks may be out of step."""
         arrivals = self._arrivals
         arrivals.append(arrival)
@@ -178,12 +184,13 @@ class _Hook:
             )
         agg = self._agg
         state = agg._agg_driver.state_for(agg, self._model, "grads")
-        state.begin(str(self._plan.layout), self._plan.shapes)
+        agg._agg_driver.require_in_step(agg, state)
+        state.begin(str(self._plan.layout), self._plan.shapes, dist.get_world_size(agg.group))
         # Over shared memory this thread would do the sending itself, and has nothing to overlap.
         overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
         return Call(agg, state, "avg", scale=self._scale, async_op=overlaps)
 
-    def _start_what_is_ready(self, arrival: _Arrival, whole: Layers) -> None:
+    def _start_what_is_ready(self, arrival: _DDPBucket, whole: Layers) -> None:
         call = self._call = self._call or self._begin()
         self._arrival_of.update(dict.fromkeys(arrival.views, arrival))
         touched = [self._pack_of[index] for index in arrival.views]
@@ -195,8 +202,13 @@ class _Hook:
             return
         ready = {pack for pack in touched if self._counts[pack] == len(pack.indices)}
         for pack in sorted(ready, key=lambda pack: -pack.indices[0]):
-            layers = Layers(pack, [self._arrival_of[index].views[index] for index in pack.indices])
-            call.start(layers, Layers.store, partial(self._count_done, pack.indices))
+            used = self._usage.part_of(pack, self._agg.group) if self._usage else pack
+            done = partial(self._count_done, pack.indices)
+            if used is None:
+                done()
+            else:
+                views = [self._arrival_of[index].views[index] for index in used.indices]
+                call.start(Layers(used, views), Layers.store, done)
 
     def _count_done(self, indices: list[int]) -> None:
         for arrival in map(self._arrival_of.__getitem__, indices):
@@ -213,6 +225,8 @@ class _Hook:
                 )
         assert self._call is not None
         self._call.finish()
+        if self._usage:
+            self._usage.clear()
         *earlier, _ = self._arrivals
         self._reset()
         for arrival in earlier:
@@ -220,9 +234,9 @@ class _Hook:
                 arrival.complete()
 
 
-def _work(hook: Callable[[], Any], arrival: _Arrival, whole: Layers, is_last: bool) -> None:
+def _work(hook: Callable[[], Any], arrival: _DDPBucket, whole: Layers, is_last: bool) -> None:
     """When the backward call returns this thread has let go of the hook, so `del` frees it."""
-    if hook().take(arrival, whole, is_last) and is_last:
+    if hook().process(arrival, whole, is_last) and is_last:
         with torch.no_grad(), _on_own_stream(arrival):
             arrival.complete()
 
@@ -263,6 +277,11 @@ def attach(
     if getattr(ddp_model, "skip_all_reduce_unused_params", False):
         raise InputError(
             "a strategy needs all of DDP's buckets: leave out skip_all_reduce_unused_params"
+        )
+    if torch_private.uses_python_reducer(ddp_model):
+        raise InputError(
+            "DDP's python_reducer gives a hook no buckets: set torch._dynamo.config.optimize_ddp "
+            f"to another mode before wrapping the model, or {instead}"
         )
     agg, bucket_mb = registry.create(agg), number_in("bucket_mb", bucket_mb, "(0, inf)")
     name = type(agg).__name__

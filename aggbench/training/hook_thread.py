@@ -1,55 +1,17 @@
-"""The one thread on which all attached models are aggregated, and the groups that it uses.
-
-DDP goes on using its own group during the backward pass, so the thread needs another.
-"""
+"""The one thread on which all attached models are aggregated, and the order of their buckets."""
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
-from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
+from weakref import WeakKeyDictionary
 
-import torch.distributed as dist
 from torch import Tensor
 
-from aggbench import comm, torch_private
-from aggbench.backend import routes
+from aggbench import torch_private
 
 Job = Callable[[], None]
-
-# By the group of DDP's that each is a copy of.
-_duplicates = WeakValueDictionary[dist.ProcessGroup, "Duplicate"]()
-# To destroy a communicator of NCCL's can wait for the other ranks, which a finalizer must not.
-_kept = WeakKeyDictionary[dist.ProcessGroup, "Duplicate"]()
-
-
-class Duplicate:
-    """A copy of one of DDP's groups, which is destroyed when no strategy refers to this object."""
-
-    def __init__(self, original: dist.ProcessGroup) -> None:
-        self.group = torch_private.duplicate_group(original)
-        routes.connect(self.group)
-        if comm.backend(group=original) == "nccl":
-            _kept[original] = self
-        else:
-            finalize(self, _destroy, self.group).atexit = False
-
-    @classmethod
-    def of(cls, original: dist.ProcessGroup) -> "Duplicate":
-        """All its ranks call this. They collect garbage at different times, so they must agree."""
-        known = _duplicates.get(original)
-        is_usable = known is not None and known.group in torch_private.all_groups()
-        if not comm.all_reduce(int(is_usable), "min", group=original) or known is None:
-            known = _duplicates[original] = cls(original)
-        return known
-
-
-def _destroy(group: dist.ProcessGroup) -> None:
-    with suppress(ValueError, KeyError):  # The program may have done it.
-        if group in torch_private.all_groups():
-            dist.destroy_process_group(group)
 
 
 @cache

@@ -1,29 +1,28 @@
 """An optimizer that aggregates."""
 
+import inspect
 from collections.abc import Callable
+from functools import partial, wraps
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from aggbench import comm, torch_private
-from aggbench.aggregators import ops, registry
+from aggbench.aggregators import driver, ops, overrides, registry, replacement, schedule
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import TARGETS
-from aggbench.aggregators.schedule import usual_target
 from aggbench.errors import InputError, choose
 from aggbench.packing.model import unwrap
+from aggbench.training.aggregated import Aggregated
+from aggbench.training.ownership import Ownership, parameters_of, require_in_model
 from aggbench.training.start import CommonStart
 
-
-def require_in_model(parameters: list[Tensor], model: nn.Module) -> None:
-    known = {*map(id, model.parameters())}
-    if strays := [parameter for parameter in parameters if id(parameter) not in known]:
-        raise InputError(
-            f"the optimizer has a parameter of shape {list(strays[0].shape)} that is not in "
-            "the model, so it would drift apart: put all that is trained in one module"
-        )
+_OWN = ("optimizer", "grad_scale", "found_inf")
+# What sharpness-aware optimizers call the two halves of their step.
+_HALF_STEPS = ("first_step", "second_step", "ascent_step", "descent_step")
+_CARRIED = "aggregation_of_rank_"
 
 
 class AggregatingOptimizer(torch.optim.Optimizer):
@@ -32,7 +31,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     Make it on all ranks at once, since it starts them from rank 0's weights and buffers.
 
     Args:
-        optimizer: the optimizer of `model`'s parameters.
+        optimizer: of all or some of `model`'s parameters. The others are left alone.
         agg: a strategy, or its spec.
         by_layer: aggregate tensor by tensor rather than the whole model packed.
         bucket_mb: pack layers into buckets of about this many MiB instead.
@@ -67,7 +66,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         self.optimizer, self.agg = optimizer, registry.create(agg)
         self._model, self._op = unwrap(model), op
         self._target = (
-            usual_target(self.agg) if target is None else choose("target", target, TARGETS)
+            schedule.usual_target(self.agg) if target is None else choose("target", target, TARGETS)
         )
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         ops.require(type(self.agg).__name__, self.agg.ops, op, 1)
@@ -76,29 +75,59 @@ class AggregatingOptimizer(torch.optim.Optimizer):
                 "DDP aggregates gradients itself: pass the bare model, or use "
                 "aggbench.training.attach"
             )
-        for group in optimizer.param_groups:
-            require_in_model(group["params"], self._model)
+        self._ownership = Ownership(optimizer, self._model, self.agg)
         layout: dict[str, Any] = {} if bucket_mb is None else {"bucket_mb": bucket_mb}
         if self._target == "weights":
             self._scaled = self._unscaled = self.agg.agg_model(by_layer, **layout)
         else:
             self._scaled = self.agg.agg_grad(by_layer, **layout, scaler=self._scaler)
             self._unscaled = self.agg.agg_grad(by_layer, **layout)
-        self._aggregated = False
-        self._watches: list[RemovableHandle] = []
-        self._start = CommonStart(self._model, self.agg.group)
+        self._aggregated = Aggregated()
+        self._zero_grad_arguments = len(inspect.signature(optimizer.zero_grad).parameters)
+        self._start = CommonStart(self._model, self.agg.group, self._ownership.of_other_wrappers())
 
     def __getattr__(self, name: str) -> Any:
         """The parameter groups, state, defaults and hooks are the wrapped optimizer's."""
-        if name in ("optimizer", "grad_scale", "found_inf"):
+        if name in _OWN:
             raise AttributeError(name)
-        return getattr(self.optimizer, name)
+        found = getattr(self.optimizer, name)
+        is_its_own = inspect.ismethod(found) and name[0] != "_" and name not in ("train", "eval")
+        return wraps(found)(partial(self._call_its_own, found)) if is_its_own else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._owns(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.optimizer, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._owns(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self.optimizer, name)
+
+    def _owns(self, name: str) -> bool:
+        """A subclass's or a scheduler's private attribute stays, unless the optimizer has it."""
+        if (
+            name in _OWN
+            or name in vars(self)
+            or hasattr(type(self), name)
+            or "_start" not in vars(self)
+        ):
+            return True
+        return name[0] == "_" and not hasattr(self.optimizer, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self.optimizer)})
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "step"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        if "optimizer" in state:
+            vars(self).update(state)
+        else:
+            self.optimizer.__setstate__(state)
 
     def __repr__(self) -> str:
         return f"AggregatingOptimizer({type(self.agg).__name__}, {self.optimizer!r})"
@@ -106,21 +135,14 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def _is_scaled(self) -> bool:
         return self._scaler is not None and not torch_private.has_unscaled(self._scaler, self)
 
-    def _aggregate(self, denom: float | None) -> None:
-        (self._scaled if self._is_scaled() else self._unscaled)(self._model, self._op, denom)
-
     @torch_private.never_compiled
-    def _mark(self, aggregated: bool) -> None:
-        """The mark lasts until the next backward pass, however the gradients are cleared."""
-        self._aggregated = aggregated
-        while self._watches:
-            self._watches.pop().remove()
-        for parameter in self._model.parameters() if aggregated else ():
-            if parameter.requires_grad:
-                self._watches.append(parameter.register_post_accumulate_grad_hook(self._unmark))
-
-    def _unmark(self, _: Tensor) -> None:
-        self._aggregated = False
+    def _aggregate(self, denom: float | None) -> None:
+        aggregate = self._scaled if self._is_scaled() else self._unscaled
+        token = driver.selection.set((self._model, self._ownership.claim(self.optimizer)))
+        try:
+            aggregate(self._model, self._op, denom)
+        finally:
+            driver.selection.reset(token)
 
     def aggregate(self, denom: float | None = None) -> None:
         """Aggregate the gradients now, as before clipping or `unscale_`, and not again in `step`.
@@ -129,10 +151,24 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         """
         if self._target == "grads":
             self._aggregate(denom)
-            self._mark(True)
+            self._aggregated.set(parameters_of(self.optimizer))
 
-    def step(self, closure: Callable[[], Any] | None = None, denom: float | None = None) -> Any:
-        """One step of the wrapped optimizer. `denom` is the divisor of `custom_avg`."""
+    def _is_waiting(self) -> bool:
+        """Whether the gradients have yet to be aggregated for the step that follows."""
+        waiting = self._target == "grads" and not self._aggregated.holds(self.agg.group)
+        self._aggregated.clear()
+        self._start.forget()
+        return waiting
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, denom: float | None = None, **options: Any
+    ) -> Any:
+        """One step of the wrapped optimizer, which gets any other keyword.
+
+        `denom` is the divisor of `custom_avg`.
+        """
+        if torch_private.is_making_optimizer_state():
+            return self.optimizer.step()
         under_scaler = hasattr(self, "found_inf")
         if under_scaler and self._scaler is None:
             raise InputError("a GradScaler is stepping this optimizer: pass it as scaler= as well")
@@ -141,56 +177,87 @@ class AggregatingOptimizer(torch.optim.Optimizer):
                 "a GradScaler cannot be used with a closure: call backward before step"
             )
         if self._scaler is not None and not under_scaler:
-            return self._scaler.step(self, denom=denom)
-        self._start.forget()
-        waiting = self._target == "grads" and not self._aggregated
-        self._mark(False)
+            return self._scaler.step(self, denom=denom, **options)
+        waiting, loss = self._is_waiting(), None
         if self._target == "weights":
             ops.require(type(self.agg).__name__, self.agg.ops, self._op, denom)
-        loss = None
+            if (watch := self.agg._agg_driver.watch) is not None:
+                watch.before_step()
         if closure is not None and self._target == "grads":
-            loss = self._step_with(closure, denom)
+            loss = self._step_with(closure, denom, options)
         else:
             if waiting:
                 self._aggregate(denom)
             if self._scaler is None or not self._overflowed():
-                loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+                loss = self.optimizer.step(*([] if closure is None else [closure]), **options)
         if self._target == "weights":
             self._aggregate(denom)
+        self._aggregated.note_step(parameters_of(self.optimizer))
         # A scheduler on the wrapped optimizer would take a skipped first step for a wrong order.
         vars(self.optimizer)["_opt_called"] = True
         return loss
+
+    def _call_its_own(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A method that only the wrapped optimizer has must not step on one rank's gradients."""
+        name, parameters = method.__name__, parameters_of(self.optimizer)
+        if name in _HALF_STEPS and self._target == "grads" and self._scaler is None:
+            if self._is_waiting():
+                self._aggregate(None)
+            result = method(*args, **kwargs)
+            self._aggregated.note_step(parameters)
+            return result
+        before = replacement.sample(parameters) if self._aggregated.has_unused(parameters) else None
+        result = method(*args, **kwargs)
+        if before is None or before.allclose(replacement.sample(parameters), 0, 0, True):
+            return result
+        if comm.world_size(group=self.agg.group) == 1 or self._aggregated.holds(self.agg.group):
+            return result
+        remedy = "call aggregate() before it" if self._target == "grads" else "call step instead"
+        raise InputError(
+            f"{type(self.optimizer).__name__}.{name} has changed the weights with no aggregation, "
+            f"so the ranks would drift apart: {remedy}"
+        )
 
     def _overflowed(self) -> bool:
         """Unscale, and replace what the scaler found before the aggregation."""
         assert self._scaler is not None
         here, flags = torch_private.find_overflows(self._scaler, self)
-        found = torch.tensor(float(here))
+        found = torch.tensor(float(here), device="cpu")
         if self._target == "grads":
             found = comm.all_reduce(found, "max", group=self.agg.group)
         for flag in flags:
             flag.copy_(found)
         return bool(found)
 
-    def _step_with(self, closure: Callable[[], Any], denom: float | None) -> Any:
+    def _step_with(
+        self, closure: Callable[[], Any], denom: float | None, options: dict[str, Any]
+    ) -> Any:
         """The optimizer sees the ranks' joint loss, so that their line searches go alike."""
-        losses = []
+        losses: list[tuple[Any, Any]] = []
 
-        def evaluate() -> Any:
-            losses.append(loss := closure())
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            own = joint = closure(*args, **kwargs)
             self._aggregate(denom)
-            if loss is None:
-                return None
-            size = comm.world_size(group=self.agg.group)
-            total = comm.all_reduce(torch.as_tensor(loss), group=self.agg.group)
-            return total / ops.divisor(ops.canonical(self._op), denom, size)
+            if isinstance(own, Tensor | Real):
+                size = comm.world_size(group=self.agg.group)
+                total = comm.all_reduce(own, group=self.agg.group)
+                joint = total / ops.divisor(ops.canonical(self._op), denom, size)
+            losses.append((own, joint))
+            return joint
 
-        self.optimizer.step(evaluate)
-        return losses[0] if losses else None
+        result = self.optimizer.step(evaluate, **options)
+        if not losses and comm.world_size(group=self.agg.group) > 1:
+            raise InputError(
+                f"{type(self.optimizer).__name__} stepped without calling the closure, so nothing "
+                "was aggregated: call backward yourself, and step with no closure"
+            )
+        if result is None:
+            return losses[0][0] if losses else None
+        return next((own for own, joint in losses if joint is result), result)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._mark(False)
-        self.optimizer.zero_grad(set_to_none)
+    def zero_grad(self, set_to_none: bool = True, **options: Any) -> None:
+        self._aggregated.clear()
+        self.optimizer.zero_grad(*[set_to_none][: self._zero_grad_arguments], **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -202,8 +269,15 @@ class AggregatingOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's, with this rank's strategy state. Each rank saves its own."""
-        extra = {"aggregation": self.agg.state_dict(), "weights_checksum": self._start.checksum()}
-        return self.optimizer.state_dict() | extra
+        saved, strategy = self.optimizer.state_dict(), self.agg.state_dict()
+        extra = {"aggregation": strategy, "weights_checksum": self._start.checksum()}
+        if not overrides.is_stateless(self.agg) and saved.get("param_groups"):
+            # get_state_dict keeps the groups and nothing else of ours. torch.distributed.checkpoint
+            # then stores a tuple whole, and a key that only one rank has from that rank.
+            first, *others = saved["param_groups"]
+            carried = {f"{_CARRIED}{comm.rank()}": tuple(extra.values())}
+            extra["param_groups"] = [first | carried, *others]
+        return saved | extra
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The state of a plain optimizer is accepted too.
@@ -213,6 +287,15 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         """
         own = dict(state_dict)
         strategy, checksum = own.pop("aggregation", None), own.pop("weights_checksum", None)
+        if own.get("param_groups"):
+            first, *others = own["param_groups"]
+            carried = {key: first[key] for key in first if str(key).startswith(_CARRIED)}
+            own["param_groups"] = [{k: v for k, v in first.items() if k not in carried}, *others]
+            if carried and strategy is None and checksum is None:
+                # After a broadcast from rank 0, this rank's own is still what it had before.
+                mine = carried.get(f"{_CARRIED}{comm.rank()}")
+                calls = lambda each: (each[0][self._target]["calls"], each is mine)  # noqa: E731
+                strategy, checksum = max(carried.values(), key=calls)
         self.optimizer.load_state_dict(own)
         if strategy is not None:
             self.agg.load_state_dict(strategy)

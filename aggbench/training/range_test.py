@@ -19,7 +19,8 @@ from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.errors import InputError, number_in, whole_number
 from aggbench.packing.model import unwrap
 from aggbench.training import feeding
-from aggbench.training.optimizer import AggregatingOptimizer, require_in_model
+from aggbench.training.optimizer import AggregatingOptimizer
+from aggbench.training.ownership import require_in_model
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Starting all ranks from rank 0's weights, without harm to a run that is being resumed."""
 
-import zlib
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
@@ -8,25 +8,19 @@ from torch import Tensor, nn
 
 from aggbench import comm
 from aggbench.aggregators import agreement
-from aggbench.backend.staging import as_bytes
+from aggbench.aggregators.agreement import bytes_of, checksum
 from aggbench.packing.model import Weights
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return as_bytes(tensor.detach().resolve_conj().contiguous())
-
-
-def checksum(tensors: list[Tensor]) -> int:
-    total = 0
-    for tensor in tensors:
-        total = zlib.crc32(_bytes(tensor).cpu().numpy().data, total)
-    return total
-
-
 class CommonStart:
-    """Gives every rank rank 0's parameters and buffers, and remembers those that it replaced."""
+    """Gives every rank rank 0's parameters and buffers, and remembers those that it replaced.
 
-    def __init__(self, model: nn.Module, group: dist.ProcessGroup | None) -> None:
+    `others` are the ids of parameters that another optimizer is training, which stay.
+    """
+
+    def __init__(
+        self, model: nn.Module, group: dist.ProcessGroup | None, others: Collection[int]
+    ) -> None:
         self._model = model
         self._replaced: dict[int, Tensor] = {}
         if comm.world_size(group=group) == 1:
@@ -36,7 +30,7 @@ class CommonStart:
         agreement.Agreement().reach(lines, agreement.digest(lines), [], group)
         for index, member in enumerate(weights.members):
             first = comm.broadcast(member, group=group)
-            if not torch.equal(_bytes(member), _bytes(first)):
+            if id(member) not in others and not torch.equal(bytes_of(member), bytes_of(first)):
                 self._replaced[index] = member.detach().cpu().clone()
                 member.data.copy_(first)
 

@@ -1,4 +1,4 @@
-"""A random rank is killed at a random moment of a run. `make soak` does it 100 times.
+"""A random rank is killed at a random moment of a run. `make soak` does it 1,000 times.
 
 Even seeds kill while the ranks start. Shared memory has no name to leave: see test_surroundings.
 """

@@ -1,6 +1,8 @@
 """`aggbench.comm`'s collectives on Python values."""
 
 import math
+import threading
+import time
 from collections import namedtuple
 
 import numpy as np
@@ -179,3 +181,22 @@ def test_with_no_group_and_bad_input():
         comm.all_reduce(torch.tensor([1]), "avg", inplace=True)
     with pytest.raises(ValueError, match="no rank 1"):
         comm.broadcast(1, 1)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo", "stock"])
+def test_control_messages_pass_while_another_thread_uses_the_group(ranks, backend):
+    """As `async_save` does. The two threads take their turns in opposite orders on the ranks."""
+
+    def work(rank):
+        busy = torch.tensor([rank + 1.0])
+        thread = threading.Thread(target=dist.all_reduce, args=[busy])
+        if rank == 0:
+            thread.start()
+            time.sleep(0.1)
+        results = comm.all_reduce(rank), comm.broadcast(f"rank {rank}")
+        if rank:
+            thread.start()
+        thread.join()
+        return *results, busy.item()
+
+    assert ranks(3, work, backend=backend) == [(3, "rank 0", 6)] * 3

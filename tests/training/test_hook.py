@@ -247,3 +247,13 @@ def test_an_attached_model_can_be_copied_and_saved(ranks):
         loop.step(1)
 
     ranks(2, work)
+
+
+def test_the_python_reducer_is_refused(ranks):
+    def work(rank):
+        with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+            ddp = DistributedDataParallel(nn.Linear(2, 2))
+        with pytest.raises(ValueError, match="python_reducer gives a hook no buckets"):
+            attach(ddp, "topk")
+
+    ranks(2, work)

@@ -30,7 +30,8 @@ class CompressedAggregation(Aggregation):
         exchange: a part from `aggbench.exchanges`; by default the cheapest that suits the codec.
 
     Attributes:
-        codec, _agg_feedback, _agg_exchange: the parts, for a subclass's `_agg_bucket`.
+        codec, error_feedback: they may be changed between calls.
+        _agg_feedback, _agg_exchange: the other parts, for a subclass to use or to override.
 
     Karimireddy et al., "Error Feedback Fixes SignSGD and other Gradient Compression Schemes", 2019.
     """
@@ -54,20 +55,25 @@ class CompressedAggregation(Aggregation):
             raise InputError(f"codec must be an instance of aggbench.Codec, not {codec!r}")
         if then is not None:
             codec = codecs.Chain(codec, aggbench.create_codec("then", then))
-        self.codec, self._agg_feedback = codec, _feedback(error_feedback, decay)
-        self._agg_exchange = _exchange(exchange, codec, self._agg_feedback)
+        self.__feedback = _feedback(error_feedback, decay)
+        self.codec, self.error_feedback = codec, self.__feedback.keeps_residual
+        self.__given_exchange = exchange
+        self.__chosen = codec, type(self.__feedback), _exchange(exchange, codec, self.__feedback)
         self.claims = self.claims or self._agg_feedback.claims(codec)
         self.warmup = self.warmup or getattr(codec, "warmup", 0)
 
     @property
-    def error_feedback(self) -> bool:
-        """Whether a residual is kept. It may be switched between calls."""
-        return self._agg_feedback.keeps_residual
+    def _agg_feedback(self) -> Feedback:
+        if bool(self.error_feedback) == self.__feedback.keeps_residual:
+            return self.__feedback
+        return ErrorFeedback() if self.error_feedback else Feedback()
 
-    @error_feedback.setter
-    def error_feedback(self, keep: bool) -> None:
-        if hasattr(self, "_agg_feedback") and bool(keep) != self.error_feedback:
-            self._agg_feedback = ErrorFeedback() if keep else Feedback()
+    @property
+    def _agg_exchange(self) -> exchanges.Exchange:
+        codec, feedback = self.codec, self._agg_feedback
+        if self.__chosen[0] is not codec or self.__chosen[1] is not type(feedback):
+            self.__chosen = codec, type(feedback), _exchange(self.__given_exchange, codec, feedback)
+        return self.__chosen[2]
 
     @property
     def _agg_elementwise(self) -> bool:  # type: ignore[override]

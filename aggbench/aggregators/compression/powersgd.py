@@ -45,14 +45,15 @@ class PowerAggregation(CompressedAggregation):
         decay: float = 1.0,
         group: dist.ProcessGroup | None = None,
     ) -> None:
+        error_feedback = flag("error_feedback", error_feedback)  # The two all-reduces subtract.
         super().__init__(codecs.LowRank(rank), error_feedback, use_cuda, decay=decay, group=group)
         self.reuse_query = flag("reuse_query", reuse_query)
         self._agg_expect(world_size=world_size)
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
         data, finite = self._agg_feedback.accumulate(bucket)
-        factors, kept = self.codec.factors(data, bucket.shapes), bucket.layer_states
-        queries = {i: self.__start(bucket, factors, i, kept[i]) for i in factors.matrices}
+        factors, states = self.codec.factors(data, bucket.shapes), bucket.layer_states
+        queries = {i: self.__start(bucket, factors, i, states[i]) for i in factors.matrices}
 
         factors.find_left(queries)
         fill_unless(finite, factors.left, math.nan)  # Which tells the other ranks.
@@ -71,13 +72,15 @@ class PowerAggregation(CompressedAggregation):
         for i, query in factors.queries.items() if self.reuse_query else ():
             # At unit size, so that P is not a gradient squared. Zeros or NaN would find nothing.
             sizes = query.abs().amax(1, keepdim=True)
-            kept[i]["query"] = torch.where(sizes > 0, query / sizes, queries.pop(i))
+            states[i]["query"] = torch.where(sizes > 0, query / sizes, queries.pop(i))
 
-    def __start(self, bucket: Bucket, factors: Any, index: int, kept: dict[str, Tensor]) -> Tensor:
+    def __start(
+        self, bucket: Bucket, factors: Any, index: int, state: dict[str, Tensor]
+    ) -> Tensor:
         """A matrix's query: the last step's, or a random one that all ranks share."""
         like, name = factors.queries[index], bucket.names[index]
-        if self.reuse_query and "query" in kept and kept["query"].shape == like.shape:
-            return kept["query"].to(like)
+        if self.reuse_query and "query" in state and state["query"].shape == like.shape:
+            return state["query"].to(like)
         seed = zlib.crc32((name if self.reuse_query else f"{name} {bucket.step}").encode())
         query: Tensor = factors.random_query(index, seed)
         return query

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from aggbench import CompressedAggregation, codecs, exchanges
-from aggbench.errors import flag
+from aggbench.errors import InputError, flag
 
 
 class SignAggregation(CompressedAggregation):
@@ -30,9 +30,12 @@ class SignAggregation(CompressedAggregation):
     ) -> None:
         self.vote = flag("vote", vote)
         error_feedback = not self.vote if error_feedback is None else error_feedback
-        exchange = exchanges.MajorityVote() if self.vote else exchanges.Sharded()
         if self.vote and not self.claims:
             self.claims = {"agrees"}  # A vote does not aim at the mean.
-        super().__init__(
-            codecs.Sign(), error_feedback, use_cuda, decay=decay, exchange=exchange, group=group
-        )
+        super().__init__(codecs.Sign(), error_feedback, use_cuda, decay=decay, group=group)
+        if self.vote and not self._agg_exchange.suits(self.codec, self._agg_feedback):
+            raise InputError("a vote takes no feedback of your own: pass true or false")
+
+    @property
+    def _agg_exchange(self) -> exchanges.Exchange:
+        return exchanges.MajorityVote() if self.vote else super()._agg_exchange

@@ -7,7 +7,7 @@ from torch import nn
 
 from aggbench import CompressedAggregation, codecs, exchanges
 from aggbench.errors import InputError, flag, number_in
-from aggbench.feedback import ErrorFeedback, MomentumCorrection
+from aggbench.feedback import ErrorFeedback, Feedback, MomentumCorrection
 
 
 class SparsifiedAggregation(CompressedAggregation):
@@ -23,10 +23,15 @@ class SparsifiedAggregation(CompressedAggregation):
         momentum: a velocity takes the gradient's place, and is cleared where it was sent. It
             replaces the optimizer's momentum, which should then be zero.
         warmup: steps over which the share falls geometrically to `ratio`.
+        error_feedback, decay: whether the residual is kept, and what multiplies it in each call.
         then: a codec, or its spec, for the values.
+
+    `CompressedAggregation._agg_bucket` joins those parts, and `AllGather.run` runs them.
 
     Stich et al., "Sparsified SGD with Memory", 2018; Lin et al., "Deep Gradient Compression", 2018.
     """
+
+    momentum = 0.0
 
     def __init__(
         self,
@@ -41,26 +46,22 @@ class SparsifiedAggregation(CompressedAggregation):
         then: Any = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        momentum = number_in("momentum", momentum, "[0, 1)")
+        self.momentum = number_in("momentum", momentum, "[0, 1)")
         if momentum and not flag("error_feedback", error_feedback):
             raise InputError("momentum builds on the residual: leave error_feedback on")
         super().__init__(
             codecs.TopK(ratio, warmup),
-            MomentumCorrection(momentum, decay) if momentum else error_feedback,
+            error_feedback,
             use_cuda,
-            decay=1 if momentum else decay,
+            decay=decay,
             then=then,
             exchange=exchanges.AllGather(),
             group=group,
         )
 
     @property
-    def momentum(self) -> float:
-        """It may be changed between calls."""
-        return getattr(self._agg_feedback, "momentum", 0.0)
-
-    @momentum.setter
-    def momentum(self, value: float) -> None:
-        if hasattr(self, "_agg_feedback") and value != self.momentum:
-            decay = getattr(self._agg_feedback, "decay", 1)
-            self._agg_feedback = MomentumCorrection(value, decay) if value else ErrorFeedback(decay)
+    def _agg_feedback(self) -> Feedback:
+        plain = super()._agg_feedback
+        if self.momentum and isinstance(plain, ErrorFeedback):
+            return MomentumCorrection(self.momentum, plain.decay)
+        return plain

@@ -1,5 +1,6 @@
 """Gossip with compressed messages."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -88,15 +89,28 @@ class ChocoAggregation(Aggregation):
             yield from self._neighbors.mix(bucket, op)
             return
         estimate, pull = bucket.state_tensor("estimate"), bucket.state_tensor("pull")
-        if all(state.get("begun") for state in bucket.layer_states):
+        # The sum holds for one W. Each layer has its checksum, or in an older checkpoint True.
+        matrix, states = self._neighbors.matrices(bucket)[0], bucket.layer_states
+        checksum = f"{zlib.crc32(matrix.round(9).tobytes()):08x}"
+        begun = {state.get("begun") for state in states}
+        if begun == {True}:
+            yield from self.__verify(bucket, estimate, pull)
+        if begun in ({True}, {checksum}):
             yield from self.__correct(bucket, estimate, pull)
         else:
             bucket.add_to(estimate, keep=0)
             yield from self._neighbors.mix(bucket, op, pull.copy_(estimate))
             pull -= estimate
-            for state in bucket.layer_states:
-                state["begun"] = True
+        for state in states:
+            state["begun"] = checksum
         bucket.add_from(pull, self.step_size)
+
+    def __verify(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
+        """Work out the sum anew. If only rounding differs, the saved one stays."""
+        yield from self._neighbors.mix(bucket, "avg", true := estimate.clone())
+        true -= estimate
+        if (true - pull).norm() > 0.01 * true.norm() + 1e-6 * estimate.norm():
+            pull.copy_(true)
 
     def __correct(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
         """Send what this rank's estimate lacks, and add all corrections as the neighbours do."""

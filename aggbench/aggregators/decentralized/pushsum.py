@@ -9,6 +9,9 @@ import torch.distributed as dist
 from aggbench import Aggregation, Bucket, exchanges
 from aggbench.errors import whole_number
 
+# The key of w, as released checkpoints have it.
+_WEIGHTS = "begun"
+
 
 class PushSumAggregation(Aggregation):
     """Ranks push shares of a value x and of a weight w, whose ratio z tends to the mean.
@@ -54,20 +57,25 @@ class PushSumAggregation(Aggregation):
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
         matrices, x = self._neighbors.matrices(bucket, self.rounds), bucket.state_tensor("offset")
-        # Each layer has its w under "begun". A new layer starts the bucket afresh, and so does a
-        # module buffer in every call, since a statistic must stay between the ranks' values.
-        last, *others = (state.get("begun") for state in bucket.layer_states)
-        goes_on = last and all(other == last for other in others) and not bucket.holds_buffers
-        w = np.array(last if goes_on else [1.0] * len(matrices[0]))
+        rank, size = bucket.group.rank(), bucket.group.size()
+        # Each layer has its w. A new layer or a new number of ranks starts the bucket
+        # afresh. So does a module buffer, since a statistic must stay between the ranks' values.
+        last, *others = (state.get(_WEIGHTS, ()) for state in bucket.layer_states)
+        goes_on = len(last) == size and all(other == last for other in others)
+        goes_on = goes_on and not bucket.holds_buffers
+        w = np.array(last if goes_on else [1.0] * size)
+        if any(replaced := bucket.replaced):
+            for index in np.flatnonzero(replaced):  # Weights from outside are z, so x is w · z.
+                bucket.split(x)[index].copy_(bucket.layers[index]).mul_(w[rank] - 1)
 
         bucket.add_to(x, keep=bool(goes_on))
-        yield from self._neighbors.mix(bucket, op, x, self.rounds)
+        yield from self._neighbors.mix(bucket, op, x, rounds=self.rounds)
         for matrix in matrices:
             w = matrix @ w
-        bucket.add_from(x, 1 / w[bucket.group.rank()], keep=0)
+        bucket.add_from(x, 1 / w[rank], keep=0)
 
         if bucket.add_to(x, -1) is not True:
             x.nan_to_num_(0, 0, 0)  # Or weights that are put right would become NaN again.
-        kept = w.tolist()
+        saved = w.tolist()
         for state in bucket.layer_states:
-            state["begun"] = kept
+            state[_WEIGHTS] = saved

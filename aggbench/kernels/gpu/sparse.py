@@ -8,7 +8,7 @@ _BLOCK = 512
 
 
 @triton.jit
-def _take(data, indices, values, count, CLEAR: tl.constexpr, BLOCK: tl.constexpr):
+def _gather_values(data, indices, values, count, CLEAR: tl.constexpr, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = places < count
     sources = data + tl.load(indices + places, mask=inside, other=0)
@@ -20,7 +20,9 @@ def _take(data, indices, values, count, CLEAR: tl.constexpr, BLOCK: tl.constexpr
 
 def take(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     values = data.new_empty(len(indices))
-    _take[triton.cdiv(len(indices), _BLOCK),](data, indices, values, len(indices), clear, _BLOCK)
+    _gather_values[triton.cdiv(len(indices), _BLOCK),](
+        data, indices, values, len(indices), clear, _BLOCK
+    )
     return values
 
 

@@ -26,8 +26,8 @@ def _handles(yielded: Any) -> list[Any]:
     return handles
 
 
-class Task:
-    """It starts when it is made. `due` is the call in which a deferred one has to end."""
+class PendingExchange:
+    """The constructor runs it to its first handle. A deferred one ends in the call `due`."""
 
     def __init__(self, bucket: "Bucket", steps: Iterator[Any], due: int = 0) -> None:
         self._bucket, self._steps, self.due = bucket, steps, due

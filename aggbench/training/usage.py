@@ -1,0 +1,42 @@
+"""Which of a DDP model's parameters got a gradient on any rank since the last exchange."""
+
+import weakref
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench.backend import routes
+from aggbench.packing.layout import Pack
+
+
+def _note(used: set[int], index: int, _: Tensor) -> None:
+    used.add(index)
+
+
+class Usage:
+    """It takes the parameters by their index in the model."""
+
+    def __init__(self, parameters: dict[int, Tensor]) -> None:
+        self._used: set[int] = set()
+        self._parts: dict[Pack, Pack] = {}
+        for index, parameter in parameters.items():
+            handle = parameter.register_post_accumulate_grad_hook(partial(_note, self._used, index))
+            weakref.finalize(self, handle.remove)
+
+    def part_of(self, pack: Pack, group: dist.ProcessGroup | None) -> Pack | None:
+        """The pack less what no rank has used. All ranks ask, once DDP has handed it all over."""
+        control, device = routes.for_values(torch.device("cpu"), (), group)
+        mine = [index in self._used for index in pack.indices]
+        flags = torch.tensor(mine, dtype=torch.uint8, device=device)
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group=control)
+        used = [index for index, flag in zip(pack.indices, flags.tolist(), strict=True) if flag]
+        if len(used) in (0, len(pack.indices)):
+            return pack if used else None
+        if pack not in self._parts or self._parts[pack].indices != used:
+            self._parts[pack] = Pack({index: pack.entries[index] for index in used}, pack.device)
+        return self._parts[pack]
+
+    def clear(self) -> None:
+        self._used.clear()
