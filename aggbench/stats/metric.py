@@ -65,7 +65,9 @@ class Metric:
     def _tensor(self, value: Any) -> Tensor:
         """A user's number, array or tensor on the state's device, with no rounding."""
         try:
-            tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+            tensor = (
+                value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+            )
         except (TypeError, ValueError):
             raise TypeError(
                 f"{type(self).__name__} takes numbers and tensors, not a {type(value).__name__}"

@@ -238,3 +238,22 @@ def test_threads_with_no_process_group_each_run_their_own_strategy():
         thread.join()
     assert results == [True] * 300
     assert not dist.is_initialized()
+
+
+def test_a_child_s_period_holds_for_a_mixin_s_agg_and_for_keywords():
+    class Doubling:
+        def _agg(self, data, op, denom=None):
+            return 2 * data
+
+    class Child(Doubling, aggbench.Aggregation):
+        period = 2
+
+    class Parent(aggbench.Aggregation):
+        def __init__(self):
+            self.child = Child()
+
+        def _agg(self, data, op, denom=None):
+            return self.child._agg(op=op, data=data)
+
+    parent, model = Parent(), make({"a": ()})
+    assert [step(parent, model, torch.ones(1)).item() for _ in range(4)] == [2, 1, 2, 1]

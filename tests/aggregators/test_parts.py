@@ -310,5 +310,16 @@ def test_options_that_are_set_between_calls_take_effect():
     assert step(strategy, model, ones).tolist() == [3, 0]
     strategy.error_feedback = False
     assert step(strategy, model, ones).tolist() == [3, 0]
-    strategy.momentum = 0.5
+    strategy.momentum, strategy.error_feedback = 0.5, True
     assert [step(strategy, model, ones).tolist() for _ in range(2)] == [[0, 4], [7.5, 0]]
+
+    strategy = create("topk:momentum=0.9,decay=0.5")
+    strategy.error_feedback = False
+    strategy.error_feedback = True
+    assert vars(strategy._agg_feedback) == {"momentum": 0.9, "decay": 0.5}
+    strategy = create("qsgd")
+    strategy.codec = codecs.TopK(0.5)
+    assert step(strategy, model, ones).tolist() == [3, 0]
+    strategy = create("sign")
+    strategy.vote = True
+    assert isinstance(strategy._agg_exchange, exchanges.MajorityVote)

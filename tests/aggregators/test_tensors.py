@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import aggbench
-from aggbench import comm, stats
+from aggbench import comm, stats, trees
 from aggbench.aggregators.registry import BUILT_IN
 from aggbench.training import AggregatingOptimizer, attach
 from tests.aggregators.models import LAYOUTS, get, make
@@ -115,7 +115,7 @@ def measure(scores, targets, rank):
         results.append(each.compute())
     (each := stats.AveragePrecision()).update(scores[:, 0], relevant[:, 0])
     results += [each.compute(), stats.sinkhorn(scores), *stats.kmeans(scores, 2)]
-    return repr([each.tolist() if torch.is_tensor(each) else each for each in results])
+    return trees.rebuilt(results, lambda _, x: x.tolist() if torch.is_tensor(x) else x)
 
 
 @contextlib.contextmanager

@@ -82,6 +82,7 @@ class Delayed(Strategy):
 
 class Halves(Strategy):
     def __init__(self, *children):
+        super().__init__()
         self.children = children
 
     def __call__(self, values, call):
@@ -91,6 +92,7 @@ class Halves(Strategy):
 
 class Partition(Strategy):
     def __init__(self, match, matched, rest):
+        super().__init__()
         self.match, self.children = match, (rest, matched)
         self.period = math.gcd(matched.period, rest.period)
         self.neighbors_only = matched.neighbors_only or rest.neighbors_only

@@ -74,9 +74,7 @@ class PowerAggregation(CompressedAggregation):
             sizes = query.abs().amax(1, keepdim=True)
             states[i]["query"] = torch.where(sizes > 0, query / sizes, queries.pop(i))
 
-    def __start(
-        self, bucket: Bucket, factors: Any, index: int, state: dict[str, Tensor]
-    ) -> Tensor:
+    def __start(self, bucket: Bucket, factors: Any, index: int, state: dict[str, Tensor]) -> Tensor:
         """A matrix's query: the last step's, or a random one that all ranks share."""
         like, name = factors.queries[index], bucket.names[index]
         if self.reuse_query and "query" in state and state["query"].shape == like.shape:
