@@ -1,5 +1,6 @@
 """What the meters share: declared state, and computing from all ranks' without changing it."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench import trees
+from aggbench import comm, trees
 from aggbench.errors import InputError, require_state
 from aggbench.stats.sync import synchronized
 
@@ -105,9 +106,19 @@ class Metric:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state. Each rank saves and loads its own."""
-        return {"version": _STATE_VERSION, "kind": self._kind(), "state": self._copied(self._state)}
+        saved = {"version": _STATE_VERSION, "kind": self._kind(), "saver": self._place()}
+        return saved | {"state": self._copied(self._state)}
+
+    def _place(self) -> str:
+        return f"rank {comm.rank(group=self.group)} of {comm.world_size(group=self.group)}"
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on what `state_dict` gave."""
         require_state(state_dict, _STATE_VERSION, self._kind())
         self._state = self._copied(state_dict["state"])
+        if self._state["count"] and state_dict.get("saver", self._place()) != self._place():
+            warnings.warn(
+                f"{self._place()} is loading the {type(self).__name__} of {state_dict['saver']}, "
+                "so samples may count twice or not at all: let each rank load its own, or reset it",
+                stacklevel=2,
+            )

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 from aggbench import comm, trees
+from aggbench.backend import routes
 from aggbench.errors import InputError, require_state, whole_number
 
 _STATE_VERSION = 1
@@ -107,9 +108,7 @@ class DistributedSamplerWrapper(data.Sampler[Any]):
         if self._is_foreign:
             drawn = trees.rebuilt(drawn, _plain)
         if self._shares_draw and self.num_replicas > 1:
-            message = [drawn]
-            dist.broadcast_object_list(message, group=self.group, group_src=0)
-            drawn = message[0]
+            drawn = routes.broadcast_object(drawn, 0, self.group)
         if self.shuffle:
             random.Random(seed).shuffle(drawn)
         total = len(drawn) + (-len(drawn) % self.num_replicas if self.pad else 0)

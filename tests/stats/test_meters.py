@@ -1,4 +1,5 @@
 import io
+import warnings
 from functools import partial
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from sklearn import metrics
 
-from aggbench import stats
+from aggbench import comm, stats
 from aggbench.backend import meter
 
 _generator = torch.Generator().manual_seed(0)
@@ -218,3 +219,13 @@ def test_own_state_neither_overflows_nor_rounds(ranks):
         return own.compute()
 
     assert ranks(2, work) == [(400, 2**24 + 1)] * 2
+
+
+def test_another_rank_s_state_is_warned_of(ranks):
+    def work(rank):
+        (meter := stats.Average()).update(rank)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            meter.load_state_dict(comm.broadcast(meter.state_dict()))
+        return [str(each.message)[:49] for each in caught]
+
+    assert ranks(2, work) == [[], ["rank 1 of 2 is loading the Average of rank 0 of 2"]]
