@@ -1,5 +1,6 @@
 """The base class of all strategies: what a subclass writes, and what its users call."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Generator, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -27,7 +28,7 @@ class Aggregate(Protocol):
 
 
 def _is_due(strategy: "Aggregation") -> bool:
-    return (bucket := running.get()) is None or bucket._call.is_due(strategy)
+    return (bucket := running.get()) is None or bucket._call.is_due(strategy, direct=True)
 
 
 def _as_child(agg: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -97,6 +98,10 @@ class Aggregation:
         vars(self)["_agg_driver"] = Driver()
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, which a subclass may change."""
+        return vars(self) | {"_agg_driver": copy.deepcopy(self._agg_driver)}
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         owner = next(each for each in cls.__mro__ if "_agg" in vars(each))
@@ -155,11 +160,15 @@ class Aggregation:
         else:
             return
         _ops.require(type(self).__name__, self.ops, op, denom)
-        if bucket._call.is_due(self):
+        if bucket._call.is_due(self, direct=not async_op):
             self._agg_expect()
             bucket.denom, bucket.async_op = denom, bucket.async_op and async_op
             result = yield from driver.run(self, level, bucket, op)
-            (Layers.replace if isinstance(data, Bucket) else Layers.store)(bucket._layers, result)
+            if isinstance(data, Bucket):
+                bucket._layers.replace(result)
+                data._return_layers()
+            else:
+                bucket._layers.store(result)
 
     @property
     def bucket(self) -> Bucket:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aggbench import torch_private
-from aggbench.aggregators import ops, schedule
+from aggbench.aggregators import ops
 from aggbench.aggregators.children import Child
 from aggbench.aggregators.pending import PendingExchange
 from aggbench.aggregators.state import section
@@ -49,17 +49,30 @@ class Bucket:
         self._call, self._layers, self._pack = call, layers, layers.pack
         self._child: Child | None = None
         self._state: dict[Any, Any] | None = None
+        self._lent: list[Tensor] | None = None
 
     def _for(self, strategy: Any, data: Tensor | None = None) -> "Bucket":
         """The bucket as another strategy of the call sees it, with `data` if it gets that."""
         bucket = copy.copy(self)
-        bucket._child, bucket._state = self._call.child(strategy), None
+        bucket._child, bucket._state, bucket._lent = self._call.child(strategy), None, None
         bucket.group = resolve(strategy.group)
         if data is not None:
             bucket._layers = Layers.of(data)
-            pack = self._pack if bucket._is_whole() else bucket._layers.pack
-            bucket.names, bucket.shapes = pack.names, pack.shapes
+            bucket.names, bucket.shapes = self._pack.names, self._pack.shapes
+            if not bucket._is_whole():
+                bucket.names, bucket.shapes = bucket.names[:1], bucket._layers.pack.shapes
         return bucket
+
+    def _return_layers(self) -> None:
+        """After a child or an exchange has packed them, `layers` that were fetched still hold."""
+        if self._lent is not None:
+            self._layers.move_to(self._lent)
+
+    def _seed_name(self) -> str:
+        """Children of one class would draw alike, so all but the first have their place in it."""
+        if self._child is None or self._call.children.is_first_of_class(self._child):
+            return self.names[0]
+        return f"{self._child.path} {self.names[0]}"
 
     def _is_whole(self) -> bool:
         return (
@@ -84,13 +97,13 @@ class Bucket:
         It is kept for a strategy with state, and notices `load_state_dict` on the model.
         """
         call = self._call
-        last = call.index - schedule.period_of(call.strategy, self._child)
+        last = call.index - call.period_of(self._child)
         return [call.state.replaced.get(name, last) > last for name in self.names]
 
     @property
     def layers(self) -> list[Tensor]:
         """Each layer, contiguous, to read or to change in place. Most lie where they did."""
-        tensors = self._layers.tensors()
+        tensors = self._lent = self._layers.tensors()
         return [*tensors] if self._layers.pack.shapes == self.shapes else self.split(tensors[0])
 
     def flat(self) -> Tensor:
@@ -98,6 +111,7 @@ class Bucket:
 
         Several layers are copied for that, once. After it, fetch `layers` again: they are views.
         """
+        self._lent = None
         return self._layers.flat()
 
     def output(self) -> Tensor:
@@ -135,8 +149,12 @@ class Bucket:
         layers, target = self._layers.tensors(), self._checked(target)
         if scale == 1:
             return dense.accumulate(target, layers, float(keep))
-        target = target if keep == 1 else target.mul_(keep) if keep else target.zero_()
-        torch_private.foreach_add_(dense.parts(target, layers), layers, alpha=scale)
+        if keep:
+            target = target if keep == 1 else target.mul_(keep)
+            torch_private.foreach_add_(dense.parts(target, layers), layers, alpha=scale)
+        else:
+            dense.accumulate(target, layers, 0.0)  # The target may be the layers' own memory.
+            target.mul_(scale)
         return flags.is_finite(target)
 
     def add_from(self, source: Tensor, scale: float = 1, keep: float = 1) -> None:
@@ -161,7 +179,7 @@ class Bucket:
     def _read_step(self) -> Callable[[], int]:
         """A function that gives `step`, for a codec's state, which must not keep layers alive."""
         call, child = self._call, self._child
-        stride = schedule.period_of(call.strategy, child) // call.strategy.period if child else 1
+        stride = call.period_of(child) // call.strategy.period if child else 1
         return partial(_count, weakref.ref(call.state), call.step // stride)
 
     @property

@@ -50,7 +50,7 @@ def save(strategy: "Aggregation", rank: int | None) -> dict[str, Any]:
         for path, child in children.by_path(strategy).items()
         if any(state.calls for state in child._agg_driver.states.values())
     }
-    saved |= _states(strategy) | ({"children": callers} if callers else {})
+    saved |= _states(strategy) | ({"_agg_children": callers} if callers else {})
     # torch.distributed.checkpoint refuses an older file that lacks a key, so none is added idly.
     return saved | ({} if overrides.is_stateless(strategy) else {"made_by": _depends_on(strategy)})
 
@@ -59,7 +59,8 @@ def load(strategy: "Aggregation", saved: Mapping[str, Any], rank: int | None) ->
     require_state(saved, _VERSION, _kind(strategy))
     held = children.by_path(strategy)
     try:
-        parts = [(held[path], own) for path, own in saved.get("children", {}).items()]
+        callers = saved.get("_agg_children", {})
+        parts = [(held[path], own) for path, own in callers.items()]
         loaded = [
             (each, {target: State.load(own[target], saved.get("rank")) for target in TARGETS})
             for each, own in [(strategy, saved), *parts]
@@ -70,7 +71,9 @@ def load(strategy: "Aggregation", saved: Mapping[str, Any], rank: int | None) ->
         raise InputError(
             f"this is not a strategy's state ({error!r}): pass what its state_dict() returned"
         ) from None
-    for each, states in loaded:
+    # The others had not been called then. An older checkpoint says nothing of them.
+    unused = [held[path] for path in saved.get("made_by", ()) if path in held.keys() - callers]
+    for each, states in loaded + [(child, {t: State() for t in TARGETS}) for child in unused]:
         each._agg_driver.load(states)
     saver = saved.get("rank")
     if has_entries and None not in (saver, rank) and saver != rank:

@@ -3,12 +3,13 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
+
+from aggbench.errors import InputError
 
 if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
@@ -23,11 +24,13 @@ class Child:
     """`key` is its place in its parent, such as `inner` or `stages[0]`.
 
     A `parent` of None is the outermost strategy. One that no strategy holds has the key `<Class>`.
+    `aliases` are the other parents and keys under which it is held.
     """
 
     strategy: "weakref.ref[Any]"
     key: str
     parent: "Child | None"
+    aliases: list[tuple["Child | None", str]] = field(default_factory=list, compare=False)
 
     @property
     def lineage(self) -> list["Child"]:
@@ -51,15 +54,25 @@ def _members(holder: Any, key: str, objects: int) -> Iterator[tuple[str, Any, in
             yield f"{key}[{index if ' at 0x' in repr(name) else name!r}]", value, objects
     elif isinstance(holder, list | tuple | deque):
         yield from ((f"{key}[{index}]", value, objects) for index, value in enumerate(holder))
+    elif isinstance(holder, MethodType):
+        yield key, holder.__self__, objects
     elif objects and not isinstance(holder, Tensor | nn.Module | type | ModuleType | FunctionType):
         for name, value in getattr(holder, "__dict__", {}).items():
             yield f"{key}.{name}", value, objects - 1
 
 
 def find(root: Any, objects: int = 0) -> list[Child]:
-    """The strategies in attributes, lists, tuples and dicts at any depth, each parent first."""
-    found: list[Child] = []
+    """The strategies in attributes, lists, tuples and dicts at any depth, each parent first.
+
+    One that is held twice has its key from the attribute that was set first.
+    """
+    found: dict[int, Child] = {}
     seen, waiting = {id(root)}, deque[tuple[Child | None, str, Any, int]]()
+    ancestor = root  # A child may refer back to it.
+    while (link := getattr(getattr(ancestor, "_agg_driver", None), "parent", None)) is not None:
+        if id(ancestor := link()) in seen:
+            break
+        seen.add(id(ancestor))
 
     def look_into(strategy: Any, child: Child | None) -> None:
         own = vars(strategy).items()
@@ -68,14 +81,16 @@ def find(root: Any, objects: int = 0) -> list[Child]:
     look_into(root, None)
     while waiting:
         parent, key, value, left = waiting.popleft()
-        if not isinstance(value, _SCALARS) and id(value) not in seen:
+        if id(value) in found:
+            found[id(value)].aliases.append((parent, key))
+        elif not isinstance(value, _SCALARS) and id(value) not in seen:
             seen.add(id(value))
             if _is_strategy(value):
-                found.append(Child(weakref.ref(value), key, parent))
-                look_into(value, found[-1])
+                found[id(value)] = child = Child(weakref.ref(value), key, parent)
+                look_into(value, child)
             else:
-                waiting.extend((parent, *member) for member in _members(value, key, left))
-    return found
+                waiting.extendleft([(parent, *each) for each in _members(value, key, left)][::-1])
+    return [*found.values()]
 
 
 def by_path(root: Any) -> dict[str, Any]:
@@ -87,18 +102,32 @@ def family(root: Any) -> list[Any]:
     return [root] if isinstance(root, type) else [root, *(c.strategy() for c in find(root))]
 
 
-def inherit_group(strategy: "Aggregation", group: dist.ProcessGroup | None) -> None:
-    """Put a child on its parent's group, unless it has one of its own."""
-    own, inherited = strategy.group, strategy._agg_driver.inherited_group
-    if own is not group and (own is None or own is inherited):
-        strategy.group = strategy._agg_driver.inherited_group = group
+def _inherit_group(strategy: "Aggregation", parent: "Aggregation") -> bool:
+    """Put a child on its parent's group. False if it has one of its own."""
+    own, driver = strategy.group, strategy._agg_driver
+    driver.parent = driver.parent or weakref.ref(parent)
+    if own is not None and own is not driver.inherited_group:
+        return False
+    if own is not parent.group:
+        strategy.group = driver.inherited_group = parent.group
+        driver.group_owner = parent._agg_driver.group_owner
+    return True
 
 
 def pass_group_down(root: "Aggregation", found: list[Child] | None = None) -> None:
+    shared = []
     for child in find(root) if found is None else found:
         strategy, parent = child.strategy(), child.parent.strategy() if child.parent else root
-        if strategy is not None and parent is not None:
-            inherit_group(strategy, parent.group)
+        if strategy is not None and parent is not None and _inherit_group(strategy, parent):
+            shared += [(child, strategy, *alias) for alias in child.aliases]
+    for child, strategy, other, key in shared:
+        holder = other.strategy() if other else root
+        refers_back = other is not None and child in other.lineage
+        if holder is not None and not refers_back and holder.group is not strategy.group:
+            raise InputError(
+                f"{child.path} is also held as {key} by a strategy on another group: give each "
+                "its own child, or give the child a group"
+            )
 
 
 class Children:
@@ -120,6 +149,10 @@ class Children:
             alive = {key: c for key, c in self._known.items() if c.strategy() is not None}
             self._known = alive | {id(c.strategy()): c for c in (*self.held, child)}
         return child
+
+    def is_first_of_class(self, child: Child) -> bool:
+        kind = type(child.strategy())
+        return next((c for c in self.held if type(c.strategy()) is kind), child) == child
 
     def is_ambiguous(self, child: Child) -> bool:
         """Whether nothing holds it, and another of its class has the same key."""

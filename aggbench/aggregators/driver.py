@@ -58,6 +58,7 @@ class Driver:
         self.states = states or {target: State() for target in TARGETS}
         self.options = Options()
         self.inherited_group: dist.ProcessGroup | None = None
+        self.parent: weakref.ref[Aggregation] | None = None
         self.group_owner: object = None  # What keeps a group alive that was made for it.
         self.owners: dict[str, weakref.ref[nn.Module]] = {}
         self.watch: Watch | None = None
@@ -151,6 +152,7 @@ class Driver:
 
     def load(self, states: dict[str, State]) -> None:
         """One rank alone may load a state from the call that it is at."""
+        self.wait()
         for target, state in states.items():
             state.compared = self.states[target].compared and (
                 state.calls == self.states[target].calls
@@ -216,6 +218,7 @@ class Call:
         self._op, self._scale, self._level = op, scale, level or overrides.level(strategy)
         self.group = default_group.resolve(strategy.group)
         self._in_flight: PendingExchange | None = None
+        self._scheduled_by_parent: set[str] = set()
         strategy._agg_expect()
 
     def start(self, layers: Layers, put: Put, done: Callable[[], None] | None = None) -> None:
@@ -259,12 +262,22 @@ class Call:
         children.pass_group_down(self.strategy, child.lineage)
         return child
 
-    def is_due(self, strategy: "Aggregation") -> bool:
-        """Whether a strategy that is being called exchanges now. A child has its own period."""
-        if self.child(strategy) is None or strategy.period == 1:
+    def is_due(self, strategy: "Aggregation", direct: bool) -> bool:
+        """Whether a strategy that is being called exchanges now. A child has its own period.
+
+        A parent that calls `_agg` directly, and not in every call, has taken over the schedule.
+        """
+        if (child := self.child(strategy)) is None or strategy.period == 1:
             return True
-        self.state.step_matters = True
-        return self.index % strategy.period == 0
+        self.state.step_matters, called = True, self.state.called
+        if direct and called.get(child.path) != self.index:
+            if called.get(child.path, -1) < self.index - 1:
+                self._scheduled_by_parent.add(child.path)
+            called[child.path] = self.index
+        return child.path in self._scheduled_by_parent or self.index % strategy.period == 0
+
+    def period_of(self, child: Child | None) -> int:
+        return schedule.period_of(self.strategy, child, self._scheduled_by_parent)
 
 
 def run(strategy: "Aggregation", level: str, bucket: Bucket, op: str) -> Steps:

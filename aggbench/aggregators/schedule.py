@@ -4,15 +4,19 @@ Each function takes a strategy, or its class where none could be built.
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from aggbench.aggregators import children
 from aggbench.aggregators.children import Child
 
 
-def period_of(root: Any, child: Child | None) -> int:
-    """Calls per exchange of a child, which exchanges only when its parents do."""
-    lineage = child.lineage if child else ()
+def period_of(root: Any, child: Child | None, ignored: Collection[str] = ()) -> int:
+    """Calls per exchange of a child, which exchanges only when its parents do.
+
+    `ignored` are the paths of children whose periods play no part.
+    """
+    lineage = [each for each in (child.lineage if child else ()) if each.path not in ignored]
     return math.lcm(root.period, *(getattr(each.strategy(), "period", 1) for each in lineage))
 
 

@@ -20,6 +20,7 @@ Tree = dict[Any, Any]
 
 # Buckets that have been repacked keep their own state in case they return, up to this many.
 _MOST_FORMER_BUCKETS = 64
+_MARKS = ("replaced", "differed", "called")
 
 
 class _Section(Tree):
@@ -33,9 +34,10 @@ def section(tree: Tree, child: Child | None, prefix: str = "") -> Tree:
     outer = [tree]
     for each in child.lineage:
         if prefix + each.key not in outer[-1]:
-            # Older checkpoints have a child that was in no attribute under the name of its class.
-            former = prefix + type(each.strategy()).__name__
-            found = (above.pop(former) for above in outer if isinstance(above.get(former), dict))
+            # Older checkpoints have a child under any attribute that held it, or else its class.
+            names = [key for _, key in each.aliases] + [type(each.strategy()).__name__]
+            places = ((above, prefix + name) for name in names for above in outer)
+            found = (above.pop(key) for above, key in places if isinstance(above.get(key), dict))
             outer[-1][prefix + each.key] = next(found, _Section())
         outer.append(outer[-1][prefix + each.key])
     return outer[-1]
@@ -103,6 +105,7 @@ class State:
         saver: the rank that saved it, until the ranks have compared their states.
         compared: whether the ranks have found that they are at the same call.
         replaced: by parameter, the call before which its weights were last replaced from outside.
+        called: by the path of a child with a period, the last call in which its `_agg` ran.
         differed: by frozen parameter, how often the ranks found that theirs differ.
     """
 
@@ -113,6 +116,7 @@ class State:
         self.saver: int | None = None
         self.replaced: dict[str, int] = {}
         self.differed: dict[str, int] = {}
+        self.called: dict[str, int] = {}
         self.layers: dict[str, Tree] = {}
         self.deferred: dict[Pack, list[PendingExchange]] = {}
         # A parameter's state is in the one bucket that holds the parameter now, or is unpacked.
@@ -219,7 +223,7 @@ class State:
             by_parameter, own[pack.names] = _split(tree, pack)
             parameters.update(by_parameter)
         facts = {"world_size": self.world_size, "has_entries": self.has_entries()}
-        marks = {"replaced": {**self.replaced}, "differed": {**self.differed}}
+        marks = {key: {**getattr(self, key)} for key in _MARKS}
         return {
             "calls": self.calls,
             "steps": self.steps,
@@ -250,7 +254,8 @@ class State:
         state._unpacked = {name: dict(tree) for name, tree in saved["parameters"].items()}
         state._former_buckets = {tuple(b["names"]): dict(b["state"]) for b in saved["buckets"]}
         state.world_size, state.saver, state._unchecked = saved.get("world_size"), saver, True
-        state.replaced, state.differed = (dict(saved.get(k, {})) for k in ("replaced", "differed"))
+        for key in _MARKS:
+            getattr(state, key).update(saved.get(key, {}))
         if saved.get("has_entries") and not state.has_entries():
             raise InputError(
                 "this state has lost its tensors, as happens when torch.distributed.checkpoint "

@@ -42,7 +42,7 @@ class CodecState(dict[Any, Any]):
     def of(cls, bucket: "Bucket", contractive: bool) -> "CodecState":
         """The codec's part of a bucket's state, for this call."""
         state = bucket.state["codec"] = cls(bucket.state.get("codec"), contractive, bucket.shapes)
-        state._name, state._rank = bucket.names[0], bucket.group.rank()
+        state._name, state._rank = bucket._seed_name(), bucket.group.rank()
         state._step = bucket._read_step
         return state
 
@@ -170,10 +170,15 @@ class FusedCodec(Codec):
 
     def __init_subclass__(cls) -> None:
         """A subclass with a message of its own gets none of what held for its base class's."""
-        if vars(cls).keys() & {"encode", "decode"}:
+        # What it defines, and what its mixins do.
+        ahead = cls.__mro__[: cls.__mro__.index(FusedCodec)]
+        own = {name for c in ahead if c is cls or not issubclass(c, FusedCodec) for name in vars(c)}
+        if own & {"encode_and_subtract", "decode_and_add"} and "_is_fused" not in own:
+            cls._is_fused = False
+        if own & {"encode", "decode"}:
             methods = {"encode_and_subtract", "decode_and_add", "_zero_sent"}
             facts = {"fixed_size_messages", "additive_messages", "_is_fused", "_claims_alone"}
-            for name in (methods | facts) - vars(cls).keys():
+            for name in (methods | facts) - own:
                 setattr(cls, name, vars(Codec)[name])
 
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:

@@ -56,7 +56,7 @@ class Chain(Codec):
         outer[index] = values.new_empty(0, len(outer), *values.shape)
         if not values.numel():
             return tuple(outer)
-        wide = values.reshape(-1).to(torch.promote_types(values.dtype, torch.float32))
+        wide = values.reshape(-1).to(_wide(values.dtype))
         inner_state = state._inner("then", wide.shape)
         return *outer, *encode(self.then, wide.contiguous(), inner_state, keeps_data=True)
 
@@ -64,7 +64,7 @@ class Chain(Codec):
         index = _values_in(message)
         assert index is not None
         (_, length, *shape), dtype = message[index].shape, message[index].dtype
-        values = message[index].new_zeros(shape, dtype=torch.promote_types(dtype, torch.float32))
+        values = message[index].new_zeros(shape, dtype=_wide(dtype))
         if values.numel():
             self.then.decode_and_add(message[length:], values.view(-1))
         return *message[:index], values.to(dtype), *message[index + 1 : length]
@@ -77,6 +77,11 @@ class Chain(Codec):
 
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         self.first._zero_sent(self._first_message(tuple(t.clone() for t in message)), target)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """torch promotes no float8."""
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 def _values_in(message: Message | list[Tensor]) -> int | None:

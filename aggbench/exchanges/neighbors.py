@@ -157,6 +157,8 @@ class Neighbors:
         for step in self._rounds(bucket, rounds):
             if step.sources or step.targets:
                 yield from _mix(bucket, tensors, step, op)
+            elif bucket.async_op:
+                yield []  # The other ranks start their next bucket here.
 
     def send(
         self, bucket: "Bucket", codec: Codec, data: Tensor

@@ -56,10 +56,14 @@ def exact(
         divisor = 1
     elif size > 1:
         yield dist.all_reduce(tensors[0], reduce_op, group=group, async_op=bucket.async_op)
+    elif bucket.async_op:
+        yield []  # Ranks on a larger group start their next bucket here.
     if divisor != 1:
         torch_private.foreach_div_(tensors, divisor)
     if data is not None:
         layers.store(None)
+    else:
+        bucket._return_layers()
 
 
 def _float16_mean(bucket: "Bucket", data: Tensor, divisor: float) -> Generator[Any, None, None]:

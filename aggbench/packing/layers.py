@@ -122,6 +122,12 @@ class Layers:
         elif result is not None:
             _store_all(self.tensors(), self.pack.split(result))
 
+    def move_to(self, tensors: list[Tensor]) -> None:
+        """Make what `tensors()` gave earlier the data again."""
+        if tensors is not self._tensors:
+            _store_all(tensors, self.tensors())
+            self._tensors, self._flat = tensors, None
+
     def store(self, result: Tensor | None) -> None:
         """Copy a result to the sources."""
         if result is None and self._tensors and all(map(is_, self._tensors, self.sources)):

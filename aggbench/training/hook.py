@@ -28,8 +28,8 @@ from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
+from aggbench.training import hook_thread
 from aggbench.training.duplicate_group import Duplicate
-from aggbench.training.hook_thread import turns
 from aggbench.training.usage import Usage
 
 
@@ -108,7 +108,7 @@ class _Hook:
         may_skip = ddp.find_unused_parameters and not ddp.static_graph
         wanted = {index: gradients.members[index] for index in self._pack_of}
         self._usage = Usage(wanted) if may_skip and not overrides.is_stateless(agg) else None
-        turns.parameters[self] = [gradients.members[index] for index in self._pack_of]
+        hook_thread.parameters[self] = [gradients.members[index] for index in self._pack_of]
         # A ring adds in an order that depends on where an element lies, which DDP changes.
         any_order = routes.shared_memory(agg.group) or dist.get_world_size(agg.group) <= 2
         self._keeps_ddp_buckets = overrides.is_elementwise(agg) and bool(any_order)
@@ -154,7 +154,8 @@ class _Hook:
         # The backward call returns with the last future, so that one also waits for the call's end.
         is_last = bucket.is_last()
         arrival = _DDPBucket(buffer, views, future, len(views) + is_last, filled)
-        turns.submit(self, partial(_work, ref(self), arrival, whole, is_last), is_last)
+        job = partial(_work, ref(self), arrival, whole, is_last)
+        hook_thread.turns(buffer.is_cpu).submit(self, job, is_last)
         # An error raised in a callback reaches DDP; one that is set on a future does not.
         return future.then(lambda done: done.value())
 
