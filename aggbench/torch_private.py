@@ -1,6 +1,7 @@
 """The undocumented names of torch that this package uses, which a new torch may change."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 T = TypeVar("T")
 
 DispatchMode: Any = TorchDispatchMode
+AllgatherOptions: Any = dist.distributed_c10d.AllgatherOptions
+
+ALL_GATHER_OUT = "_c10d_functional::all_gather_into_tensor_out"
 
 _NEWEST_TESTED = (2, 14)
 
@@ -41,10 +45,43 @@ def all_groups() -> set[dist.ProcessGroup]:
 
 
 def adopt_gloo(group: Any, gloo: Any) -> None:
-    """Give `gloo` whatever the group has no method for, and the queries about its backend."""
+    """Give `gloo` the queries about a group's backend. With None, only name its devices."""
     kind = dist.ProcessGroup.BackendType.GLOO
-    group._register_backend(torch.device("cpu"), kind, gloo)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), kind, gloo)
     group._set_default_backend(kind)
+
+
+def timeout_getter(gloo: Any) -> Callable[[], timedelta]:
+    """It follows `set_timeout`, and does not keep gloo's threads alive."""
+    options = gloo.options
+    return lambda: options._timeout
+
+
+def requested_backends() -> set[str]:
+    """Those of the group that torch is making, which it does not tell a backend's constructor."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    config = frame and frame.f_locals.get("backend_config")
+    return {*config.get_device_backend_map().values()} if config else set()
+
+
+def named_group(name: Any) -> Any:
+    """The group that a functional collective was given, by its name or as it is."""
+    if isinstance(name, str):
+        return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return name if isinstance(name, dist.ProcessGroup) else unboxed_group(name)
+
+
+def register_work(tensor: torch.Tensor, work: dist.Work) -> None:
+    """Have the functional `wait_tensor` wait for a handle."""
+    torch._C._distributed_c10d._register_work(tensor, work)
+
+
+def graphs_take_unfinished_results() -> bool:
+    """Whether a compiled graph may be the one to wait for an eager collective."""
+    return torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
 
 
 def store_of(group: Any) -> dist.Store:
@@ -54,9 +91,10 @@ def store_of(group: Any) -> dist.Store:
 
 
 def timeout_of(group: Any) -> timedelta | None:
-    """That of its backend for host tensors, if it has one."""
+    """That of its backend for host tensors, if it has one and another rank to wait for."""
     device = torch.device("cpu")
-    return group._get_backend(device).options._timeout if device in group._device_types else None
+    has_one = group.size() > 1 and device in group._device_types
+    return group._get_backend(device).options._timeout if has_one else None
 
 
 def duplicate_group(group: Any) -> dist.ProcessGroup:

@@ -4,51 +4,76 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private
+from aggbench.backend import checks, overloads
+from aggbench.backend.base import GroupBase
+from aggbench.backend.overloads import DEFAULTS
 from aggbench.backend.staging import copy_back
 from aggbench.backend.work import Work, joined
 
 
 @torch_private.never_compiled
-class DerivedCalls(dist.ProcessGroup):
+class DerivedCalls(GroupBase):
     """Without these, torch would hand the calls straight to gloo, uncounted."""
 
+    _all_to_all: Any
     all_gather_single: Any
-    all_to_all_single: Any
     allgather: Any
     reduce_scatter: Any
 
     def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = DEFAULTS
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return joined([self.all_gather_single(*pair, opts) for pair in pairs], outputs)
 
     def allgather_coalesced(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+        self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = DEFAULTS
     ) -> Work:
-        pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
+        pairs = zip(zip(*output_lists, strict=True), input_list, strict=True)
         works = [self.allgather([list(parts)], [mine], opts) for parts, mine in pairs]
-        return joined(works, [part for parts in outputs for part in parts])
+        return joined(works, [part for parts in output_lists for part in parts])
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        receives, sends = ([tensor.numel() for tensor in side] for side in (outputs, inputs))
-        whole = torch.cat([tensor.detach().reshape(-1) for tensor in inputs])
-        received = outputs[0].new_empty(sum(receives))
-        after = partial(copy_back, outputs, list(received.split(receives)))
-        work = self.all_to_all_single(received, whole, receives, sends, opts, after)
-        return Work(work, outputs)
+    @overloads.also(overloads.all_to_all_single)
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        opts: Any = DEFAULTS,
+    ) -> Work:
+        work: Work = self._all_to_all(output, input, output_split_sizes, input_split_sizes, opts)
+        return work
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return self.reduce_scatter(
-            [output], [list(input.reshape(self.size(), output.numel()))], opts
-        )
+    def alltoall(
+        self, output_tensors: list[Tensor], input_tensors: list[Tensor], opts: Any = DEFAULTS
+    ) -> Work:
+        sides = output_tensors, input_tensors
+        for side in sides:
+            checks.one_for_each_rank("all_to_all", side, self._size)
+        checks.one_dtype("all_to_all", [*output_tensors, *input_tensors])
+        receives, sends = ([tensor.numel() for tensor in side] for side in sides)
+        whole = torch.cat([tensor.detach().reshape(-1) for tensor in input_tensors])
+        received = whole.new_empty(sum(receives))
+        after = partial(copy_back, output_tensors, list(received.split(receives)))
+        work: Work = self._all_to_all(received, whole, receives, sends, opts, after, output_tensors)
+        return work
+
+    def reduce_scatter_single(
+        self, outputTensor: Tensor, inputTensor: Tensor, opts: Any = DEFAULTS
+    ) -> Work:
+        output, input = outputTensor, inputTensor
+        if input.numel() != self._size * output.numel():
+            raise ValueError(f"the input must hold {self._size} outputs")
+        parts = list(input.detach().reshape(self._size, output.numel()))
+        work: Work = self.reduce_scatter([output], [parts], opts)
+        return work
 
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = DEFAULTS
     ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return joined([self.reduce_scatter_single(*pair, opts) for pair in pairs], outputs)
@@ -56,4 +81,5 @@ class DerivedCalls(dist.ProcessGroup):
     # The names that older versions of torch call.
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
+    alltoall_base = all_to_all_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced

@@ -22,13 +22,14 @@ from torch.futures import Future
 from aggbench import network
 from aggbench.backend.gloo import GlooTransport
 from aggbench.backend.shm.sequencer import Sequencer
-from aggbench.backend.work import Job, Work
+from aggbench.backend.work import CallOptions, Job, Work
 from aggbench.errors import InputError, fold
 from aggbench.network import Link, Load
 
 _REMEMBERED = 256
 _SPIN_S = 1e-4  # About what a sleep overshoots by.
 _STAMP_TAG = 1 << 29
+_ASYNC = CallOptions(blocking=False)
 
 
 class Lane:
@@ -123,17 +124,23 @@ class Emulator:
         self._sequencer.close()
 
     def collective(
-        self, port: Port, call: tuple[str, int, int], begin: Callable[[], Any], blocking: bool
+        self, port: Port, call: tuple[str, int, int], begin: Callable[[], Any], options: CallOptions
     ) -> Job | None:
         """`call` is (kind, bytes, peers), and `begin` starts the real operation."""
-        return self._sequencer.start(partial(self._hold, port, call, begin, time.time()), blocking)
+        hold = partial(self._hold, port, call, begin, options.blocked(), time.time())
+        return self._sequencer.start(hold, options.blocking)
 
     def _hold(
-        self, port: Port, call: tuple[str, int, int], begin: Callable[[], Any], called_at: float
+        self,
+        port: Port,
+        call: tuple[str, int, int],
+        begin: Callable[[], Any],
+        options: CallOptions,
+        called_at: float,
     ) -> None:
         kind, size, peers = call
         stamp = _stamp(max(called_at, self._free_at), size)
-        _finish(self._transport.all_reduce([stamp], [stamp], True, dist.ReduceOp.MAX))
+        _finish(self._transport.all_reduce([stamp], [stamp], options, dist.ReduceOp.MAX))
         joined_at, largest = stamp.tolist()
         start, load = min(joined_at, time.time()), network.load(kind, largest, peers)
         ends = [lane.book(start, port.seconds(load.bytes)) for lane in (port.up, port.down)]
@@ -146,18 +153,18 @@ class Emulator:
         now = time.time()
         end = port.up.book(now, port.seconds(tensor.nbytes))
         stamp = _stamp(now, end - now)
-        notice = Work(self._transport.send([], [stamp], False, peer, tag ^ _STAMP_TAG), [stamp])
-        return Held(self._transport.send([], [tensor], False, peer, tag), [notice], lambda: end)
+        notice = Work(self._transport.send([], [stamp], _ASYNC, peer, tag ^ _STAMP_TAG), [stamp])
+        return Held(self._transport.send([], [tensor], _ASYNC, peer, tag), [notice], lambda: end)
 
     def recv(self, port: Port, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
         """It ends when the last byte has left the sender and has come through this rank's link."""
         posted_at, stamp = time.time(), _stamp(0, 0)
 
         def listen(source: int) -> Work:
-            return Work(self._transport.recv([stamp], [], False, source, tag ^ _STAMP_TAG), [])
+            return Work(self._transport.recv([stamp], [], _ASYNC, source, tag ^ _STAMP_TAG), [])
 
         notices = [listen(peer)] if peer >= 0 else []
-        job = self._transport.recv([tensor], [], False, peer, tag)
+        job = self._transport.recv([tensor], [], _ASYNC, peer, tag)
 
         def deadline() -> float:
             if not notices:

@@ -4,18 +4,49 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench import torch_private
 from aggbench.backend.staging import as_bytes
-from aggbench.backend.work import Work
+from aggbench.backend.work import CallOptions, Work
+
+Tensors = list[Tensor]
+
+_SUM, _AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
+_ELEMENTWISE: dict[Any, Any] = {
+    _SUM: torch.add,
+    _AVG: torch.add,
+    dist.ReduceOp.PRODUCT: torch.mul,
+    dist.ReduceOp.MIN: torch.minimum,
+    dist.ReduceOp.MAX: torch.maximum,
+    dist.ReduceOp.BAND: torch.bitwise_and,
+    dist.ReduceOp.BOR: torch.bitwise_or,
+    dist.ReduceOp.BXOR: torch.bitwise_xor,
+}
 
 
 def _bytes(tensors: list[Tensor]) -> list[Tensor]:
     return [*map(as_bytes, tensors)]
+
+
+def _divide(total: Tensor, size: int) -> None:
+    is_exact = total.is_floating_point() or total.is_complex()
+    total.div_(size, rounding_mode=None if is_exact else "trunc")
+
+
+def _reduce_rows(output: Tensor, rows: Tensor, op: Any) -> None:
+    """In rank order, and 16-bit floats in float32, as shared memory does."""
+    total = rows[0].float() if rows.is_floating_point() and rows.itemsize < 4 else rows[0]
+    for row in rows[1:]:
+        _ELEMENTWISE[op](total, row, out=total)
+    if op == _AVG:
+        _divide(total, len(rows))
+    output.data.view(-1).copy_(total)
 
 
 @contextmanager
@@ -40,78 +71,108 @@ def _batch_scheduling() -> Iterator[None]:
 class GlooTransport:
     """The operations that the backend is built from.
 
-    Each takes contiguous host tensors to write, those to read, and whether the caller will wait
-    at once. It returns a handle, or None if the operation has ended.
+    Each takes contiguous host tensors to write, those to read, and the call's options. It returns
+    a handle, or None if the operation has ended.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self.rank, self.size, self._store, self.timeout = rank, size, store, timeout
+        self.rank, self.size, self._store = rank, size, store
         store = dist.PrefixStore("gloo", store)
         with _batch_scheduling():
             self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.group_timeout = torch_private.timeout_getter(self.gloo)
 
     def for_control(self) -> "GlooTransport":
         """A transport among the same ranks whose calls have an order of their own."""
         store = dist.PrefixStore("control", self._store)
-        return GlooTransport(store, self.rank, self.size, self.timeout)
+        other = GlooTransport(store, self.rank, self.size, self.group_timeout())
+        other.group_timeout = self.group_timeout
+        return other
 
     def close(self) -> None:
         """gloo ends its threads when the last reference to it goes."""
 
-    def all_reduce(self, outputs: list[Tensor], _: list[Tensor], blocking: bool, op: Any) -> Any:
+    def _opts(self, kind: Any, options: CallOptions, **fields: Any) -> Any:
+        opts = kind()
+        opts.timeout = options.timeout or self.group_timeout()
+        for name, value in fields.items():
+            setattr(opts, name, value)
+        return opts
+
+    def all_reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any) -> Any:
         joined = outputs[0] if len(outputs) == 1 else torch.cat([t.view(-1) for t in outputs])
-        options: Any = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.SUM if op == dist.ReduceOp.AVG else op
+        opts = self._opts(dist.AllreduceOptions, options, reduceOp=_SUM if op == _AVG else op)
 
         def after() -> None:
-            if op == dist.ReduceOp.AVG:
-                joined.div_(
-                    self.size, rounding_mode=None if joined.is_floating_point() else "trunc"
-                )
+            if op == _AVG:
+                _divide(joined.data, self.size)
             if len(outputs) > 1:
                 for tensor, part in zip(
                     outputs, joined.split([t.numel() for t in outputs]), strict=True
                 ):
-                    tensor.view(-1).copy_(part)
+                    tensor.data.view(-1).copy_(part)
 
-        return Work(self.gloo.allreduce([joined], options), outputs, after)
+        return Work(self.gloo.allreduce([joined], opts), outputs, after)
 
-    def all_gather(self, outputs: list[Tensor], inputs: list[Tensor], blocking: bool) -> Any:
-        return self.gloo.allgather([_bytes(outputs)], _bytes(inputs))
+    def sum_sparse(self, tensors: Tensors, options: CallOptions) -> Any:
+        return self.gloo.allreduce(tensors, self._opts(dist.AllreduceOptions, options))
 
-    def broadcast(
-        self, outputs: list[Tensor], inputs: list[Tensor], blocking: bool, root: int
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, options: CallOptions, op: Any
     ) -> Any:
-        options = dist.BroadcastOptions()
-        options.rootRank = root
-        return self.gloo.broadcast(_bytes(outputs or inputs), options)
+        """An all-to-all and a local reduction. gloo's own is a whole all-reduce."""
+        (output,), sends = outputs, [part.nbytes for part in inputs]
+        rows = torch.empty(self.size, output.numel(), dtype=output.dtype, device="cpu")
+        whole = torch.cat([part.detach().view(-1) for part in inputs])
+        job = self.all_to_all([rows], [whole], options, [output.nbytes] * self.size, sends)
+        return Work(job, outputs, partial(_reduce_rows, output, rows, op))
+
+    def all_gather(self, outputs: Tensors, inputs: Tensors, options: CallOptions) -> Any:
+        opts = self._opts(torch_private.AllgatherOptions, options)
+        return self.gloo.allgather([_bytes(outputs)], _bytes(inputs), opts)
+
+    def broadcast(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
+        opts = self._opts(dist.BroadcastOptions, options, rootRank=root)
+        return self.gloo.broadcast(_bytes(outputs or inputs), opts)
 
     def all_to_all(
         self,
-        outputs: list[Tensor],
-        inputs: list[Tensor],
-        blocking: bool,
+        outputs: Tensors,
+        inputs: Tensors,
+        options: CallOptions,
         output_bytes: list[int],
         input_bytes: list[int],
     ) -> Any:
-        return self.gloo.alltoall_base(*_bytes(outputs + inputs), output_bytes, input_bytes)
+        opts = self._opts(dist.AllToAllOptions, options)
+        return self.gloo.alltoall_base(*_bytes(outputs + inputs), output_bytes, input_bytes, opts)
 
-    def barrier(self, _: list[Tensor], __: list[Tensor], blocking: bool) -> Any:
-        return self.gloo.barrier()
+    def barrier(self, _: Tensors, __: Tensors, options: CallOptions) -> Any:
+        return self.gloo.barrier(self._opts(dist.BarrierOptions, options))
 
-    def send(self, _: list[Tensor], inputs: list[Tensor], __: bool, peer: int, tag: int) -> Any:
+    def monitored_barrier(
+        self, _: Tensors, __: Tensors, options: CallOptions, wait_all_ranks: bool
+    ) -> None:
+        self.gloo.monitored_barrier(options.timeout or self.group_timeout(), wait_all_ranks)
+
+    def send(self, _: Tensors, inputs: Tensors, __: CallOptions, peer: int, tag: int) -> Any:
         return self.gloo.send(_bytes(inputs), peer, tag)
 
-    def recv(self, outputs: list[Tensor], _: list[Tensor], __: bool, peer: int, tag: int) -> Any:
+    def recv(self, outputs: Tensors, _: Tensors, __: CallOptions, peer: int, tag: int) -> Any:
         if peer < 0:
             return self.gloo.recv_anysource(_bytes(outputs), tag)
         return self.gloo.recv(_bytes(outputs), peer, tag)
 
-    def reduce(self, outputs: list[Tensor], _: list[Tensor], blocking: bool, options: Any) -> Any:
-        return self.gloo.reduce(outputs, options)
+    def reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any, root: int) -> Any:
+        summed = _SUM if op == _AVG else op
+        opts = self._opts(dist.ReduceOptions, options, reduceOp=summed, rootRank=root)
+        divides = op == _AVG and self.rank == root
+        after = partial(_divide, outputs[0].data, self.size) if divides else None
+        return Work(self.gloo.reduce(outputs, opts), outputs, after)
 
-    def gather(self, outputs: list[Tensor], inputs: list[Tensor], _: bool, options: Any) -> Any:
-        return self.gloo.gather([_bytes(outputs)] if outputs else [], _bytes(inputs), options)
+    def gather(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
+        opts = self._opts(dist.GatherOptions, options, rootRank=root)
+        return self.gloo.gather([_bytes(outputs)] if outputs else [], _bytes(inputs), opts)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[Tensor], _: bool, options: Any) -> Any:
-        return self.gloo.scatter(_bytes(outputs), [_bytes(inputs)] if inputs else [], options)
+    def scatter(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
+        opts = self._opts(dist.ScatterOptions, options, rootRank=root)
+        return self.gloo.scatter(_bytes(outputs), [_bytes(inputs)] if inputs else [], opts)

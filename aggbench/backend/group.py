@@ -11,17 +11,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private
-from aggbench.backend import emulation, meter
+from aggbench.backend import checks, emulation, functional, meter, overloads
+from aggbench.backend.base import NAME
 from aggbench.backend.derived import DerivedCalls
 from aggbench.backend.gloo import GlooTransport
+from aggbench.backend.overloads import DEFAULTS
 from aggbench.backend.shm.mailbox import ANYONE
 from aggbench.backend.shm.segment import UnavailableError
 from aggbench.backend.shm.transport import ShmTransport
-from aggbench.backend.staging import After, copy_back, host_buffer, is_plain, staged
-from aggbench.backend.work import Work
+from aggbench.backend.staging import (
+    After,
+    copy_back,
+    host_buffer,
+    is_plain,
+    overlap,
+    share_storage,
+    staged,
+)
+from aggbench.backend.work import CallOptions, Work
 from aggbench.errors import InputError
-
-NAME = "aggbench"
 
 #: `auto`, `shm` or `gloo`, for the groups that this process makes from now on.
 preference = "auto"
@@ -34,7 +42,14 @@ def register_backend() -> None:
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "Group":
-    return Group(_connect(store, rank, size, timeout) if size > 1 else None)
+    if others := torch_private.requested_backends() - {NAME}:
+        raise InputError(
+            f"{NAME} cannot share a group with {' and '.join(sorted(others))}, which torch would "
+            f"drop. Use the backend '{NAME}', which takes CUDA tensors through the host, or "
+            "'cpu:gloo,cuda:nccl'"
+        )
+    functional.install()
+    return Group(_connect(store, rank, size, timeout) if size > 1 else None, store, timeout)
 
 
 def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> GlooTransport:
@@ -57,36 +72,28 @@ def _both(first: After | None, second: After) -> None:
     second()
 
 
-def _is_a_lone_number(tensor: Tensor) -> bool:
+def _is_detached_scalar(tensor: Tensor) -> bool:
     """To keep one alive keeps no larger storage and no graph."""
-    is_lone = tensor.numel() == 1 and type(tensor) is Tensor and not tensor.requires_grad
-    return is_lone and tensor.untyped_storage().nbytes() == tensor.nbytes
-
-
-def _split_bytes(tensor: Tensor, rows: list[int], size: int) -> list[int]:
-    total = len(tensor) if tensor.dim() else 1
-    rows = rows or [total // size] * size
-    if len(rows) != size or sum(rows) != total or min(rows) < 0:
-        raise ValueError(f"cannot split {total} rows among {size} ranks as {rows}")
-    return [count * tensor.nbytes // max(total, 1) for count in rows]
+    is_scalar = tensor.numel() == 1 and type(tensor) is Tensor and not tensor.requires_grad
+    return is_scalar and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 @torch_private.never_compiled
 class Group(DerivedCalls):
     """The methods are those that torch.distributed and DDP call, under torch's names."""
 
-    def __init__(self, transport: GlooTransport | None) -> None:
+    def __init__(
+        self,
+        transport: GlooTransport | None,
+        store: dist.Store | None = None,
+        timeout: timedelta = dist.default_pg_timeout,
+    ) -> None:
         """A group of one has no transport."""
-        self._rank, self._size = (transport.rank, transport.size) if transport else (0, 1)
-        torch_private.initialize_group(self, self._rank, self._size)
-        self._transport = transport
-        if self._transport is not None:
-            torch_private.adopt_gloo(self, self._transport.gloo)
-        self._shm = self._transport if isinstance(self._transport, ShmTransport) else None
-        self._emulator = emulation.Emulator(self._transport)
-        self._name = self._description = ""
-        # Under `join`, DDP keeps only the C++ half of a number's handle, and waits on it later.
-        self._lent: deque[Work] = deque(maxlen=64)
+        super().__init__(transport, store, timeout)
+        self._shm = transport if isinstance(transport, ShmTransport) else None
+        self._emulator = emulation.Emulator(transport)
+        # Under `join`, DDP keeps only the C++ half of a scalar's handle, and waits on it later.
+        self._scalar_handles: deque[Work] = deque(maxlen=64)
         self.shares_memory = self._shm is not None
 
     @cached_property
@@ -95,29 +102,6 @@ class Group(DerivedCalls):
         control = Group(self._transport and self._transport.for_control())
         control.setGroupName(self._name)
         return control
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def size(self) -> int:
-        """torch's would look for an override first, which takes microseconds."""
-        return self._size
-
-    def rank(self) -> int:
-        return self._rank
-
-    # torch would keep these in a registered backend, and a group of one has none.
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    def getGroupDesc(self) -> str:
-        return self._description
 
     def shutdown(self) -> None:
         """Collectives in flight end first, as on gloo, since another rank may wait for them."""
@@ -141,74 +125,129 @@ class Group(DerivedCalls):
         *arguments: Any,
         counted: tuple[str, int, int] | None = None,
         after: After | None = None,
+        result: list[Tensor] | None = None,
     ) -> Work:
         """Count an operation, put its tensors where a transport can reach them, and start it."""
         if (counter := meter.active) is not None:
             counter.end_decoding()
-        start, blocking = counter.now() if counter else 0, opts is not None and not opts.asyncOp
+        start, options = counter.now() if counter else 0, CallOptions.of(opts)
+        checks.one_dtype(operation, outputs if inputs is outputs else [*outputs, *inputs])
         if self._transport is None:
-            if operation in ("send", "recv"):
-                raise ValueError("a group of one has no other rank to send to or receive from")
-            job, after = None, partial(copy_back, outputs, inputs[: len(outputs)], after)
+            job, after = None, self._copy_to_itself(operation, outputs, inputs, after)
         else:
             call = counted or (operation, sum([t.nbytes for t in inputs]), self._size - 1)
             if counter is not None and operation != "recv":
                 counter.count(call, self._name)
-            targets, sources = outputs, inputs
-            if not all(map(is_plain, outputs)):
-                targets = [*map(staged if inputs is outputs else host_buffer, outputs)]
+            targets, sources = self._stage(outputs, inputs)
+            if targets is not outputs:
                 after = partial(copy_back, outputs, targets, after)
-            sources = targets if inputs is outputs else [*map(staged, inputs)]
             begin, port = getattr(self._transport, operation), emulation.active
             if port is None:
-                job = begin(targets, sources, blocking, *arguments)
+                job = begin(targets, sources, options, *arguments)
             elif operation in ("send", "recv"):
                 job = getattr(self._emulator, operation)(port, *targets, *sources, *arguments)
             else:
-                begin = partial(begin, targets, sources, True, *arguments)
-                job = self._emulator.collective(port, call, begin, blocking)
+                begin = partial(begin, targets, sources, options.blocked(), *arguments)
+                job = self._emulator.collective(port, call, begin, options)
         if counter is not None and operation == "send":
             counter.begin_send()
             after = counter.end_send
         elif counter is not None and operation in ("all_gather", "gather", "recv"):
             after = partial(_both, after, counter.arrive)
-        work = Work(job, outputs, after)
-        if blocking or job is None:
+        work = Work(job, result := outputs if result is None else result, after)
+        if options.blocking or job is None:
             work.result()
+        elif torch_private.graphs_take_unfinished_results():
+            for tensor in result:
+                torch_private.register_work(tensor, work)
         if counter is not None:
             counter.unblock(start)
         return work
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        if hasattr(opts, "asyncOp"):
-            op = opts.reduceOp.op
-        else:
-            tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-            op, opts = dist.ReduceOp.SUM if opts is None else getattr(opts, "op", opts), None
-        if tensors[0].is_sparse:
-            return self._reduce_sparse(tensors, op)
-        if len(tensors) == 1 and opts and not opts.asyncOp and self._reduce_now(tensors, op):
+    def _stage(
+        self, outputs: list[Tensor], inputs: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """What a transport may write and read: plain tensors, of which it overwrites no other."""
+        targets = outputs
+        if not all(map(is_plain, outputs)):
+            targets = [*map(staged if inputs is outputs else host_buffer, outputs)]
+        if inputs is outputs:
+            return targets, targets
+        sources = foreign = [*map(staged, inputs)]
+        # A gather or a scatter may leave this rank's own part where it lies.
+        if len(targets) * len(sources) == self._size:
+            mine = self._rank % len(sources)
+            if sources[mine].data_ptr() == targets[self._rank % len(targets)].data_ptr():
+                foreign = sources[:mine] + sources[mine + 1 :]
+        if overlap(targets, foreign):
+            targets = [*map(torch.empty_like, targets)]
+        return targets, sources
+
+    @staticmethod
+    def _copy_to_itself(
+        operation: str, outputs: list[Tensor], inputs: list[Tensor], after: After | None
+    ) -> After | None:
+        """All that an operation does in a group of one."""
+        if operation in ("send", "recv"):
+            raise ValueError("a group of one has no other rank to send to or receive from")
+        if inputs is outputs or not outputs:
+            return after
+        (output,), (input,) = outputs, inputs
+        checks.same_size(operation, output, input)
+        if share_storage(output, input):
+            if output.data_ptr() == input.data_ptr() and is_plain(output) and is_plain(input):
+                return after
+            inputs = [input.detach().clone()]
+        return partial(copy_back, outputs, inputs, after)
+
+    def allreduce(
+        self,
+        tensors: Any = None,
+        opts: Any = None,
+        timeout: timedelta | None = None,
+        *,
+        tensor: Tensor | None = None,
+        op: Any = None,
+    ) -> Work:
+        """It takes its own short forms, since a decorator would slow the commonest call."""
+        if not hasattr(opts, "asyncOp"):
+            given = tensors if tensor is None else tensor
+            tensors, opts = overloads.allreduce(given, opts if op is None else op, timeout)
+        if len(tensors) != 1:
+            checks.one_tensor("allreduce", tensors)
+        op = opts.reduceOp.op
+        if not (opts.asyncOp or tensors[0].is_sparse) and self._reduce_now(tensors, op, opts):
             return _ENDED
-        if op == dist.ReduceOp.PREMUL_SUM:
-            raise ValueError("PREMUL_SUM is NCCL's alone: multiply first, and use SUM")
-        if len(tensors) > 1 and len({tensor.dtype for tensor in tensors}) > 1:
-            raise ValueError("tensors that are reduced together must have one dtype")
-        work = self._start("all_reduce", tensors, tensors, opts, op)
-        if opts and opts.asyncOp and len(tensors) == 1 and _is_a_lone_number(tensors[0]):
-            self._lent.append(work)
+        work = self._all_reduce(tensors, op, opts)
+        if opts.asyncOp and not tensors[0].is_sparse and _is_detached_scalar(tensors[0]):
+            self._scalar_handles.append(work)
         return work
 
-    allreduce_coalesced = allreduce
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = DEFAULTS) -> Work:
+        if not tensors or any(tensor.is_sparse for tensor in tensors):
+            raise ValueError("allreduce_coalesced takes a list of dense tensors, and not none")
+        if not overlap([*filter(is_plain, tensors)], []):
+            return self._all_reduce(tensors, opts.reduceOp.op, opts)
+        checks.reducible(tensors[0], op := opts.reduceOp.op)
+        copies = [tensor.detach().clone() for tensor in tensors]
+        after = partial(copy_back, tensors, copies)
+        return self._start("all_reduce", copies, copies, opts, op, after=after, result=tensors)
 
     def reduce_in_place(self, tensors: list[Tensor], op: Any, async_op: bool) -> Work | None:
         """As `dist.all_reduce`, for many tensors of one dtype. Shared memory packs none."""
         if async_op:
-            return self.allreduce(tensors, op)
-        if not self._reduce_now(tensors, op):
-            self.allreduce(tensors, op).wait()
+            return self._all_reduce(tensors, op, None)
+        if not self._reduce_now(tensors, op, None):
+            self._all_reduce(tensors, op, None).wait()
         return None
 
-    def _reduce_now(self, tensors: list[Tensor], op: Any) -> bool:
+    def _all_reduce(self, tensors: list[Tensor], op: Any, opts: Any) -> Work:
+        checks.reducible(tensors[0], op)
+        if tensors[0].is_sparse:
+            return self._reduce_sparse(tensors, op, CallOptions.of(opts))
+        return self._start("all_reduce", tensors, tensors, opts, op)
+
+    def _reduce_now(self, tensors: list[Tensor], op: Any, opts: Any) -> bool:
         """All-reduce tensors of one dtype where they lie, or say that shared memory cannot.
 
         This is the short way for the commonest call, whose time is mostly Python's.
@@ -216,34 +255,37 @@ class Group(DerivedCalls):
         if self._shm is None or emulation.active or not all(map(is_plain, tensors)):
             return False
         if (counter := meter.active) is None:
-            return self._shm.reduce_now(tensors, op) is not None
+            return self._shm.reduce_now(tensors, op, opts) is not None
         counter.end_decoding()
         start = counter.now()
-        if (size := self._shm.reduce_now(tensors, op)) is not None:
+        if (size := self._shm.reduce_now(tensors, op, opts)) is not None:
             counter.count(("all_reduce", size, self._size - 1), self._name)
             counter.unblock(start)
         return size is not None
 
-    def _reduce_sparse(self, tensors: list[Tensor], op: Any) -> Work:
+    def _reduce_sparse(self, tensors: list[Tensor], op: Any, options: CallOptions) -> Work:
+        if op != dist.ReduceOp.SUM:
+            raise ValueError("sparse tensors can only be summed: use SUM, or to_dense()")
         if self._transport is None:
             return Work(None, tensors)
         coalesced = tensors[0].coalesce()
         call = "all_gather", coalesced.indices().nbytes + coalesced.values().nbytes, self._size - 1
         if meter.active is not None:
             meter.active.count(call, self._name)
-        begin, port = partial(self._transport.gloo.allreduce, tensors, op), emulation.active
+        begin, port = partial(self._transport.sum_sparse, tensors, options), emulation.active
         return Work(
-            self._emulator.collective(port, call, begin, False) if port else begin(), tensors
+            self._emulator.collective(port, call, begin, options) if port else begin(), tensors
         )
 
+    @overloads.also(overloads.allgather)
     def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+        self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any = DEFAULTS
     ) -> Work:
-        if len(outputs[0]) != self._size:
-            raise ValueError(f"all_gather needs {self._size} outputs, not {len(outputs[0])}")
-        return self._start("all_gather", outputs[0], inputs, opts)
+        checks.one_tensor("allgather", input_tensors)
+        checks.one_for_each_rank("all_gather", output_tensors[0], self._size)
+        return self._start("all_gather", output_tensors[0], input_tensors, opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = DEFAULTS) -> Work:
         if output.dtype != input.dtype or output.numel() != self._size * input.numel():
             raise ValueError(f"the output must hold {self._size} inputs, and have their dtype")
         whole = (
@@ -251,70 +293,104 @@ class Group(DerivedCalls):
         )
         parts = list(whole.detach().view(self._size, input.numel()))
         after = None if whole is output else partial(copy_back, [output], [whole])
-        work = self._start("all_gather", parts, [input], opts, after=after)
-        return Work(work, [output])
+        return self._start("all_gather", parts, [input], opts, after=after, result=[output])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
-        if not 0 <= opts.rootRank < self._size:
-            raise ValueError(f"there is no rank {opts.rootRank} in a group of {self._size}")
-        inputs = tensors if opts.rootRank == self._rank else []
-        return self._start("broadcast", tensors, inputs, opts, opts.rootRank)
+    @overloads.also(overloads.broadcast)
+    def broadcast(self, tensors: list[Tensor], opts: Any = DEFAULTS) -> Work:
+        checks.one_tensor("broadcast", tensors)
+        checks.rank_exists(root := opts.rootRank, self._size)
+        outputs, inputs = ([], tensors) if root == self._rank else (tensors, [])
+        return self._start("broadcast", outputs, inputs, opts, root, result=tensors)
 
-    def all_to_all_single(
+    def _personal(self, kind: str, sends: list[int]) -> tuple[str, int, int]:
+        """The cost model takes equal parts, so count the size with as much leaving this rank."""
+        leaving = sum(sends) - sends[self._rank]
+        return kind, leaving * self._size // max(self._size - 1, 1), self._size - 1
+
+    def _all_to_all(
         self,
         output: Tensor,
         input: Tensor,
         output_rows: list[int],
         input_rows: list[int],
-        opts: Any = None,
+        opts: Any,
         after: After | None = None,
+        result: list[Tensor] | None = None,
     ) -> Work:
-        receives = _split_bytes(output, output_rows, self._size)
-        sends = _split_bytes(input, input_rows, self._size)
-        # The cost model takes equal parts, so count the size that has as much leaving this rank.
-        leaving = sum(sends) - sends[self._rank]
-        counted = ("all_to_all", leaving * self._size // max(self._size - 1, 1), self._size - 1)
-        return self._start(
-            "all_to_all", [output], [input], opts, receives, sends, counted=counted, after=after
-        )
+        receives = checks.split_bytes(output, output_rows, self._size)
+        sends = checks.split_bytes(input, input_rows, self._size)
+        arguments = "all_to_all", [output], [input], opts, receives, sends
+        counted = self._personal("all_to_all", sends)
+        return self._start(*arguments, counted=counted, after=after, result=result)
 
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        whole = [torch.cat([tensor.detach().reshape(-1) for tensor in inputs[0]])]
-        mine = whole[0].split([tensor.numel() for tensor in inputs[0]])[self._rank]
-        counted = ("reduce_scatter", whole[0].nbytes, self._size - 1)
-        after = partial(copy_back, outputs, [mine])
-        op = opts.reduceOp.op
-        work = self._start("all_reduce", whole, whole, opts, op, counted=counted, after=after)
-        return Work(work, outputs)
+    @overloads.also(overloads.reduce_scatter)
+    def reduce_scatter(
+        self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = DEFAULTS
+    ) -> Work:
+        checks.one_tensor("reduce_scatter", output_tensors)
+        checks.one_for_each_rank("reduce_scatter", parts := input_tensors[0], self._size)
+        checks.same_size("reduce_scatter", output_tensors[0], parts[self._rank])
+        checks.reducible(output_tensors[0], op := opts.reduceOp.op)
+        counted = self._personal("reduce_scatter", [part.nbytes for part in parts])
+        return self._start("reduce_scatter", output_tensors, parts, opts, op, counted=counted)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        counted = self._to_root("reduce", tensors, opts)
-        return self._start("reduce", tensors, tensors, opts, opts, counted=counted)
-
-    def _to_root(self, kind: str, inputs: list[Tensor], opts: Any) -> tuple[str, int, int]:
+    def _to_root(self, kind: str, inputs: list[Tensor], root: int) -> tuple[str, int, int]:
         """The root's own part goes nowhere."""
-        return kind, 0 if opts.rootRank == self._rank else inputs[0].nbytes, self._size - 1
+        checks.one_tensor(kind, inputs)
+        checks.rank_exists(root, self._size)
+        return kind, 0 if root == self._rank else inputs[0].nbytes, self._size - 1
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        parts, counted = outputs[0] if outputs else [], self._to_root("gather", inputs, opts)
-        return self._start("gather", parts, inputs, opts, opts, counted=counted)
+    @overloads.also(overloads.reduce)
+    def reduce(self, tensors: list[Tensor], opts: Any = DEFAULTS) -> Work:
+        counted = self._to_root("reduce", tensors, root := opts.rootRank)
+        checks.reducible(tensors[0], op := opts.reduceOp.op)
+        return self._start("reduce", tensors, tensors, opts, op, root, counted=counted)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        return self._start("scatter", outputs, inputs[0] if inputs else [], opts, opts)
+    @overloads.also(overloads.gather)
+    def gather(
+        self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any = DEFAULTS
+    ) -> Work:
+        counted = self._to_root("gather", input_tensors, root := opts.rootRank)
+        parts = self._parts_at_root("gather", output_tensors, root)
+        return self._start("gather", parts, input_tensors, opts, root, counted=counted)
 
-    def barrier(self, opts: Any = None) -> Work:
+    @overloads.also(overloads.scatter)
+    def scatter(
+        self, output_tensors: list[Tensor], input_tensors: list[list[Tensor]], opts: Any = DEFAULTS
+    ) -> Work:
+        checks.one_tensor("scatter", output_tensors)
+        checks.rank_exists(root := opts.rootRank, self._size)
+        parts = self._parts_at_root("scatter", input_tensors, root)
+        return self._start("scatter", output_tensors, parts, opts, root)
+
+    def _parts_at_root(self, kind: str, lists: list[list[Tensor]], root: int) -> list[Tensor]:
+        if root != self._rank:
+            return []
+        checks.one_for_each_rank(kind, parts := lists[0] if lists else [], self._size)
+        return parts
+
+    @overloads.also(overloads.barrier)
+    def barrier(self, opts: Any = DEFAULTS) -> Work:
         return self._start("barrier", [], [], opts)
 
-    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        counted = ("send", tensors[0].nbytes, 1)
-        return self._start("send", [], tensors, None, peer, tag, counted=counted)
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        opts, counted = overloads.options(timeout), ("barrier", 0, self._size - 1)
+        opts.asyncOp = False
+        self._start("monitored_barrier", [], [], opts, wait_all_ranks, counted=counted)
 
-    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        return self._start("recv", tensors, [], None, peer, tag)
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
+        checks.one_tensor("send", tensors)
+        counted = ("send", tensors[0].nbytes, 1)
+        return self._start("send", [], tensors, None, dstRank, tag, counted=counted)
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
+        checks.one_tensor("recv", tensors)
+        return self._start("recv", tensors, [], None, srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, ANYONE, tag)
 
-    # The names that older versions of torch call.
+    # The name that older versions of torch call.
     _allgather_base = all_gather_single
-    alltoall_base = all_to_all_single

@@ -24,8 +24,29 @@ def host_buffer(tensor: Tensor) -> Tensor:
 
 def staged(tensor: Tensor) -> Tensor:
     """As `host_buffer`, with the values. The copy waits for the work on the caller's stream."""
-    room = host_buffer(tensor)
-    return room if room is tensor else room.copy_(tensor.detach())
+    buffer = host_buffer(tensor)
+    return buffer if buffer is tensor else buffer.copy_(tensor.detach())
+
+
+def overlap(targets: list[Tensor], sources: list[Tensor]) -> bool:
+    """Whether a target shares memory with another or with a source. All are contiguous."""
+    spans = [(tensor.data_ptr(), tensor.nbytes, True) for tensor in targets]
+    spans += [(tensor.data_ptr(), tensor.nbytes, False) for tensor in sources]
+    used_until = written_until = 0
+    for start, size, is_target in sorted(spans):
+        if size and start < (used_until if is_target else written_until):
+            return True
+        used_until = max(used_until, start + size)
+        if is_target:
+            written_until = max(written_until, start + size)
+    return False
+
+
+def share_storage(first: Tensor, second: Tensor) -> bool:
+    """For any strides and device. A subclass may have no storage of its own."""
+    if not {type(first), type(second)} <= {Tensor, torch.nn.Parameter}:
+        return False
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def copy_back(targets: list[Tensor], sources: list[Tensor], then: After | None = None) -> None:

@@ -31,7 +31,7 @@ def _call(kind: str, named: dict[str, Any], rank: int, size: int) -> tuple[str, 
     payload, is_root = sum(sizes), named.get("root_rank") == rank
     if (kind == "broadcast" and not is_root) or (kind in ("reduce", "gather") and is_root):
         payload = 0
-    if kind == "all_to_all":
+    if kind == "all_to_all" or (kind == "reduce_scatter" and "input_tensors" in named):
         parts = named.get("input_split_sizes", sizes) or [1] * size
         payload = (payload - payload * parts[rank] // max(1, sum(parts))) * size // max(1, size - 1)
     return kind, payload, 1 if kind == "send" else size - 1

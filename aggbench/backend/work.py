@@ -1,9 +1,9 @@
-"""The handles of operations in flight."""
+"""The options of an operation, and its handle while it is in flight."""
 
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,29 @@ from torch.futures import Future
 
 from aggbench import torch_private
 from aggbench.backend import meter
+
+_NO_TIME = timedelta(0)
+
+
+def timeout_in(opts: Any) -> timedelta | None:
+    """The timeout of one call, if its options have one. torch's have a negative one for none."""
+    timeout = None if opts is None else opts.timeout
+    return timeout if timeout is not None and timeout > _NO_TIME else None
+
+
+class CallOptions(NamedTuple):
+    """Whether the caller will wait at once, and a timeout that replaces the group's."""
+
+    blocking: bool = False
+    timeout: timedelta | None = None
+
+    @classmethod
+    def of(cls, opts: Any) -> "CallOptions":
+        """From torch's options, or from none."""
+        return cls(opts is not None and not opts.asyncOp, timeout_in(opts))
+
+    def blocked(self) -> "CallOptions":
+        return CallOptions(True, self.timeout)
 
 
 class Job:
@@ -101,6 +124,17 @@ class Work(dist.Work):
         self._settle()
         return True
 
+    def exception(self) -> Exception | None:
+        """What the operation failed with, if it has."""
+        try:
+            self.is_completed()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
     def result(self) -> list[torch.Tensor]:
         return self._settle()
 
@@ -120,6 +154,8 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         return int(self._job._source_rank())
+
+    source_rank = _source_rank
 
 
 def joined(works: list[Work], result: list[torch.Tensor]) -> Work:

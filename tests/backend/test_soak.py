@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from aggbench.backend import overloads
 from aggbench.backend.shm.collectives import SLOT_BYTES
 from aggbench.backend.shm.lockstep import LINE
 from aggbench.backend.shm.mailbox import Mailbox
@@ -35,12 +36,8 @@ def length(choice, dtype, n):
 def begin(choice, group, me, n, tag):
     """Draws a call and starts it if this rank is in the group. Gives its handles and checks."""
     kinds = ["all_reduce"] * 3 + ["coalesced", "all_gather", "broadcast", "all_to_all"]
-    kind, dtype = (
-        choice.choice(
-            [*kinds, "reduce_scatter", "barrier", "ring", "in place", "mean", "mismatch"]
-        ),
-        choice.choice(DTYPES),
-    )
+    kinds += ["reduce_scatter", "reduce", "gather", "scatter", "barrier", "ring"]
+    kind, dtype = choice.choice([*kinds, "in place", "mean", "mismatch"]), choice.choice(DTYPES)
     size, name, root = (
         length(choice, dtype, n),
         choice.choice(list(REDUCTIONS)),
@@ -57,7 +54,9 @@ def begin(choice, group, me, n, tag):
     if kind == "all_reduce":
         works = [dist.all_reduce(result, op, **options)]
     elif kind == "coalesced":
-        works = [group.allreduce(list(result.tensor_split(cuts[0])), op)]
+        works = [
+            group.allreduce_coalesced(list(result.tensor_split(cuts[0])), overloads.options(op=op))
+        ]
     elif kind == "all_gather":
         result, expected = mine.new_empty(n, size), given
         works = [dist.all_gather(list(result), result[me].copy_(mine) if root else mine, **options)]
@@ -79,12 +78,18 @@ def begin(choice, group, me, n, tag):
         result, sizes = mine.new_empty(len(expected)), [len(each[me]) for each in parts]
         works = [dist.all_to_all_single(result, mine, sizes, [*map(len, parts[me])], **options)]
     elif kind == "reduce_scatter":
-        expected, result = expected[: size // n * n].view(n, size // n)[me], result[: size // n]
-        works = [
-            dist.reduce_scatter(
-                result, list(mine[: size // n * n].view(n, size // n)), op, **options
-            )
-        ]
+        parts, expected = mine.tensor_split(cuts[0]), expected.tensor_split(cuts[0])[me]
+        result = parts[me] if root else torch.empty_like(parts[me])
+        works = [dist.reduce_scatter(result, list(parts), op, **options)]
+    elif kind == "reduce":
+        works = [dist.reduce(result, op=op, group_dst=root, **options)]
+        expected = expected if me == root else given[me]
+    elif kind == "gather":
+        result, expected = mine.new_empty(n * (me == root), size), given[: n * (me == root)]
+        works = [dist.gather(mine, list(result), group_dst=root, **options)]
+    elif kind == "scatter":
+        parts, expected = list(given.to(dtype)) if me == root else None, given[me]
+        works = [dist.scatter(result.zero_(), parts, group_src=root, **options)]
     elif kind == "barrier":
         works, expected = [dist.barrier(**options)], given[me]
     else:

@@ -64,13 +64,13 @@ def test_the_backend_keeps_no_graph_and_no_storage_alive(ranks):
         large = torch.ones(9)
         for tensor in (large[:1], (large * torch.ones(9, requires_grad=True)).sum()):
             dist.all_reduce(tensor, async_op=True).wait()
-        lent = [each.result()[0] for each in dist.group.WORLD._lent]
-        return [each for each in lent if each.requires_grad or each._base is large]
+        kept = [each.result()[0] for each in dist.group.WORLD._scalar_handles]
+        return [each for each in kept if each.requires_grad or each._base is large]
 
     assert ranks(2, work) == [[], []]
 
 
-def test_a_broadcast_does_not_spoil_a_tensor_that_autograd_has_saved(ranks):
+def test_a_broadcast_does_not_invalidate_a_tensor_that_autograd_has_saved(ranks):
     def work(rank):
         weight = torch.ones(2, 3).T.requires_grad_()
         loss = weight.square().sum()

@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +15,16 @@ from aggbench.backend.shm.atomics import YIELDS
 from aggbench.backend.shm.lockstep import LINE
 from aggbench.backend.shm.segment import Segment
 from aggbench.backend.shm.watch import Watch
+from aggbench.backend.work import timeout_in
 from aggbench.kernels.dtypes import DTYPE_CODES, DTYPES
 from aggbench.kernels.jit import Kernel
 
 #: Two slots and the data in hand stay within a core's second-level cache.
 SLOT_BYTES = 256 * 1024
 
-_KINDS = ("all_reduce", "all_gather", "broadcast", "all_to_all", "barrier")
+_REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+_ROOTED = {"broadcast": "from", "scatter": "from", "gather": "to"}
+_KINDS = (*_REDUCING, *_ROOTED, "all_gather", "all_to_all", "barrier")
 
 #: The address and size of a message.
 Span = tuple[int, int]
@@ -32,23 +36,32 @@ def encode_call(kind: str, dtype: torch.dtype, detail: int = 0) -> int:
     return _KINDS.index(kind) | DTYPE_CODES[dtype] << 8 | detail << 16
 
 
+def _table(spans: list[Span]) -> "array[int]":
+    return array("q", [span[0] for span in spans] + [span[1] for span in spans])
+
+
 def _describe(header: np.ndarray, world_size: int) -> str:
     call = int(header[lockstep.CALL])
     kind, dtype, detail = _KINDS[call & 255], DTYPES[call >> 8 & 255], call >> 16
     if kind == "barrier":
         return kind
+    name = f"{kind} {_ROOTED[kind]} rank {detail}" if kind in _ROOTED else kind
+    if kind in _REDUCING:
+        name += f" ({reducers.OPS[detail] if detail < len(reducers.OPS) else 'another op'})"
     if kind == "all_reduce":
-        op = reducers.OPS[detail] if detail < len(reducers.OPS) else "another op"
         size = header[lockstep.BYTES] // dtype.itemsize
-        return f"all_reduce ({op}) of {f'{size} × ' if size else ''}{dtype}"
+        return f"{name} of {f'{size} × ' if size else ''}{dtype}"
     sizes = header[lockstep.PEER_BYTES :][: 2 * world_size] // dtype.itemsize
     sends, expects = sizes.reshape(2, -1).tolist()
-    root = f" from rank {detail}" if kind == "broadcast" else ""
-    return f"{kind}{root} of {dtype}, sending {sends} and expecting {expects} elements"
+    return f"{name} of {dtype}, sending {sends} and expecting {expects} elements"
 
 
 class Collectives:
-    """One rank's view of the counters, headers and slots, which start at `offset`."""
+    """One rank's view of the counters, headers and slots, which start at `offset`.
+
+    A call's `options` are torch's or the transport's, or None. Their timeout is read only when
+    the call has to wait, since that takes as long as a small call's copying.
+    """
 
     def __init__(self, segment: Segment, offset: int, rank: int, size: int, watch: Watch) -> None:
         header_bytes = self._header_bytes(size)
@@ -61,6 +74,7 @@ class Collectives:
         self._context = array("q", [*fields, self._slot_bytes(size), 0, 0])
         self._context_at = self._context.buffer_info()[0]
         self._rank, self._size, self._watch = rank, size, watch
+        self._workspace = torch.empty(size * lockstep.BLOCK, dtype=torch.uint8, device="cpu")
 
     @staticmethod
     def _header_bytes(size: int) -> int:
@@ -74,25 +88,38 @@ class Collectives:
     def bytes_needed(cls, size: int) -> int:
         return size * (LINE + 2 * cls._header_bytes(size) + 2 * cls._slot_bytes(size))
 
-    def all_reduce(self, call: int, tensors: Sequence[torch.Tensor], reducer: int) -> int:
+    def all_reduce(
+        self, call: int, tensors: Sequence[torch.Tensor], reducer: int, options: Any
+    ) -> int:
         """Reduce contiguous tensors of one dtype in place, and return their size in bytes."""
         if len(tensors) == 1:
             table = array("q", (tensors[0].data_ptr(), 0, tensors[0].nbytes))
         else:
             table = array("q", [tensor.data_ptr() for tensor in tensors])
             table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
-        self._complete(lockstep.all_reduce, call, table.buffer_info()[0], len(tensors), reducer)
+        self._complete(
+            lockstep.all_reduce, options, call, table.buffer_info()[0], len(tensors), reducer
+        )
         return table[-1]
 
-    def exchange(self, call: int, sends: list[Span], receives: list[Span], personal: bool) -> None:
+    def exchange(
+        self, call: int, sends: list[Span], receives: list[Span], personal: bool, options: Any
+    ) -> None:
         """Send a span to each rank and receive one from each; this rank's own are ignored."""
         spans = [*sends, *receives]
         spans[self._rank] = spans[self._size + self._rank] = NOTHING
-        table = array("q", [span[0] for span in spans] + [span[1] for span in spans])
-        trades = personal or self._size == 2
-        self._complete(lockstep.exchange, call, table.buffer_info()[0], int(trades))
+        table, trades = _table(spans), personal or self._size == 2
+        self._complete(lockstep.exchange, options, call, table.buffer_info()[0], int(trades))
 
-    def _complete(self, kernel: Kernel, call: int, *arguments: int) -> None:
+    def reduce_scatter(
+        self, call: int, parts: list[Span], output: Span, reducer: int, options: Any
+    ) -> None:
+        """Send each rank its part, and reduce all ranks' parts for this one into `output`."""
+        table = _table(parts + [output] * self._size)
+        arguments = table.buffer_info()[0], reducer, self._workspace.data_ptr()
+        self._complete(lockstep.reduce_scatter, options, call, *arguments)
+
+    def _complete(self, kernel: Kernel, options: Any, call: int, *arguments: int) -> None:
         self._watch.require_usable()
         try:
             status = kernel.compiled(self._context_at, call, *arguments, YIELDS, YIELDS)
@@ -100,7 +127,7 @@ class Collectives:
             while status == lockstep.WAITING:
                 if steps != self._counters[self._rank]:
                     since, steps = time.monotonic(), self._counters[self._rank]
-                self._watch.check(_KINDS[call & 255], since, self._behind)
+                self._watch.check(_KINDS[call & 255], since, self._behind, timeout_in(options))
                 status = kernel.compiled(self._context_at, call, *arguments, YIELDS, 0)
         except BaseException as error:
             self._watch.give_up(error)

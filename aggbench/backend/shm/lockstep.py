@@ -28,8 +28,11 @@ DONE, WAITING, MISMATCH = range(3)
 # LONGEST is read from the headers in step 1: by the last step, a peer may have posted its next one.
 ME, SIZE, COUNTERS, HEADERS, HEADER_BYTES, SLOTS, SLOT_BYTES, FIRST, LONGEST = range(9)
 
-#: Counters lie this far apart, so that no two share a cache line or its prefetched twin.
+#: Counters lie this far apart, so that no two share a cache line or the one prefetched with it.
 LINE = 128
+
+#: A reduce-scatter has a workspace of this many bytes for each rank, in the first-level cache.
+BLOCK = 4096
 
 # A header: what is called, and the bytes of an all-reduce. An exchange goes on with the bytes
 # that it sends to each rank, and then those that it expects from each.
@@ -184,11 +187,36 @@ def _longest_message(context: Any) -> int:
     return longest
 
 
+@inline
+def _begin_step(context: Any, call: int, table: Any, step: int, yields: int) -> int:
+    """Post an exchange's header, or wait for the others. DONE says that the step may go ahead."""
+    n = context[SIZE]
+    if step == 0:
+        header = _header(context, context[ME])
+        header[CALL], header[BYTES] = call, 0
+        for i in range(2 * n):
+            header[PEER_BYTES + i] = table[2 * n + i]
+    elif not _all_reached(context, step, yields):
+        return WAITING
+    elif step == 1:
+        context[LONGEST] = _longest_message(context)
+        if not _calls_match(context) or context[LONGEST] < 0:
+            return MISMATCH
+    return DONE
+
+
+@inline
+def _share_with(context: Any, peer: int, step: int, piece: int) -> int:
+    """Of a pair's two shares, the one that the peer wrote in the step before."""
+    owner, guest = (peer, context[ME]) if step % 2 else (context[ME], peer)
+    return _slot(context, owner, 0) + guest * piece
+
+
 @kernel("i8(i8, i8, i8, i8, i8, i8)")
 def exchange(
     context_at: int, call: int, table_at: int, personal: int, yields: int, first: int
 ) -> int:
-    """Move bytes between any ranks: the all-gather, broadcast, all-to-all and barrier.
+    """Move bytes between any ranks: the gathers, scatter, broadcast, all-to-all and barrier.
 
     The table holds an address for each rank to send from, one for each to receive into, and
     then their sizes. Unless messages are `personal`, a rank sends the same bytes to all, and
@@ -199,17 +227,9 @@ def exchange(
     piece = context[SLOT_BYTES] // n // LINE * LINE if personal else context[SLOT_BYTES]
     step = _next_step(context)
     while True:
-        if step == 0:
-            header = _header(context, me)
-            header[CALL], header[BYTES] = call, 0
-            for i in range(2 * n):
-                header[PEER_BYTES + i] = table[2 * n + i]
-        elif not _all_reached(context, step, first):
-            return WAITING
-        elif step == 1:
-            context[LONGEST] = _longest_message(context)
-            if not _calls_match(context) or context[LONGEST] < 0:
-                return MISMATCH
+        status = _begin_step(context, call, table, step, first)
+        if status != DONE:
+            return status
         first = yields
         for peer in range(n):
             at = step * piece
@@ -219,12 +239,50 @@ def exchange(
             )
             source, given = table[peer] + at, min(piece, table[2 * n + peer] - at)
             if personal:
-                owner, guest = (peer, me) if step % 2 else (me, peer)
-                share = _slot(context, owner, 0) + guest * piece
+                share = _share_with(context, peer, step, piece)
                 _trade(share, target, taken if step else 0, source, given)
             else:
                 _trade(_slot(context, peer, step - 1), target, taken if step else 0, 0, 0)
                 _trade(_slot(context, me, step), 0, 0, source, given * (peer == (me + 1) % n))
+        if step > 0 and step * piece >= context[LONGEST]:
+            context[FIRST] += step
+            return DONE
+        _finish_step(context, step)
+        step += 1
+
+
+@kernel("i8(i8, i8, i8, i8, i8, i8, i8)")
+def reduce_scatter(
+    context_at: int, call: int, table_at: int, reducer: int, workspace: int, yields: int, first: int
+) -> int:
+    """An exchange of personal messages, which are reduced as they arrive.
+
+    The table is an exchange's, with this rank's own part among those to send, and its output as
+    the place for all to receive. A reducer writes its result over every part, so they pass through
+    the workspace: nothing but the parts themselves goes between the cores.
+    """
+    context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
+    me, n = context[ME], context[SIZE]
+    piece = context[SLOT_BYTES] // n // LINE * LINE
+    step = _next_step(context)
+    while True:
+        status = _begin_step(context, call, table, step, first)
+        if status != DONE:
+            return status
+        first = yields
+        for at in range(0, piece, BLOCK):
+            block, new = min(BLOCK, piece - at), step * piece + at
+            taken = min(block, table[3 * n + me] - new + piece) if step else 0
+            for peer in range(n):
+                given = min(block, table[2 * n + peer] - new)
+                if peer != me and max(taken, given) > 0:
+                    share = _share_with(context, peer, step, piece) + at
+                    _trade(share, workspace + peer * BLOCK, taken, table[peer] + new, given)
+            if taken > 0:
+                output, own = table[n + me] + new - piece, table[me] + new - piece
+                if output != own:
+                    copy_bytes(output, own, taken)
+                reducers.call(reducer, output, workspace, BLOCK, taken, me, n)
         if step > 0 and step * piece >= context[LONGEST]:
             context[FIRST] += step
             return DONE

@@ -6,6 +6,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 
 import torch
@@ -175,7 +176,9 @@ class Mailbox:
             return True
         return False
 
-    def _advance(self, yields: int, awaited: Job | None = None) -> bool:
+    def _advance(
+        self, yields: int, awaited: Job | None = None, timeout: timedelta | None = None
+    ) -> bool:
         """Move what can be moved, and say whether anything was."""
         moved = False
         with self._lock:
@@ -185,7 +188,7 @@ class Mailbox:
                     moved = self._move(yields)
                     if not moved and awaited is not None:
                         silent = partial(self._silent, awaited)
-                        self._watch.check("send or recv", self._last_moved, silent)
+                        self._watch.check("send or recv", self._last_moved, silent, timeout)
             except BaseException as error:
                 self._watch.give_up(error)
                 self._abandon()
@@ -223,11 +226,13 @@ class Mailbox:
 
     def _drive(self, job: Job, seconds: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+        # As on gloo, a wait with a limit of its own may outlast the group's timeout.
+        timeout = None if seconds is None else timedelta.max
         self._waiters += 1
         try:
             self._last_moved, yields = time.monotonic(), YIELDS
             while not job.done and time.monotonic() < deadline:
-                yields = YIELDS if self._advance(yields, job) else 0
+                yields = YIELDS if self._advance(yields, job, timeout) else 0
                 if not yields and not job.done:
                     time.sleep(1e-5)  # Lets another thread take the lock.
         finally:

@@ -1,6 +1,7 @@
 """The transport that moves tensors through shared memory, and leaves the rest to gloo."""
 
 import copy
+from collections.abc import Callable
 from ctypes import memmove
 from datetime import timedelta
 from functools import cache, partial
@@ -11,24 +12,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.backend.gloo import GlooTransport
+from aggbench.backend.gloo import GlooTransport, Tensors
 from aggbench.backend.shm import reducers
 from aggbench.backend.shm.collectives import NOTHING, Collectives, Span, encode_call
 from aggbench.backend.shm.mailbox import Mailbox
 from aggbench.backend.shm.segment import Segment
 from aggbench.backend.shm.sequencer import Sequencer
 from aggbench.backend.shm.watch import Watch
+from aggbench.backend.work import CallOptions
 
 _OPS = {getattr(dist.ReduceOp, name.upper()): name for name in reducers.OPS}
+_EMPTY = torch.empty(0, device="cpu")
 
 
 @cache
-def _reduction(dtype: torch.dtype, op: Any) -> tuple[int, int]:
-    """The code of an all-reduce, and the address of its reducer or zero."""
+def _reduction(kind: str, dtype: torch.dtype, op: Any) -> tuple[int, int]:
+    """The code of a call that reduces, and the address of its reducer or zero."""
     name = _OPS.get(op)
     reducer = reducers.reducer(dtype, name)
-    call = encode_call("all_reduce", dtype, reducers.OPS.index(name) if name else len(_OPS))
+    call = encode_call(kind, dtype, reducers.OPS.index(name) if name else len(_OPS))
     return call, 0 if reducer is None else reducer.address
+
+
+def _run(collective: Callable[[], None], _tensors: object) -> None:
+    """The second argument keeps alive the tensors that a queued collective has addresses of."""
+    collective()
 
 
 def _span(tensor: Tensor) -> Span:
@@ -47,7 +55,7 @@ class ShmTransport(GlooTransport):
         rings_at = 2 * Collectives.bytes_needed(size)
         self._segment = Segment(store, rank, size, rings_at + Mailbox.bytes_needed(size))
         super().__init__(store, rank, size, timeout)
-        self._watch = Watch(self._segment, rank, timeout.total_seconds())
+        self._watch = Watch(self._segment, rank, self.group_timeout)
         self._collectives = Collectives(self._segment, 0, rank, size, self._watch)
         self._mailbox = Mailbox(self._segment, rings_at, rank, size, self._watch)
         self._sequencer = Sequencer()
@@ -68,57 +76,92 @@ class ShmTransport(GlooTransport):
         self._mailbox.close()
         self._segment.leave()
 
-    def all_reduce(self, outputs: list[Tensor], _: list[Tensor], blocking: bool, op: Any) -> Any:
-        call, reducer = _reduction(outputs[0].dtype, op)
+    def all_reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any) -> Any:
+        call, reducer = _reduction("all_reduce", outputs[0].dtype, op)
         if not reducer:
-            # Meet first, in case another rank is about to reduce something else without gloo.
-            meet = partial(self._collectives.all_reduce, call, [outputs[0].new_empty(0)], 0)
-            self._sequencer.start(meet, blocking=True)
-            return super().all_reduce(outputs, outputs, blocking, op)
-        reduce = partial(self._collectives.all_reduce, call, outputs, reducer)
-        return self._sequencer.start(reduce, blocking)
+            self._meet(call, options)
+            return super().all_reduce(outputs, outputs, options, op)
+        reduce = partial(self._collectives.all_reduce, call, outputs, reducer, options)
+        return self._sequencer.start(reduce, options.blocking)
 
-    def reduce_now(self, tensors: list[Tensor], op: Any) -> int | None:
+    def _meet(self, call: int, options: CallOptions) -> None:
+        """For a call that is left to gloo: another rank may be making one that is not."""
+        self._sequencer.run(self._collectives.all_reduce, call, [_EMPTY], 0, options)
+
+    def reduce_now(self, tensors: Tensors, op: Any, opts: Any) -> int | None:
         """A blocking all-reduce. It returns the bytes reduced, or None if that takes gloo."""
-        call, reducer = _reduction(tensors[0].dtype, op)
+        call, reducer = _reduction("all_reduce", tensors[0].dtype, op)
         if not reducer:
             return None
-        return self._sequencer.run(self._collectives.all_reduce, call, tensors, reducer)
+        return self._sequencer.run(self._collectives.all_reduce, call, tensors, reducer, opts)
 
-    def all_gather(self, outputs: list[Tensor], inputs: list[Tensor], blocking: bool) -> Any:
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Tensors, options: CallOptions, op: Any
+    ) -> Any:
+        call, reducer = _reduction("reduce_scatter", outputs[0].dtype, op)
+        if not reducer:
+            return super().reduce_scatter(outputs, inputs, options, op)
+        arguments = call, [*map(_span, inputs)], _span(outputs[0]), reducer, options
+        reduce = partial(self._collectives.reduce_scatter, *arguments)
+        return self._sequencer.start(partial(_run, reduce, (outputs, inputs)), options.blocking)
+
+    def reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any, root: int) -> Any:
+        """A reduce-scatter in which only the root has a part."""
+        call, reducer = _reduction("reduce", outputs[0].dtype, op)
+        if not reducer:
+            self._meet(_reduction("all_reduce", outputs[0].dtype, None)[0], options)
+            return super().reduce(outputs, outputs, options, op, root)
+        parts = self._only(root, _span(outputs[0]))
+        arguments = call, parts, parts[self.rank], reducer, options
+        reduce = partial(self._collectives.reduce_scatter, *arguments)
+        return self._sequencer.start(partial(_run, reduce, outputs), options.blocking)
+
+    def _only(self, root: int, span: Span) -> list[Span]:
+        return [span if peer == root else NOTHING for peer in range(self.size)]
+
+    def all_gather(self, outputs: Tensors, inputs: Tensors, options: CallOptions) -> Any:
         sends, receives = [_span(inputs[0])] * self.size, [*map(_span, outputs)]
         call = encode_call("all_gather", inputs[0].dtype)
-        return self._exchange(call, sends, receives, (outputs, inputs), blocking)
+        return self._exchange(call, sends, receives, (outputs, inputs), options)
 
-    def broadcast(
-        self, outputs: list[Tensor], inputs: list[Tensor], blocking: bool, root: int
-    ) -> Any:
+    def gather(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
+        sends = self._only(root, _span(inputs[0]))
+        receives = [*map(_span, outputs)] or [NOTHING] * self.size
+        call = encode_call("gather", inputs[0].dtype, root)
+        return self._exchange(call, sends, receives, (outputs, inputs), options, personal=True)
+
+    def scatter(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
+        sends = [*map(_span, inputs)] or [NOTHING] * self.size
+        receives = self._only(root, _span(outputs[0]))
+        call = encode_call("scatter", outputs[0].dtype, root)
+        return self._exchange(call, sends, receives, (outputs, inputs), options, personal=True)
+
+    def broadcast(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
         tensor = (outputs or inputs)[0]
         sends = [_span(tensor) if self.rank == root else NOTHING] * self.size
-        receives = [_span(tensor) if peer == root else NOTHING for peer in range(self.size)]
         call = encode_call("broadcast", tensor.dtype, root)
-        return self._exchange(call, sends, receives, tensor, blocking)
+        return self._exchange(call, sends, self._only(root, _span(tensor)), tensor, options)
 
     def all_to_all(
         self,
-        outputs: list[Tensor],
-        inputs: list[Tensor],
-        blocking: bool,
+        outputs: Tensors,
+        inputs: Tensors,
+        options: CallOptions,
         output_bytes: list[int],
         input_bytes: list[int],
     ) -> Any:
         sends, receives = _pieces(inputs[0], input_bytes), _pieces(outputs[0], output_bytes)
         call = encode_call("all_to_all", inputs[0].dtype)
-        return self._exchange(call, sends, receives, (outputs, inputs), blocking, personal=True)
+        return self._exchange(call, sends, receives, (outputs, inputs), options, personal=True)
 
-    def barrier(self, _: list[Tensor], __: list[Tensor], blocking: bool) -> Any:
+    def barrier(self, _: Tensors, __: Tensors, options: CallOptions) -> Any:
         nothing = [NOTHING] * self.size
-        return self._exchange(encode_call("barrier", torch.uint8), nothing, nothing, (), blocking)
+        return self._exchange(encode_call("barrier", torch.uint8), nothing, nothing, (), options)
 
-    def send(self, _: list[Tensor], inputs: list[Tensor], __: bool, peer: int, tag: int) -> Any:
+    def send(self, _: Tensors, inputs: Tensors, __: CallOptions, peer: int, tag: int) -> Any:
         return self._mailbox.start(True, inputs[0], peer, tag)
 
-    def recv(self, outputs: list[Tensor], _: list[Tensor], __: bool, peer: int, tag: int) -> Any:
+    def recv(self, outputs: Tensors, _: Tensors, __: CallOptions, peer: int, tag: int) -> Any:
         return self._mailbox.start(False, outputs[0], peer, tag)
 
     def _exchange(
@@ -127,13 +170,13 @@ class ShmTransport(GlooTransport):
         sends: list[Span],
         receives: list[Span],
         tensors: object,
-        blocking: bool,
+        options: CallOptions,
         personal: bool = False,
     ) -> Any:
         (source, size), (target, capacity) = sends[self.rank], receives[self.rank]
 
-        def exchange(_keep_alive: object) -> None:
-            self._collectives.exchange(call, sends, receives, personal)
+        def exchange() -> None:
+            self._collectives.exchange(call, sends, receives, personal, options)
             if size != capacity:
                 raise ValueError(
                     f"rank {self.rank} sends itself {size} bytes but expects {capacity}"
@@ -141,4 +184,4 @@ class ShmTransport(GlooTransport):
             if source != target:
                 memmove(target, source, size)
 
-        return self._sequencer.start(partial(exchange, tensors), blocking)
+        return self._sequencer.start(partial(_run, exchange, tensors), options.blocking)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -15,12 +16,17 @@ def _ranks(ranks: list[int]) -> str:
 class Watch:
     """The health of one rank's side of a group."""
 
-    def __init__(self, segment: Segment, rank: int, timeout_s: float) -> None:
-        self._segment, self._rank, self._timeout_s = segment, rank, timeout_s
+    def __init__(self, segment: Segment, rank: int, group_timeout: Callable[[], timedelta]) -> None:
+        self._segment, self._rank, self._group_timeout = segment, rank, group_timeout
         self.failure: str | None = None
 
-    def check(self, doing: str, since: float, awaited: Callable[[], list[int]]) -> None:
-        """Raise if a rank that is `awaited` has gone, or has been awaited for too long."""
+    def check(
+        self, doing: str, since: float, awaited: Callable[[], list[int]], timeout: timedelta | None
+    ) -> None:
+        """Raise if a rank that is `awaited` has gone, or has been awaited for too long.
+
+        With no `timeout`, that is for longer than the group's.
+        """
         self.require_usable()
         peers = awaited()
         gone = sorted(set(peers) - set(self.present(peers)))
@@ -31,9 +37,10 @@ class Watch:
                 f"{_ranks(gone)} exited or left the group while rank {self._rank} waited in "
                 f"{doing}: look for an earlier error there"
             )
-        if missing and time.monotonic() - since > self._timeout_s:
+        timeout_s = (timeout or self._group_timeout()).total_seconds()
+        if missing and time.monotonic() - since > timeout_s:
             raise dist.DistBackendError(
-                f"timed out after {self._timeout_s:g} s in {doing}: rank {self._rank} is waiting "
+                f"timed out after {timeout_s:g} s in {doing}: rank {self._rank} is waiting "
                 f"for {_ranks(missing)}. All ranks must make the same calls in the same order; "
                 "if one is only slow, raise the timeout"
             )
