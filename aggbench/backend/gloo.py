@@ -150,9 +150,10 @@ class GlooTransport:
         return self.gloo.barrier(self._opts(dist.BarrierOptions, options))
 
     def monitored_barrier(
-        self, _: Tensors, __: Tensors, options: CallOptions, wait_all_ranks: bool
+        self, _: Tensors, __: Tensors, ___: CallOptions, timeout: timedelta | None, wait_all: bool
     ) -> None:
-        self.gloo.monitored_barrier(options.timeout or self.group_timeout(), wait_all_ranks)
+        """Here alone a timeout of zero is one, rather than none."""
+        self.gloo.monitored_barrier(self.group_timeout() if timeout is None else timeout, wait_all)
 
     def send(self, _: Tensors, inputs: Tensors, __: CallOptions, peer: int, tag: int) -> Any:
         return self.gloo.send(_bytes(inputs), peer, tag)

@@ -378,7 +378,7 @@ class Group(DerivedCalls):
     ) -> None:
         opts, counted = overloads.options(timeout), ("barrier", 0, self._size - 1)
         opts.asyncOp = False
-        self._start("monitored_barrier", [], [], opts, wait_all_ranks, counted=counted)
+        self._start("monitored_barrier", [], [], opts, timeout, wait_all_ranks, counted=counted)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         checks.one_tensor("send", tensors)

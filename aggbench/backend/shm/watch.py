@@ -42,7 +42,7 @@ class Watch:
             raise dist.DistBackendError(
                 f"timed out after {timeout_s:g} s in {doing}: rank {self._rank} is waiting "
                 f"for {_ranks(missing)}. All ranks must make the same calls in the same order; "
-                "if one is only slow, raise the timeout"
+                "if one is only slow, raise the timeout of the group"
             )
 
     def present(self, ranks: list[int]) -> list[int]:
