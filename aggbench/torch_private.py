@@ -31,8 +31,12 @@ def is_known() -> bool:
 
 def can_host_backend() -> bool:
     """Whether torch still has what a process group that is written in Python needs."""
+    needs: list[tuple[Any, str]]
     needs = [(dist.ProcessGroup, n) for n in ("_register_backend", "_set_default_backend")]
-    return all(hasattr(*need) for need in [*needs, (dist.AllreduceOptions, "asyncOp")])
+    c10d, functional = torch._C._distributed_c10d, torch.ops._c10d_functional
+    needs += [(c10d, "_register_work"), (c10d, "_allow_inflight_collective_as_graph_input")]
+    needs += [(functional, "all_gather_into_tensor_out"), (dist.AllreduceOptions, "asyncOp")]
+    return all(hasattr(*need) for need in needs)
 
 
 def initialize_group(group: Any, rank: int, size: int) -> None:

@@ -26,9 +26,10 @@ def one_for_each_rank(method: str, tensors: list[Tensor], size: int) -> None:
 
 def one_dtype(method: str, tensors: list[Tensor]) -> None:
     """The transports move bytes, which another dtype would silently reinterpret."""
-    if len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
-        names = " and ".join(sorted(map(str, dtypes)))
-        raise ValueError(f"the tensors of {method} must have one dtype, not {names}")
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        if tensor.dtype is not dtype:
+            raise ValueError(f"{method} needs tensors of one dtype, not {dtype} and {tensor.dtype}")
 
 
 def same_size(method: str, output: Tensor, input: Tensor) -> None:

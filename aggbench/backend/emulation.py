@@ -127,7 +127,7 @@ class Emulator:
         self, port: Port, call: tuple[str, int, int], begin: Callable[[], Any], options: CallOptions
     ) -> Job | None:
         """`call` is (kind, bytes, peers), and `begin` starts the real operation."""
-        hold = partial(self._hold, port, call, begin, options.blocked(), time.time())
+        hold = partial(self._hold, port, call, begin, CallOptions(True, options), time.time())
         return self._sequencer.start(hold, options.blocking)
 
     def _hold(

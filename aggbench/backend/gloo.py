@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private
-from aggbench.backend.staging import as_bytes
+from aggbench.backend.staging import as_bytes, concatenated
 from aggbench.backend.work import CallOptions, Work
 
 Tensors = list[Tensor]
@@ -123,7 +123,7 @@ class GlooTransport:
         """An all-to-all and a local reduction. gloo's own is a whole all-reduce."""
         (output,), sends = outputs, [part.nbytes for part in inputs]
         rows = torch.empty(self.size, output.numel(), dtype=output.dtype, device="cpu")
-        whole = torch.cat([part.detach().view(-1) for part in inputs])
+        whole = concatenated(inputs)
         job = self.all_to_all([rows], [whole], options, [output.nbytes] * self.size, sends)
         return Work(job, outputs, partial(_reduce_rows, output, rows, op))
 

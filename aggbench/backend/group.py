@@ -130,8 +130,10 @@ class Group(DerivedCalls):
         """Count an operation, put its tensors where a transport can reach them, and start it."""
         if (counter := meter.active) is not None:
             counter.end_decoding()
-        start, options = counter.now() if counter else 0, CallOptions.of(opts)
-        checks.one_dtype(operation, outputs if inputs is outputs else [*outputs, *inputs])
+        start = counter.now() if counter else 0
+        options = CallOptions(opts is not None and not opts.asyncOp, opts)
+        if outputs and inputs:
+            checks.one_dtype(operation, outputs if inputs is outputs else [*outputs, *inputs])
         if self._transport is None:
             job, after = None, self._copy_to_itself(operation, outputs, inputs, after)
         else:
@@ -147,7 +149,7 @@ class Group(DerivedCalls):
             elif operation in ("send", "recv"):
                 job = getattr(self._emulator, operation)(port, *targets, *sources, *arguments)
             else:
-                begin = partial(begin, targets, sources, options.blocked(), *arguments)
+                begin = partial(begin, targets, sources, CallOptions(True, opts), *arguments)
                 job = self._emulator.collective(port, call, begin, options)
         if counter is not None and operation == "send":
             counter.begin_send()
@@ -173,15 +175,24 @@ class Group(DerivedCalls):
             targets = [*map(staged if inputs is outputs else host_buffer, outputs)]
         if inputs is outputs:
             return targets, targets
-        sources = foreign = [*map(staged, inputs)]
-        # A gather or a scatter may leave this rank's own part where it lies.
-        if len(targets) * len(sources) == self._size:
-            mine = self._rank % len(sources)
-            if sources[mine].data_ptr() == targets[self._rank % len(targets)].data_ptr():
-                foreign = sources[:mine] + sources[mine + 1 :]
-        if overlap(targets, foreign):
+        sources = inputs if all(map(is_plain, inputs)) else [*map(staged, inputs)]
+        if (
+            targets
+            and sources
+            and overlap(targets, sources)
+            and not self._is_in_place(targets, sources)
+        ):
             targets = [*map(torch.empty_like, targets)]
         return targets, sources
+
+    def _is_in_place(self, targets: list[Tensor], sources: list[Tensor]) -> bool:
+        """Whether all that overlaps is a gather's or a scatter's own part, with its own place."""
+        mine = self._rank % len(sources)
+        return (
+            len(targets) * len(sources) == self._size
+            and sources[mine].data_ptr() == targets[self._rank % len(targets)].data_ptr()
+            and not overlap(targets, sources[:mine] + sources[mine + 1 :])
+        )
 
     @staticmethod
     def _copy_to_itself(
@@ -225,7 +236,7 @@ class Group(DerivedCalls):
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = DEFAULTS) -> Work:
         if not tensors or any(tensor.is_sparse for tensor in tensors):
-            raise ValueError("allreduce_coalesced takes a list of dense tensors, and not none")
+            raise ValueError("allreduce_coalesced needs one or more tensors, all of them dense")
         if not overlap([*filter(is_plain, tensors)], []):
             return self._all_reduce(tensors, opts.reduceOp.op, opts)
         checks.reducible(tensors[0], op := opts.reduceOp.op)
@@ -244,7 +255,7 @@ class Group(DerivedCalls):
     def _all_reduce(self, tensors: list[Tensor], op: Any, opts: Any) -> Work:
         checks.reducible(tensors[0], op)
         if tensors[0].is_sparse:
-            return self._reduce_sparse(tensors, op, CallOptions.of(opts))
+            return self._reduce_sparse(tensors, op, CallOptions(False, opts))
         return self._start("all_reduce", tensors, tensors, opts, op)
 
     def _reduce_now(self, tensors: list[Tensor], op: Any, opts: Any) -> bool:

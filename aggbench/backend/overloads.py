@@ -43,8 +43,7 @@ def also(short_form: Callable[..., Arguments]) -> Callable[[Method], Method]:
             if "opts" in kwargs or (args and hasattr(args[-1], "asyncOp")):
                 return method(self, *args, **kwargs)
             given = (*args, *kwargs.values())
-            is_short = any(isinstance(each, (Tensor, timedelta)) or each is None for each in given)
-            if is_short:
+            if any(isinstance(each, Tensor | timedelta | None) for each in given):
                 return method(self, *short_form(*args, **kwargs))
             return method(self, *args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Putting tensors where a transport can reach them: contiguous, and in the host's memory."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -30,16 +31,28 @@ def staged(tensor: Tensor) -> Tensor:
 
 def overlap(targets: list[Tensor], sources: list[Tensor]) -> bool:
     """Whether a target shares memory with another or with a source. All are contiguous."""
-    spans = [(tensor.data_ptr(), tensor.nbytes, True) for tensor in targets]
-    spans += [(tensor.data_ptr(), tensor.nbytes, False) for tensor in sources]
-    used_until = written_until = 0
-    for start, size, is_target in sorted(spans):
-        if size and start < (used_until if is_target else written_until):
+    written = [(start := tensor.data_ptr(), start + tensor.nbytes) for tensor in targets]
+    written.sort()
+    reached = 0
+    for start, end in written:
+        if start < reached:
             return True
-        used_until = max(used_until, start + size)
-        if is_target:
-            written_until = max(written_until, start + size)
+        reached = end
+    for tensor in sources:
+        first = tensor.data_ptr()
+        for start, end in written:
+            if first < end and start < first + tensor.nbytes:
+                return True
     return False
+
+
+def concatenated(parts: list[Tensor]) -> Tensor:
+    """Contiguous tensors end to end, as a view if they lie so in one storage."""
+    if all(
+        share_storage(a, b) and a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parts)
+    ):
+        return parts[0].detach().as_strided([sum(part.numel() for part in parts)], [1])
+    return torch.cat([part.detach().view(-1) for part in parts])
 
 
 def share_storage(first: Tensor, second: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,19 +21,18 @@ def timeout_in(opts: Any) -> timedelta | None:
     return timeout if timeout is not None and timeout > _NO_TIME else None
 
 
-class CallOptions(NamedTuple):
-    """Whether the caller will wait at once, and a timeout that replaces the group's."""
+class CallOptions:
+    """Whether the caller will wait at once, and torch's options if the call has any."""
 
-    blocking: bool = False
-    timeout: timedelta | None = None
+    __slots__ = ("_opts", "blocking")
 
-    @classmethod
-    def of(cls, opts: Any) -> "CallOptions":
-        """From torch's options, or from none."""
-        return cls(opts is not None and not opts.asyncOp, timeout_in(opts))
+    def __init__(self, blocking: bool, opts: Any = None) -> None:
+        self.blocking, self._opts = blocking, opts
 
-    def blocked(self) -> "CallOptions":
-        return CallOptions(True, self.timeout)
+    @property
+    def timeout(self) -> timedelta | None:
+        """One that replaces the group's. It is read late, since most calls never need it."""
+        return timeout_in(self._opts)
 
 
 class Job:

@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,8 +135,8 @@ def test_reduce_scatter_takes_uneven_parts_and_counts_those_that_leave(ranks, n,
 
 def test_on_gloo_a_reduce_scatter_sends_what_is_counted(ranks):
     def written():
-        with open("/proc/self/io") as counters:  # noqa: PTH123
-            return int(dict(line.split(":") for line in counters)["wchar"])
+        lines = Path("/proc/self/io").read_text().splitlines()
+        return int(dict(line.split(":") for line in lines)["wchar"])
 
     def work(rank):
         before = written()

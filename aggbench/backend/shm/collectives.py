@@ -37,7 +37,8 @@ def encode_call(kind: str, dtype: torch.dtype, detail: int = 0) -> int:
 
 
 def _table(spans: list[Span]) -> "array[int]":
-    return array("q", [span[0] for span in spans] + [span[1] for span in spans])
+    addresses, sizes = zip(*spans, strict=True)
+    return array("q", addresses + sizes)
 
 
 def _describe(header: np.ndarray, world_size: int) -> str:

@@ -20,7 +20,7 @@ import numpy as np
 
 from aggbench.backend.shm import reducers
 from aggbench.backend.shm.atomics import acquire, back_off, release
-from aggbench.kernels.jit import copy_bytes, inline, kernel, pointer
+from aggbench.kernels.jit import copy_bytes, inline, kernel, pointer, prefetch
 
 DONE, WAITING, MISMATCH = range(3)
 
@@ -31,8 +31,9 @@ ME, SIZE, COUNTERS, HEADERS, HEADER_BYTES, SLOTS, SLOT_BYTES, FIRST, LONGEST = r
 #: Counters lie this far apart, so that no two share a cache line or the one prefetched with it.
 LINE = 128
 
-#: A reduce-scatter has a workspace of this many bytes for each rank, in the first-level cache.
-BLOCK = 4096
+#: A reduce-scatter works on this many bytes of each part at a time: few, so that the reads and
+#: writes of all its streams of memory overlap.
+BLOCK = 1024
 
 # A header: what is called, and the bytes of an all-reduce. An exchange goes on with the bytes
 # that it sends to each rank, and then those that it expects from each.
@@ -273,13 +274,16 @@ def reduce_scatter(
         for at in range(0, piece, BLOCK):
             block, new = min(BLOCK, piece - at), step * piece + at
             taken = min(block, table[3 * n + me] - new + piece) if step else 0
+            output, own = table[n + me] + new - piece, table[me] + new - piece
+            if taken > 0:  # Memory fetches these while the parts are traded.
+                prefetch(own, taken)
+                prefetch(output, taken)
             for peer in range(n):
                 given = min(block, table[2 * n + peer] - new)
                 if peer != me and max(taken, given) > 0:
                     share = _share_with(context, peer, step, piece) + at
                     _trade(share, workspace + peer * BLOCK, taken, table[peer] + new, given)
             if taken > 0:
-                output, own = table[n + me] + new - piece, table[me] + new - piece
                 if output != own:
                     copy_bytes(output, own, taken)
                 reducers.call(reducer, output, workspace, BLOCK, taken, me, n)
