@@ -1,4 +1,4 @@
-"""The handles of operations in flight."""
+"""The options of an operation, and its handle while it is in flight."""
 
 import threading
 from collections.abc import Callable
@@ -11,6 +11,28 @@ from torch.futures import Future
 
 from aggbench import torch_private
 from aggbench.backend import meter
+
+_NO_TIME = timedelta(0)
+
+
+def timeout_in(opts: Any) -> timedelta | None:
+    """The timeout of one call, if its options have one. torch's have a negative one for none."""
+    timeout = None if opts is None else opts.timeout
+    return timeout if timeout is not None and timeout > _NO_TIME else None
+
+
+class CallOptions:
+    """Whether the caller will wait at once, and torch's options if the call has any."""
+
+    __slots__ = ("_opts", "blocking")
+
+    def __init__(self, blocking: bool, opts: Any = None) -> None:
+        self.blocking, self._opts = blocking, opts
+
+    @property
+    def timeout(self) -> timedelta | None:
+        """One that replaces the group's. It is read late, since most calls never need it."""
+        return timeout_in(self._opts)
 
 
 class Job:
@@ -101,6 +123,17 @@ class Work(dist.Work):
         self._settle()
         return True
 
+    def exception(self) -> Exception | None:
+        """What the operation failed with, if it has."""
+        try:
+            self.is_completed()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
     def result(self) -> list[torch.Tensor]:
         return self._settle()
 
@@ -120,6 +153,8 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         return int(self._job._source_rank())
+
+    source_rank = _source_rank
 
 
 def joined(works: list[Work], result: list[torch.Tensor]) -> Work:
