@@ -251,7 +251,9 @@ def test_an_attached_model_can_be_copied_and_saved(ranks):
 
 def test_the_python_reducer_is_refused(ranks):
     def work(rank):
-        with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        from torch._dynamo import config
+
+        with config.patch(optimize_ddp="python_reducer"):
             ddp = DistributedDataParallel(nn.Linear(2, 2))
         with pytest.raises(ValueError, match="python_reducer gives a hook no buckets"):
             attach(ddp, "topk")
