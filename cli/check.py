@@ -21,16 +21,29 @@ from aggbench_cli.options import DEVICE, POSITIVE
     help="As for run. It can be repeated.",
 )
 @click.option(
+    "--world-size",
+    "world_sizes",
+    type=click.IntRange(2, 32),
+    metavar="N",
+    multiple=True,
+    help="Ranks to check on; it can be repeated. By default 2, 3, and 4 as two hosts.",
+)
+@click.option(
     "--timeout", type=POSITIVE, default=10, help="Seconds after which a step counts as hung."
 )
 @click.option("--device", type=DEVICE, default="cpu", help="Where the models are.")
-def check(strategies: tuple[str, ...], timeout: float, device: str) -> None:
-    """Test a strategy on real ranks: awkward models and values, resuming, and its claims."""
+def check(
+    strategies: tuple[str, ...], world_sizes: tuple[int, ...], timeout: float, device: str
+) -> None:
+    """Test a strategy on real ranks: its claims, awkward models and values, groups, and DDP."""
     texts = [spec for text in strategies for spec in specs.expand(text)]
-    from aggbench.bench.check.suite import FAILED, NOT_APPLICABLE, NOT_RUN, PASSED, Suite
+    from aggbench.bench.check.findings import FAILED, NOT_APPLICABLE, NOT_RUN, PASSED
+    from aggbench.bench.check.suite import Suite
 
     with redirect_stdout(sys.stderr):  # Users' files may print as they are imported.
-        suites = [Suite(text, timeout, device=device) for text in texts]
+        suites = [
+            Suite(text, timeout, device=device, world_size=world_sizes or None) for text in texts
+        ]
     failed = False
     for suite in suites:
         click.echo(
@@ -38,12 +51,12 @@ def check(strategies: tuple[str, ...], timeout: float, device: str) -> None:
         )
         counts = Counter(dict.fromkeys([PASSED, FAILED, NOT_APPLICABLE], 0))
         for finding in suite:
-            if finding.detail.startswith(NOT_RUN):
-                counts[finding.detail] += 1
+            if finding.status == NOT_RUN:
+                counts[f"{NOT_RUN}, since {finding.detail}"] += 1
             else:
                 click.echo(finding)
                 counts[finding.status] += 1
-        tally = ", ".join(f"{count} {status}" for status, count in counts.items())
+        tally = ", ".join(f"{count} {status.lower()}" for status, count in counts.items())
         click.echo(f"\n{tally}." + "\n" * (suite is not suites[-1]))
         failed |= counts[FAILED] > 0
     sys.exit(int(failed))

@@ -1,1 +1,1 @@
-"""The conformance suite behind `aggbench check`. Ranks play trials, and the parent judges them."""
+"""The conformance suite behind `aggbench check`. Ranks run trials, and the parent judges them."""

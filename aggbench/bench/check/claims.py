@@ -3,120 +3,161 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench import trees
 from aggbench.aggregators import ops
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench.check.examiner import (
-    Examiner,
+from aggbench.bench.check.checker import (
+    Checker,
     FailedError,
     NotApplicableError,
+    all_joined,
+    checks,
     exact,
-    holds,
+    joined,
+    largest,
     show,
-    wide,
 )
 from aggbench.bench.check.models import MODELS
-from aggbench.bench.check.trial import LAYOUTS, Player, Trial, Values, zeros
+from aggbench.bench.check.trial import LAYOUTS, Replica, Trial, Values, run_trial, zeros
 
 #: An error below this share of the mean counts as having reached it; 16-bit rounding is.
 REACHED = 0.01
 
 # On the small model even the harshest sparsifier comes round to each element often. The larger
-# one is for strategies that send small tensors whole.
-_SMALL, _LARGE = zeros((8, 6)), zeros((40, 24), (33,))
+# one is for strategies that send small tensors whole. Neither divides among an even number of
+# ranks, which shows up a lost remainder.
+_SMALL, _LARGE = zeros((7, 7)), zeros((40, 24), (33,))
 _EARLY, _LATE = 100, 800
 _DRAWS = 300
 _MOST_ROUNDS = 1600
 
 
-def _joined(values: Values) -> Tensor:
-    return torch.cat([wide(value) for value in values.values()])
+def _long_trial(checker: Checker, parameters: dict[str, Tensor]) -> Trial:
+    """Its task passes the warm-up itself, and at greater length than a short trial can."""
+    return checker.trial(parameters, after_warm_up=False)
 
 
-def _mean(examiner: Examiner, trial: Trial) -> Tensor:
-    return exact(trial, [_joined(trial.inputs(rank, 0)) for rank in range(examiner.size)])
+def _mean(checker: Checker, trial: Trial) -> Tensor:
+    return exact(trial, [joined(trial.inputs(rank, 0)) for rank in range(checker.size)])
 
 
-def _is_exact(examiner: Examiner) -> bool:
+def _is_exact(checker: Checker) -> bool:
     """An exact strategy needs none of the long trials."""
-    if examiner.op not in ops.OPS:
-        raise NotApplicableError(f"there is no exact result for the op {examiner.op}")
-    return examiner.once("exact", _exact)
+    return checker.holds(is_exact)
 
 
-def _exact(examiner: Examiner) -> None:
+@checks("claim exact", "Sum over all the ranks of self.group, and divide by their number for avg.")
+def is_exact(checker: Checker) -> None:
+    if checker.op not in ops.OPS:
+        raise NotApplicableError(f"there is no exact result for the op {checker.op}")
     for parameters in MODELS:
         for layout in LAYOUTS:
-            examiner.verify(examiner.trial(parameters, layout=layout, exchanges=3), values=True)
+            checker.verify(checker.trial(parameters, layout=layout, exchanges=3), values=True)
     # Some strategies are exact only at first.
-    trial = examiner.trial(_LARGE)
-    mean = _mean(examiner, trial)
-    for rank, results in enumerate(examiner.run(_draws, trial, [1] * _LATE)):
+    trial = _long_trial(checker, _LARGE)
+    mean = _mean(checker, trial)
+    for rank, results in enumerate(checker.run(_draws, trial, [1] * _LATE)):
         errors = (results - mean).norm(dim=1) / mean.norm()
         if (wrong := ~(errors < 1e-5)).any():
             first = int(wrong.nonzero()[0])
             raise FailedError(f"in exchange {first + 1}, rank {rank} is off by {errors[first]:.2g}")
 
 
-@holds("exact", "Sum over all the ranks of self.group, and divide by their number for avg.")
-def is_exact(examiner: Examiner) -> None:
-    if not _is_exact(examiner):
-        _exact(examiner)
+def _require_agreement(results: list[Tensor]) -> None:
+    """Each rank's results have a row for each exchange."""
+    first, *others = results
+    for rank, theirs in enumerate(others, start=1):
+        if (differs := (first - theirs).abs() > 1e-6 * (1 + first.abs())).any():
+            row = int(differs.any(1).nonzero()[0])
+            raise FailedError(
+                f"in exchange {row + 1}, rank 0 got {show(first[row, differs[row]])}, and rank "
+                f"{rank} {show(theirs[row, differs[row]])}"
+            )
 
 
-@holds(
-    "agrees",
+@checks(
+    "claim agrees",
     "Every rank must combine the same messages, its own as it was sent, in the same order.",
 )
-def agrees(examiner: Examiner) -> None:
+def agrees(checker: Checker) -> None:
     for parameters in MODELS:
         for layout in LAYOUTS:
-            first, *others = examiner.verify(
-                examiner.trial(parameters, layout=layout, exchanges=3), values=False
-            )
-            for rank, results in enumerate(others, start=1):
-                for ours, theirs in zip(map(_joined, first), map(_joined, results), strict=True):
-                    if (differs := (ours - theirs).abs() > 1e-6 * (1 + ours.abs())).any():
-                        raise FailedError(
-                            f"rank 0 got {show(ours[differs])}, and rank {rank} "
-                            f"{show(theirs[differs])}"
-                        )
+            results = checker.verify(checker.trial(parameters, layout=layout, exchanges=3), False)
+            _require_agreement([torch.stack([*map(joined, each)]) for each in results])
+    _require_agreement(checker.run(_draws, _long_trial(checker, _LARGE), [1] * _EARLY))
 
 
 def _draws(rank: int, recipe: Recipe, trial: Trial, signs: list[int]) -> Tensor:
-    player, inputs = Player(recipe, trial), trial.inputs(rank, 0)
-    player.warm_up()
+    replica, inputs = Replica(recipe, trial), trial.inputs(rank, 0)
+    replica.warm_up()
     return torch.stack(
-        [_joined(player.exchange({k: s * v for k, v in inputs.items()})) for s in signs]
+        [joined(replica.exchange({k: s * v for k, v in inputs.items()})) for s in signs]
     )
 
 
-@holds("unbiased", "Round at random, and scale what is kept by the inverse of its chance.")
-def unbiased(examiner: Examiner) -> None:
-    """The input changes sign at random, so that error feedback cannot pass for a lack of bias."""
+def _draws_with_no_residual(rank: int, recipe: Recipe, trial: Trial) -> Tensor | None:
+    """Results from the states of a run on zeros, or None if the strategy keeps no tensor."""
+    replica, on_zeros = Replica(recipe, trial), Replica(recipe, trial)
+    inputs, nothing, results = trial.inputs(rank, 0), on_zeros.zero_inputs(), []
+    replica.warm_up()
+    replica.exchange(inputs)
+    saved = trees.leaves(replica.strategy.state_dict())
+    dist.all_reduce(keeps := torch.tensor(sum(isinstance(leaf, Tensor) for _, leaf in saved)))
+    if not keeps:
+        return None
+    on_zeros.warm_up()
+    for _ in range(_DRAWS // 2):
+        on_zeros.exchange(nothing)
+        replica.strategy.load_state_dict(on_zeros.strategy.state_dict())
+        results.append(joined(replica.exchange(inputs)))
+    replica.strategy._agg_wait()
+    on_zeros.strategy._agg_wait()
+    return torch.stack(results)
+
+
+def _require_no_bias(rank: int, results: Tensor, mean: Tensor, when: str = "") -> None:
+    errors, count, floor = results - mean, len(results), 1e-5 * mean.norm()
+    bias, along = errors.mean(0), errors @ mean / mean.norm()
+    # With no bias, its square is the noise's, give or take a spread that the products of different
+    # draws show. That holds whether the elements share their random numbers or not.
+    products = (errors - bias) @ (errors - bias).T / (count * (count - 1))
+    noise = products.trace()
+    spread = math.sqrt(2) * products.fill_diagonal_(0).norm()
+    if not (
+        bias @ bias < noise + 11 * spread + floor**2
+        and along.mean().abs() < 6 * along.std() / math.sqrt(count) + floor
+    ):
+        raise FailedError(
+            f"on rank {rank}, the mean of {count} results for one input{when} is off by "
+            f"{bias.norm() / mean.norm():.2g} of the true mean, and not by chance"
+        )
+
+
+@checks(
+    "claim unbiased",
+    "Round at random, and scale what is kept by the inverse of its chance. What error feedback "
+    "gives is tracks_mean.",
+)
+def unbiased(checker: Checker) -> None:
+    """A residual can make up for a bias, so the input changes sign, and then there is none."""
+    if _is_exact(checker):
+        return
     signs = random.Random(0).choices([-1, 1], k=_DRAWS)
-    for parameters in () if _is_exact(examiner) else (_SMALL, _LARGE):
-        trial = examiner.trial(parameters)
-        mean = _mean(examiner, trial)
-        for rank, results in enumerate(examiner.run(_draws, trial, signs)):
+    for parameters in (_SMALL, _LARGE):
+        trial = _long_trial(checker, parameters)
+        mean = _mean(checker, trial)
+        for rank, results in enumerate(checker.run(_draws, trial, signs)):
             for sign in (-1, 1):
-                errors = results[torch.tensor(signs) == sign] - sign * mean
-                bias, along = errors.mean(0).norm(), errors @ mean / mean.norm()
-                noise = (errors.var(0).sum() / len(errors)).sqrt()
-                floor = 1e-5 * mean.norm()
-                if not (
-                    bias < 4 * noise + floor
-                    and along.mean().abs() < 6 * along.std() / math.sqrt(len(errors)) + floor
-                ):
-                    raise FailedError(
-                        f"on rank {rank}, the mean of {len(errors)} results for one input is off "
-                        "by "
-                        f"{bias / mean.norm():.2g} of the true mean, and not by chance"
-                    )
+                _require_no_bias(rank, results[torch.tensor(signs) == sign], sign * mean)
+    for rank, results in enumerate(checker.run(_draws_with_no_residual, trial)):
+        if results is not None:
+            _require_no_bias(rank, results, mean, ", each with no residual,")
 
 
 def _running_means(rank: int, recipe: Recipe, trial: Trial) -> list[Tensor]:
@@ -125,16 +166,16 @@ def _running_means(rank: int, recipe: Recipe, trial: Trial) -> list[Tensor]:
     return [sums[_EARLY - 1] / _EARLY, sums[-1] / _LATE, second_half]
 
 
-@holds(
-    "tracks_mean",
+@checks(
+    "claim tracks_mean",
     "Keep what was not sent in self.bucket.state, add it to the next input, and divide for avg.",
 )
-def tracks_mean(examiner: Examiner) -> None:
+def tracks_mean(checker: Checker) -> None:
     # Noise falls to 0.35 over these steps and a residual's share to 0.125, but a bias stays.
-    for parameters, fall in () if _is_exact(examiner) else ((_SMALL, 0.6), (_LARGE, 0.95)):
-        trial = examiner.trial(parameters)
-        mean = _mean(examiner, trial)
-        for rank, means in enumerate(examiner.run(_running_means, trial)):
+    for parameters, fall in () if _is_exact(checker) else ((_SMALL, 0.6), (_LARGE, 0.95)):
+        trial = _long_trial(checker, parameters)
+        mean = _mean(checker, trial)
+        for rank, means in enumerate(checker.run(_running_means, trial)):
             early, late, settled = (float((each - mean).norm() / mean.norm()) for each in means)
             # Noise points anywhere, and a wrong factor along the mean.
             along = float((means[2] - mean) @ mean / (mean @ mean))
@@ -153,28 +194,32 @@ def tracks_mean(examiner: Examiner) -> None:
 
 def _distances(rank: int, recipe: Recipe, trial: Trial, mean: Tensor) -> list[float]:
     """The farthest rank's distance from the mean, at first and after every 20 rounds."""
-    player, distances = Player(recipe, trial), []
-    player.warm_up()
-    player.load(trial.inputs(rank, 0))
-    latest = [player.values()]
+    replica, distances = Replica(recipe, trial), []
+    replica.warm_up()
+    replica.load(trial.inputs(rank, 0))
+    latest = [replica.values()]
     for _ in range(_MOST_ROUNDS // 20):
         # Over two rounds, since one that flips the sign is right in every other.
-        distance = torch.stack([(_joined(values) - mean).norm() for values in latest[-2:]]).max()
+        distance = torch.stack([(joined(values) - mean).norm() for values in latest[-2:]]).max()
         distance.nan_to_num_(math.inf, math.inf)
         dist.all_reduce(distance, dist.ReduceOp.MAX)
         distances.append(float(distance))
         settled = len(distances) > 5 and distances[-1] == distances[-5]
         if settled or not 1e-4 < distances[-1] / distances[0] < 1e3:
             break
-        latest = [player.exchange(None) for _ in range(20)]
+        latest = [replica.exchange(None) for _ in range(20)]
     return distances
 
 
-@holds("consensus", "Mix with weights whose rows and columns sum to 1, on a connected graph.")
-def consensus(examiner: Examiner) -> None:
-    for parameters in () if _is_exact(examiner) else (_SMALL, _LARGE):
-        trial = replace(examiner.trial(parameters), target=examiner.strategy.target or "weights")
-        distances = examiner.run(_distances, trial, _mean(examiner, trial))[0]
+@checks(
+    "claim consensus", "Mix with weights whose rows and columns sum to 1, on a connected graph."
+)
+def consensus(checker: Checker) -> None:
+    for parameters in () if _is_exact(checker) else (_SMALL, _LARGE):
+        trial = replace(
+            _long_trial(checker, parameters), target=checker.strategy.target or "weights"
+        )
+        distances = checker.run(_distances, trial, _mean(checker, trial))[0]
         left, halfway = distances[-1] / distances[0], distances[len(distances) // 2] / distances[0]
         if not (left < REACHED or left < 0.5 * halfway < 0.25):
             raise FailedError(
@@ -183,4 +228,30 @@ def consensus(examiner: Examiner) -> None:
             )
 
 
-PROPERTIES = [is_exact, unbiased, tracks_mean, agrees, consensus]
+def _negate(changed: int, values: Values, rank: int, exchange: int) -> None:
+    for value in values.values() if rank == changed else ():
+        value.mul_(-3)
+
+
+@checks("every rank's data counts", "Combine the messages of all the ranks of self.group.", largest)
+def every_rank_counts(checker: Checker) -> None:
+    """All that is asked of a strategy that does not aim at the mean."""
+    if checker.size < 3:
+        raise NotApplicableError("a robust rule may always pick the same one of two ranks")
+    trial = checker.trial(_LARGE, exchanges=16)
+    before = checker.run(run_trial, trial)
+    for rank in range(checker.size):
+        after = checker.run(run_trial, replace(trial, edit=partial(_negate, rank)))
+        others = [each for each in range(checker.size) if each != rank]
+        if all(all_joined([before[each]]).equal(all_joined([after[each]])) for each in others):
+            raise FailedError(f"with other data on rank {rank}, no other rank's result changed")
+
+
+#: By claim.
+PROPERTIES = {
+    "exact": is_exact,
+    "unbiased": unbiased,
+    "tracks_mean": tracks_mean,
+    "agrees": agrees,
+    "consensus": consensus,
+}

@@ -1,0 +1,77 @@
+"""The conformance suite on the whole registry, the examples, and the long part of the zoo."""
+
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import aggbench
+from aggbench.aggregators import schedule
+from aggbench.aggregators.registry import BUILT_IN, CLAIMS
+from aggbench.bench.check.findings import FAILED, NOT_RUN, PASSED
+from aggbench_cli import main
+from tests import zoo
+from tests.zoo import findings
+
+ROOT = Path(__file__).parents[2]
+VARIANTS = [
+    "topk:momentum=0.9,warmup=3",
+    "randomk:error_feedback=false",
+    "qsgd:bits=2,error_feedback=true",
+    "sign:vote=true",
+    "fp16:error_feedback=true",
+    "powersgd:rank=2,reuse_query=false",
+    "gossip:topology=one-peer,rounds=2",
+    "diloco:period=3,inner=(partition:rest=powersgd)",
+    "topk:ratio=0.1,decay=0.9,then=(qsgd:bits=4)",
+    "threshold:then=sign",
+    "partition:matched=(localsgd:period=2),rest=gossip",
+]
+ON_GRADIENTS = ["a branch used", "a layer unfrozen", "sparse gradients", "accumulated gradients"]
+EXAMPLES = [
+    f"{ROOT}/examples/{place}"
+    for place in ("median.py:Median", "outliers.py:Outliers", "delayed.py:DelayedAllReduce")
+]
+
+
+def failures(found):
+    return [str(each) for each in found.values() if each.status in (FAILED, NOT_RUN)]
+
+
+@pytest.mark.parametrize("spec", [*BUILT_IN, *EXAMPLES], ids=lambda spec: spec.split("/")[-1])
+def test_the_registry_and_the_examples_pass(pools, spec):
+    found, strategy = findings(spec, pools), aggbench.create(spec)
+    assert not failures(found)
+    excused = [f"claim {claim}" for claim in CLAIMS if claim not in strategy.claims]
+    excused += {"grads": ["module buffers"], "weights": ON_GRADIENTS, None: []}[strategy.target]
+    excused += ["custom_avg"] * ("custom_avg" not in strategy.ops)
+    excused += ["infinity and NaN"] * (strategy.neighbors_only or "Median" in spec)
+    excused += [zoo.ATTACH] * (not schedule.is_synchronous(strategy))
+    left_out = [name for name, finding in found.items() if finding.status != PASSED]
+    assert not [name for name in left_out if not name.startswith(tuple(excused))]
+
+
+@pytest.mark.parametrize("spec", VARIANTS)
+def test_other_options_pass(pools, spec):
+    assert not failures(findings(spec, pools))
+
+
+@pytest.mark.parametrize("name", zoo.RIGHT)
+def test_an_unusual_strategy_passes(pools, name):
+    assert not failures(findings(zoo.RIGHT[name], pools))
+
+
+@pytest.mark.parametrize("name", [name for name, each in zoo.WRONG.items() if each.is_slow])
+def test_a_wrong_strategy_fails_the_property_that_names_its_fault(pools, name):
+    fault = zoo.WRONG[name]
+    assert re.match(f"FAILED .*{fault.words}", zoo.report_on(fault, pools))
+
+
+def test_the_command_fails_only_the_subgroup_for_a_division_by_the_worlds_size():
+    spec = "tests.zoo:DividesByTheWorld"
+    result = CliRunner().invoke(main, ["check", "--strategy", spec, "--world-size", "2"])
+    lines = result.stdout.splitlines()
+    assert (result.exit_code, lines[0]) == (1, f"Checking {spec} on 2 ranks")
+    assert [line for line in lines if line.startswith("FAILED")] == ["FAILED          a subgroup"]
+    assert max(map(len, lines)) <= 100
