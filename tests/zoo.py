@@ -586,10 +586,10 @@ class NeverWaits(ExactMean):
 @wrong(ATTACH, "keep nothing of a bucket on self")
 class BucketOnSelf(ExactMean):
     def _agg_bucket(self, bucket, op):
-        self.divisor = bucket.divisor(op) * len(bucket.names)
-        total = bucket.flat().mul_(len(bucket.names))
+        self.scale = bucket.flat().numel()
+        total = bucket.flat().double() / self.scale
         yield dist.all_reduce(total, group=self.group, async_op=bucket.async_op)
-        return total / self.divisor
+        return total * self.scale / bucket.divisor(op)
 
 
 @wrong(ATTACH, "_agg_elementwise")

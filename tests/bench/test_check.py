@@ -103,7 +103,7 @@ def test_the_world_sizes_suit_the_strategy(tmp_path):
     assert Suite("gossip").sizes == [2, 3, 4, 5]
     assert Suite(zoo.EvenSizesOnly).sizes == [2, 4]
     assert Suite("topk", world_size=[6, 2, 6]).sizes == [2, 6]
-    with pytest.raises(ValueError, match="4"):
+    with pytest.raises(ValueError, match="no rank 3 among 3"):
         Suite(path, world_size=3)
 
 

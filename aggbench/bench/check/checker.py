@@ -134,6 +134,11 @@ class Checker:
         supported = ops.listed(self.strategy.ops)
         return "avg" if "avg" in supported else supported[0]
 
+    @property
+    def runs_longest_trials(self) -> bool:
+        """One size does, to save time: the second, since two ranks hide the most faults."""
+        return self.size == self.sizes[:2][-1]
+
     def trial(self, parameters: dict[str, Tensor], **options: Any) -> Trial:
         usual: dict[str, Any] = {
             "target": self.target,

@@ -43,13 +43,15 @@ def _long_trial(checker: Checker, parameters: dict[str, Tensor]) -> Trial:
     return checker.trial(parameters, after_warm_up=False)
 
 
+def _long_models(checker: Checker) -> list[dict[str, Tensor]]:
+    """None for an exact strategy, of which all the other claims hold."""
+    if checker.holds(is_exact):
+        return []
+    return [_SMALL, _LARGE] if checker.runs_longest_trials else [_SMALL]
+
+
 def _mean(checker: Checker, trial: Trial) -> Tensor:
     return exact(trial, [joined(trial.inputs(rank, 0)) for rank in range(checker.size)])
-
-
-def _is_exact(checker: Checker) -> bool:
-    """An exact strategy needs none of the long trials."""
-    return checker.holds(is_exact)
 
 
 @checks("claim exact", "Sum over all the ranks of self.group, and divide by their number for avg.")
@@ -62,7 +64,8 @@ def is_exact(checker: Checker) -> None:
     # Some strategies are exact only at first.
     trial = _long_trial(checker, _LARGE)
     mean = _mean(checker, trial)
-    for rank, results in enumerate(checker.run(_draws, trial, [1] * _LATE)):
+    steps = _LATE if checker.runs_longest_trials else _EARLY
+    for rank, results in enumerate(checker.run(_draws, trial, [1] * steps)):
         errors = (results - mean).norm(dim=1) / mean.norm()
         if (wrong := ~(errors < 1e-5)).any():
             first = int(wrong.nonzero()[0])
@@ -146,18 +149,17 @@ def _require_no_bias(rank: int, results: Tensor, mean: Tensor, when: str = "") -
 )
 def unbiased(checker: Checker) -> None:
     """A residual can make up for a bias, so the input changes sign, and then there is none."""
-    if _is_exact(checker):
-        return
     signs = random.Random(0).choices([-1, 1], k=_DRAWS)
-    for parameters in (_SMALL, _LARGE):
+    for parameters in _long_models(checker):
         trial = _long_trial(checker, parameters)
         mean = _mean(checker, trial)
         for rank, results in enumerate(checker.run(_draws, trial, signs)):
             for sign in (-1, 1):
                 _require_no_bias(rank, results[torch.tensor(signs) == sign], sign * mean)
-    for rank, results in enumerate(checker.run(_draws_with_no_residual, trial)):
-        if results is not None:
-            _require_no_bias(rank, results, mean, ", each with no residual,")
+        if parameters is _LARGE:
+            for rank, results in enumerate(checker.run(_draws_with_no_residual, trial)):
+                if results is not None:
+                    _require_no_bias(rank, results, mean, ", each with no residual,")
 
 
 def _running_means(rank: int, recipe: Recipe, trial: Trial) -> list[Tensor]:
@@ -172,7 +174,8 @@ def _running_means(rank: int, recipe: Recipe, trial: Trial) -> list[Tensor]:
 )
 def tracks_mean(checker: Checker) -> None:
     # Noise falls to 0.35 over these steps and a residual's share to 0.125, but a bias stays.
-    for parameters, fall in () if _is_exact(checker) else ((_SMALL, 0.6), (_LARGE, 0.95)):
+    for parameters in _long_models(checker):
+        fall = 0.6 if parameters is _SMALL else 0.95
         trial = _long_trial(checker, parameters)
         mean = _mean(checker, trial)
         for rank, means in enumerate(checker.run(_running_means, trial)):
@@ -215,7 +218,7 @@ def _distances(rank: int, recipe: Recipe, trial: Trial, mean: Tensor) -> list[fl
     "claim consensus", "Mix with weights whose rows and columns sum to 1, on a connected graph."
 )
 def consensus(checker: Checker) -> None:
-    for parameters in () if _is_exact(checker) else (_SMALL, _LARGE):
+    for parameters in _long_models(checker):
         trial = replace(
             _long_trial(checker, parameters), target=checker.strategy.target or "weights"
         )

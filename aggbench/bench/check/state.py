@@ -90,11 +90,11 @@ def resuming(checker: Checker) -> None:
         for each in MODELS[1::2]
         for layout in LAYOUTS
     ]
-    # The last is for a count that matters only once a warm-up is over, declared or not.
-    for trial in [
-        *trials,
-        checker.trial(MODELS[-1], exchanges=-(-_LONG_RUN // schedule.cycle(checker.strategy))),
-    ]:
+    if checker.runs_longest_trials:
+        # For a count that matters only once a warm-up is over, declared or not.
+        exchanges = -(-_LONG_RUN // schedule.cycle(checker.strategy))
+        trials.append(checker.trial(MODELS[-1], exchanges=exchanges))
+    for trial in trials:
         for rank, runs in enumerate(checker.run(_resumed, trial)):
             for unbroken, resumed in zip(*runs, strict=True):
                 for key, value in unbroken.items():

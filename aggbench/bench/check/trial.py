@@ -62,13 +62,12 @@ class Trial:
             f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors().values()
         )
         call = f"{self.layout} {self.target}, op {self.op}"
-        return (
-            f"{call}{', after the warm-up' * self.after_warm_up}, on {tensors or 'no parameters'}"
-        )
+        call += ", after the warm-up" * self.after_warm_up
+        return f"{call}, on {tensors or 'no parameters'}"
 
     def tensors(self) -> dict[str, Tensor]:
         """Each parameter and buffer under its first key."""
-        first = {id(t): name for name, t in reversed((self.parameters | self.buffers).items())}
+        first = {id(t): key for key, t in reversed((self.parameters | self.buffers).items())}
         return {n: t for n, t in (self.parameters | self.buffers).items() if first[id(t)] == n}
 
     def inputs(self, rank: int, exchange: int) -> Values:
