@@ -3,6 +3,7 @@
 A wrong one is listed with the property that must fail, and with words that the report must have.
 """
 
+import functools
 import os
 import re
 from dataclasses import dataclass
@@ -33,23 +34,29 @@ class Fault:
     property: str
     words: str
     is_slow: bool
+    timeout_s: float
 
 
 WRONG: dict[str, Fault] = {}
-RIGHT: dict[str, type] = {}
+RIGHT: dict[str, tuple[type, int]] = {}
 
 
-def wrong(name, words, *, slow=False):
+def wrong(name, words, *, slow=False, timeout_s=30):
     def add(cls):
-        WRONG[cls.__name__] = Fault(cls, name, words, slow)
+        WRONG[cls.__name__] = Fault(cls, name, words, slow, timeout_s)
         return cls
 
     return add
 
 
-def right(cls):
-    RIGHT[cls.__name__] = cls
-    return cls
+def right(world_size=2):
+    """The size is the smallest that shows what is unusual about it."""
+
+    def add(cls):
+        RIGHT[cls.__name__] = cls, world_size
+        return cls
+
+    return add
 
 
 def findings(spec, pools, only=None, timeout_s=30, world_size=None):
@@ -67,7 +74,7 @@ def findings(spec, pools, only=None, timeout_s=30, world_size=None):
 def report_on(fault, pools):
     """What is printed about the property that must fail, on one line."""
     only = "claim" if fault.property == NO_MEAN else re.escape(fault.property)
-    return " ".join(str(findings(fault.spec, pools, only)[fault.property]).split())
+    return " ".join(str(findings(fault.spec, pools, only, fault.timeout_s)[fault.property]).split())
 
 
 class Mean(Aggregation):
@@ -191,7 +198,7 @@ class DividesByTheHost(Mean):
         return data / int(os.environ["LOCAL_WORLD_SIZE"])
 
 
-@wrong(HOSTS, "claim exact holds on one host, but here")
+@wrong(HOSTS, "claim exact holds on one host, but here", slow=True)
 class ShardByLocalRank(ExactMean):
     def _agg(self, data, op, denom=None):
         rows = gathered(data.flatten(), self.group)
@@ -230,7 +237,7 @@ class ExactRing(Ring):
     claims = EXACT
 
 
-@wrong("claim exact", "example: 3 ranks")
+@wrong("claim exact", "example: 3 ranks", slow=True)
 class Butterfly(ExactMean):
     """Right for a power of two."""
 
@@ -298,7 +305,7 @@ class TenPercentShort(Sparse):
         return 0.9 * super()._agg(data, op)
 
 
-@wrong("claim tracks_mean", "running mean is off")
+@wrong("claim tracks_mean", "running mean is off", slow=True)
 class LosesTheRemainder(Sparse):
     claims = TRACKS
 
@@ -308,7 +315,7 @@ class LosesTheRemainder(Sparse):
         return mean
 
 
-@wrong("claim tracks_mean", "running mean")
+@wrong("claim tracks_mean", "running mean", slow=True)
 class FalselyAdditive(Codec):
     additive_messages = True
 
@@ -372,7 +379,7 @@ class KeepsItsOwnUnrounded(Mean):
         return rows.mean(0)
 
 
-@wrong("claim agrees", "in exchange 31")
+@wrong("claim agrees", "in exchange 31", slow=True)
 class DriftsLater(Ring):
     claims = AGREES
 
@@ -443,7 +450,12 @@ class FlatOnly(ExactMean):
         return super()._agg(data, op) + 0 * data.dot(data)
 
 
-@wrong("a branch used on one rank, and one on none", "same calls in the same order", slow=True)
+@wrong(
+    "a branch used on one rank, and one on none",
+    "same calls in the same order",
+    slow=True,
+    timeout_s=4,
+)
 class SkipsZeros(ExactMean):
     def _agg(self, data, op, denom=None):
         return super()._agg(data, op) if data.any() else data
@@ -609,7 +621,7 @@ class ElementwiseWithALimit(Mean):
         return super()._agg(data.clamp(-100, 100), op)
 
 
-@wrong(WRAPPER, "TypeError.* scaler", slow=True)
+@wrong(WRAPPER, "TypeError.*scaler", slow=True)
 class NarrowAggGrad(ExactMean):
     def agg_grad(self, by_layer=False, bucket_mb=None):
         return super().agg_grad(by_layer, bucket_mb=bucket_mb)
@@ -618,7 +630,12 @@ class NarrowAggGrad(ExactMean):
 # Unusual, and right
 
 
-@right
+@functools.cache
+def group_of(*ranks):
+    return dist.new_group(list(ranks), use_local_synchronization=True)
+
+
+@right(4)
 class Hierarchical(Mean):
     """A sum on each host, and then among the ranks with one local rank, on groups of its own."""
 
@@ -630,15 +647,13 @@ class Hierarchical(Mean):
             size = int(os.environ["LOCAL_WORLD_SIZE"])
             host, place = divmod(ranks.index(dist.get_rank()), size)
             members = ranks[host * size :][:size], ranks[place::size]
-            self.groups = [
-                dist.new_group(m, use_local_synchronization=True) for m in members if len(m) > 1
-            ]
+            self.groups = [group_of(*m) for m in members if len(m) > 1]
         for group in self.groups:
             dist.all_reduce(data, group=group)
         return data / dist.get_world_size(self.group)
 
 
-@right
+@right(4)
 class LossyBetweenHosts(Mean):
     """Exact on one host. It has no claims, so they are found."""
 
@@ -648,7 +663,7 @@ class LossyBetweenHosts(Mean):
         return hosts[0] if len(hosts) == 1 else hosts.bfloat16().double().mean(0)
 
 
-@right
+@right(3)
 class ParameterServer(ExactMean):
     """The last rank serves, and is addressed by its rank in the world."""
 
@@ -666,7 +681,7 @@ class ParameterServer(ExactMean):
         return data
 
 
-@right
+@right()
 class WholeWorldOnly(ExactMean):
     def _agg(self, data, op, denom=None):
         if dist.get_world_size(self.group) < dist.get_world_size():
@@ -674,7 +689,7 @@ class WholeWorldOnly(ExactMean):
         return super()._agg(data, op)
 
 
-@right
+@right()
 class EvenSizesOnly(ExactMean):
     def _agg_check(self, world_size, names):
         if world_size % 2:
@@ -684,7 +699,7 @@ class EvenSizesOnly(ExactMean):
         return gathered(data.double(), self.group).unflatten(0, (-1, 2)).mean(1).mean(0)
 
 
-@right
+@right()
 class RaisesForOtherOps(ExactMean):
     ops = Aggregation.ops
 
@@ -694,7 +709,7 @@ class RaisesForOtherOps(ExactMean):
         return super()._agg(data, op)
 
 
-@right
+@right()
 class MaxOnly(Aggregation):
     ops, claims = ("max",), EXACT
 
@@ -702,7 +717,7 @@ class MaxOnly(Aggregation):
         return gathered(data, self.group).amax(0)
 
 
-@right
+@right(3)
 class Krum(Mean):
     """The gradient that is nearest to the others."""
 
@@ -713,7 +728,7 @@ class Krum(Mean):
         return rows[torch.cdist(rows.double(), rows.double()).sum(1).argmin()]
 
 
-@right
+@right()
 class OneRankAtRandom(Mean):
     """Unbiased, with all elements sharing one random number."""
 
@@ -725,7 +740,7 @@ class OneRankAtRandom(Mean):
         return rows[chosen] + 0 * rows.amax(0)  # Any rank's overflow shows.
 
 
-@right
+@right()
 class DitherUnderFeedback(Rounding):
     claims = UNBIASED | TRACKS
 
@@ -736,7 +751,7 @@ class DitherUnderFeedback(Rounding):
         return ((data.double() * 4 + self.offset(data, state)).floor(),)
 
 
-@right
+@right()
 class DenseThenSparse(Sparse):
     claims, warmup = TRACKS, 40
 
@@ -744,12 +759,12 @@ class DenseThenSparse(Sparse):
         return (Mean if self.bucket.step < self.warmup else Sparse)._agg(self, data, op)
 
 
-@right
+@right(4)
 class UndeclaredGossip(Ring):
     """On four ranks they disagree, which suits no DDP and is no fault."""
 
 
-@right
+@right()
 class SignOfTheMean(Mean):
     claims = AGREES
 
@@ -757,7 +772,7 @@ class SignOfTheMean(Mean):
         return super()._agg(data, op).sign()
 
 
-@right
+@right()
 class OnTheWholeModel(ExactMean):
     """It needs its model, and `attach` refuses it."""
 
@@ -772,7 +787,7 @@ class OnTheWholeModel(ExactMean):
         self._agg_gradients_by_layer(model, op, denom)
 
 
-@right
+@right()
 class BrokenPartThatNoNameReaches(aggbench.PartitionAggregation):
     def __init__(self):
         super().__init__(".", "allreduce", FlatOnly)

@@ -18,7 +18,8 @@ from tests.zoo import findings
 @pytest.mark.parametrize("name", [name for name, each in zoo.WRONG.items() if not each.is_slow])
 def test_a_wrong_strategy_fails_the_property_that_names_its_fault(pools, name):
     fault = zoo.WRONG[name]
-    assert re.match(f"FAILED .*{fault.words}", zoo.report_on(fault, pools))
+    report = zoo.report_on(fault, pools)
+    assert re.match(f"FAILED .*{fault.words}", report), report
 
 
 def test_a_strategy_without_claims_passes_and_is_told_which_hold(pools):

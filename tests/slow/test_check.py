@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import aggbench
+from aggbench import torch_private
 from aggbench.aggregators import schedule
 from aggbench.aggregators.registry import BUILT_IN, CLAIMS
 from aggbench.bench.check.findings import FAILED, NOT_RUN, PASSED
@@ -36,12 +37,15 @@ EXAMPLES = [
 
 
 def failures(found):
-    return [str(each) for each in found.values() if each.status in (FAILED, NOT_RUN)]
+    return "\n".join(str(each) for each in found.values() if each.status in (FAILED, NOT_RUN))
 
 
 @pytest.mark.parametrize("spec", [*BUILT_IN, *EXAMPLES], ids=lambda spec: spec.split("/")[-1])
 def test_the_registry_and_the_examples_pass(pools, spec):
-    found, strategy = findings(spec, pools), aggbench.create(spec)
+    """Three ranks are the hardest, but a ring has strangers only from four."""
+    strategy = aggbench.create(spec)
+    found = findings(spec, pools, world_size=4 if strategy.neighbors_only else 3)
+    found[zoo.HOSTS] = findings(spec, pools, zoo.HOSTS)[zoo.HOSTS]
     assert not failures(found)
     excused = [f"claim {claim}" for claim in CLAIMS if claim not in strategy.claims]
     excused += {"grads": ["module buffers"], "weights": ON_GRADIENTS, None: []}[strategy.target]
@@ -54,18 +58,29 @@ def test_the_registry_and_the_examples_pass(pools, spec):
 
 @pytest.mark.parametrize("spec", VARIANTS)
 def test_other_options_pass(pools, spec):
-    assert not failures(findings(spec, pools))
+    assert not failures(findings(spec, pools, world_size=2))
 
 
 @pytest.mark.parametrize("name", zoo.RIGHT)
 def test_an_unusual_strategy_passes(pools, name):
-    assert not failures(findings(zoo.RIGHT[name], pools))
+    cls, size = zoo.RIGHT[name]
+    assert not failures(findings(cls, pools, world_size=size))
 
 
 @pytest.mark.parametrize("name", [name for name, each in zoo.WRONG.items() if each.is_slow])
 def test_a_wrong_strategy_fails_the_property_that_names_its_fault(pools, name):
     fault = zoo.WRONG[name]
-    assert re.match(f"FAILED .*{fault.words}", zoo.report_on(fault, pools))
+    report = zoo.report_on(fault, pools)
+    assert re.match(f"FAILED .*{fault.words}", report), report
+
+
+def test_the_groups_that_a_strategy_makes_do_not_stay_in_a_lent_pool(pools):
+    def count(rank):
+        return len(torch_private.all_groups())
+
+    before = pools(4).run(count)
+    assert findings(zoo.Hierarchical, pools, zoo.HOSTS)[zoo.HOSTS].status == PASSED
+    assert max(pools(4).run(count)) <= max(before)
 
 
 def test_the_command_fails_only_the_subgroup_for_a_division_by_the_worlds_size():

@@ -22,7 +22,7 @@ DEFAULT_TIMEOUT_S = 10.0
 _COMPILING_S = 30
 _MOST_RANKS = 32
 
-_LAST = [
+_AFTER_THE_CLAIMS = [
     operations.each_op,
     *models.PROPERTIES,
     *values.PROPERTIES,
@@ -186,7 +186,7 @@ class Suite:
                 self._stopped = self._stopped or "it works in no layout"
             yield self._check(groups.two_hosts)
             yield from self._check_declared_claims() if self._claims else self._find_claims()
-            yield from map(self._check, _LAST)
+            yield from map(self._check, _AFTER_THE_CLAIMS)
             yield self._hang or Finding(
                 "no hang", NOT_RUN if self._stopped else PASSED, self._stopped
             )

@@ -73,14 +73,14 @@ def hook(checker: Checker) -> None:
     results = checker.run(_gradients_under_ddp, trial)
     if isinstance(results[0], str):
         raise NotApplicableError(results[0])
+    if differs := difference(trial, results, checker.run(run_trial, trial)):
+        checker.require_repeatable(trial)
+        raise FailedError(f"under DDP, {differs[0]}, and after the explicit call {differs[1]}")
     if not checker.claims & {"agrees", "exact"}:
         raise NotApplicableError(
             "DDP needs the same gradients on all ranks, and the strategy is not known to give "
             "them: its replicas would drift apart"
         )
-    if differs := difference(trial, results, checker.run(run_trial, trial)):
-        checker.require_repeatable(trial)
-        raise FailedError(f"under DDP, {differs[0]}, and after the explicit call {differs[1]}")
 
 
 def _weights_under_sgd(rank: int, recipe: Recipe, trial: Trial, wrapped: bool) -> list[Values]:
