@@ -9,6 +9,7 @@ from aggbench.backend.shm import lockstep, rings
 # numba's first compiled function costs a third of a second, even from its cache.
 with suppress(Exception):
     _ = lockstep.all_reduce.compiled, lockstep.exchange.compiled, rings.move.compiled
+    _ = lockstep.reduce_scatter.compiled
 
 # Keeps the ranks' garbage collections short, and the pages that they share unwritten.
 gc.freeze()
