@@ -7,7 +7,7 @@ hook feeds a `Call` itself, as the gradients arrive.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -84,13 +84,14 @@ class Driver:
         drifts, is_due = schedule.lets_ranks_drift(strategy), state.calls % strategy.period == 0
         if drifts:
             self.require_in_step(strategy, state)
+        parameters = None
         if is_due:
-            self._exchange(strategy, model, target, by_layer, op, denom, drifts)
+            parameters = self._exchange(strategy, model, target, by_layer, op, denom, drifts)
         else:
             state.finish_deferred(call=state.calls)
             state.calls += 1
         if target == "weights" and self.watch is not None:
-            self.watch.record(model if is_due else None)
+            self.watch.record(parameters)
         elif target == "weights" and state.is_in_use():
             self.watch = Watch(model, state, schedule.cycle(strategy))
 
@@ -103,7 +104,8 @@ class Driver:
         op: str,
         denom: Any,
         drifts: bool,
-    ) -> None:
+    ) -> Mapping[str, Tensor]:
+        """Returns the model's parameters, which take long to list."""
         options, state = self.options, self.states[target]
         tensors = Gradients(model) if target == "grads" else Weights(model, options.buffers)
         layout, plans = Layout(by_layer, options.bucket_mb), self._plans.setdefault(model, {})
@@ -136,6 +138,7 @@ class Driver:
                 call.start(tensors.layers(pack), tensors.put)
             call.finish()
             tensors.finish()
+        return tensors.parameters
 
     def require_in_step(self, strategy: "Aggregation", state: State) -> None:
         """Where there is no agreement in every call: compare once, and again after a load."""

@@ -3,6 +3,7 @@
 import logging
 import math
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,22 +20,23 @@ _SAMPLES = 8
 _TIMES_TRAINING = 4
 
 
-def _spread_over(weight: Tensor) -> Tensor:
-    """A view of a few elements, from the first in memory to the last."""
+def _middle_of(weight: Tensor) -> Tensor:
+    """A view of a few elements. Adjacent ones are joined several times as fast."""
     data = torch.view_as_real(weight.data) if weight.is_complex() else weight.data
-    return data.as_strided([_SAMPLES], [(span_of(data) - 1) // (_SAMPLES - 1)])
+    count = min(_SAMPLES, span := span_of(data))
+    return data.as_strided([count], [1], int(data.storage_offset()) + (span - count) // 2)
 
 
 def _joined(views: list[Tensor]) -> Tensor:
     try:
-        return torch.cat(views).view(-1, _SAMPLES)
+        return torch.cat(views)
     except RuntimeError:  # They lie on several devices.
-        return torch.cat([view.cpu() for view in views]).view(-1, _SAMPLES)
+        return torch.cat([view.cpu() for view in views])
 
 
 def sample(weights: list[Tensor]) -> Tensor:
-    """A row of a few elements for each weight that has any."""
-    return _joined([_spread_over(weight) for weight in weights if weight.numel()])
+    """A few elements of each weight."""
+    return _joined([_middle_of(weight) for weight in weights if weight.numel()])
 
 
 class _AfterLoad:
@@ -57,33 +59,30 @@ class Watch:
         self._model, self._state, self._period = weakref.ref(model), state, period
         self._before_step: Tensor | None = None
         self._last_move: Tensor | float = math.inf
-        self._names: list[str] = []
         self._addresses: list[int] = []
         with suppress(RuntimeError):  # A scripted model takes no hook.
             handle = model.register_load_state_dict_post_hook(_AfterLoad(self))
             weakref.finalize(self, handle.remove)
-        self.record(model)
+        self.record(dict(model.named_parameters()))
 
     def _sample(self) -> Tensor:
-        addresses = [weight.data_ptr() for weight in self._weights]
+        addresses = [*map(Tensor.data_ptr, self._weights)]
         if addresses != self._addresses:
-            self._addresses, self._views = addresses, [*map(_spread_over, self._weights)]
-        return _joined(self._views) if addresses else torch.zeros(1, 1, device="cpu")
+            self._addresses, self._views = addresses, [*map(_middle_of, self._weights)]
+        return _joined(self._views) if addresses else torch.zeros(1, device="cpu")
 
     def _versions(self) -> list[int] | None:
         """They spare a GPU the comparison, for which the host would have to wait."""
         return None if self._left.is_cpu else [*map(torch_private.version_of, self._weights)]
 
-    def record(self, model: nn.Module | None = None) -> None:
-        """At the end of a call. With the model, its parameters are listed anew."""
-        if model is not None:
-            named = {n: p for n, p in model.named_parameters() if p.numel()}
-            if [*named] != self._names:
-                self._before_step = None
+    def record(self, parameters: Mapping[str, Tensor] | None = None) -> None:
+        """At the end of a call, with the model's parameters if the call has listed them."""
+        if parameters is not None:
+            named = {name: p for name, p in parameters.items() if p.numel()}
             self._names, self._weights = [*named], [*named.values()]
         self._left, self._earlier = self._sample(), {**self._state.replaced}
         self._left_versions = self._versions()
-        if self._before_step is not None:
+        if self._before_step is not None and len(self._before_step) == len(self._left):
             self._last_move = (self._left - self._before_step.to(self._left)).abs().amax()
 
     def after_load(self) -> None:
@@ -101,8 +100,11 @@ class Watch:
             self._report(now, _TIMES_TRAINING * self._period * self._last_move)
 
     def _report(self, now: Tensor, allowed: Tensor | float) -> None:
-        if not torch.equal(now, left := self._left.to(now)):
+        if len(now) == len(left := self._left.to(now)) and not torch.equal(now, left):
             rounding = 4 * torch.finfo(now.dtype).eps * left.abs() if now.is_floating_point() else 0
-            stayed = ((now - left).abs() <= rounding + allowed).all(1).tolist()
-            moved = [name for name, same in zip(self._names, stayed, strict=True) if not same]
+            stayed = ((now - left).abs() <= rounding + allowed).cpu()
+            if stayed.all():
+                return
+            parts = zip(self._names, stayed.split([*map(len, self._views)]), strict=True)
+            moved = [name for name, same in parts if not same.all()]
             self._state.replaced.update(dict.fromkeys(moved, self._state.calls))

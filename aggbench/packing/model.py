@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import cached_property
+from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +34,28 @@ def span_of(tensor: Tensor) -> int:
 
 def _is_dense(tensor: Tensor) -> bool:
     """Whether each element has a place of its own, with no gaps between them."""
+    if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1]).is_contiguous()
 
 
-def _overlapping(tensors: dict[int, Tensor]) -> list[int]:
+def _writable(grad: Tensor, parameter: Tensor) -> Tensor:
+    """The gradient if a result can be stored in it, or else a copy."""
+    if grad.is_sparse or grad.requires_grad:
+        grad = densified(grad.detach())
+    grad = grad.resolve_conj().resolve_neg()
+    # autograd.grad of a sum has one element for all places.
+    return grad if _is_dense(grad) else torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)
+
+
+def _overlapping(tensors: dict[int, Tensor], have_gaps: bool = False) -> list[int]:
     """Those that share memory with another, leaving out one of each cluster."""
     found, end, starts = [], 0, {index: tensor.data_ptr() for index, tensor in tensors.items()}
     for index in sorted(starts, key=starts.__getitem__):
         if (start := starts[index]) < end:
             found.append(index)
         tensor = tensors[index]
-        size = tensor.nbytes if tensor.is_contiguous() else span_of(tensor) * tensor.itemsize
+        size = span_of(tensor) * tensor.itemsize if have_gaps else tensor.nbytes
         if (stop := start + size) > end:
             end = stop
     return found
@@ -58,7 +70,7 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, buffers: bool = False) -> None:
-        named = dict(model.named_parameters())
+        named = self.parameters = dict(model.named_parameters())
         self._names, self.members = list(named), list[Tensor](named.values())
         self._first_buffer = len(self.members)
         for name, buffer in model.named_buffers() if buffers else ():
@@ -113,7 +125,8 @@ class Weights:
     def prepare(self, presence: list[int]) -> None:
         """Give each tensor that is present memory of its own, which a strategy may change."""
         self._sources = {i: self.members[i].data for i, code in enumerate(presence) if code}
-        self._copied = _overlapping(self._sources)
+        strided = filterfalse(Tensor.is_contiguous, self._sources.values())
+        self._copied = _overlapping(self._sources, not all(map(_is_dense, strided)))
         for index in self._copied:
             self._sources[index] = self._sources[index].clone()
 
@@ -181,11 +194,13 @@ class Gradients(Weights):
                         grad = member.grad = torch.zeros_like(
                             member, dtype=self.entries[index].dtype
                         )
-                elif grad.is_sparse or grad.requires_grad or grad.is_conj() or grad.is_neg():
-                    grad = member.grad = densified(grad.detach()).resolve_conj().resolve_neg()
-                if not grad.is_contiguous() and not _is_dense(grad):
-                    # As from autograd.grad of a sum, which has one element for all places.
-                    grad = member.grad = torch.empty_like(member, dtype=grad.dtype).copy_(grad)
+                elif (
+                    not grad.is_contiguous()
+                    or grad.requires_grad
+                    or grad.is_conj()
+                    or grad.is_neg()
+                ):
+                    grad = member.grad = _writable(grad, member)
                 self._sources[index] = grad
         for index in _overlapping(self._sources):
             self.members[index].grad = self._sources[index] = self._sources[index].clone()
