@@ -1,6 +1,8 @@
 """The command line. Commands import torch only once their options have been read."""
 
+import signal
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -15,11 +17,16 @@ from aggbench_cli.predict import predict
 from aggbench_cli.probe import probe
 from aggbench_cli.report import report
 from aggbench_cli.run import run
+from aggbench_cli.signals import Terminated
 from aggbench_cli.train import train
 
 
 class _BadInput(click.ClickException):
     exit_code = 2
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    click.echo("\n".join(map(printable, f"Warning: {message}".splitlines())), err=True)
 
 
 class _Commands(click.Group):
@@ -35,14 +42,18 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except InputError as error:
             raise _BadInput("\n".join(map(printable, str(error).splitlines()))) from None
         except LostError as error:
             raise click.ClickException(printable(str(error))) from None
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             click.echo("Interrupted.", err=True)
-            ctx.exit(130)
+            ctx.exit(
+                128 + (interrupt.number if isinstance(interrupt, Terminated) else signal.SIGINT)
+            )
 
 
 @click.group(
@@ -54,7 +65,7 @@ def main() -> None:
     """Measure and check strategies for aggregating PyTorch gradients and weights.
 
     Exit status: 0 if all is well, 1 if a case or a check failed, a gate tripped or a host was
-    lost, 2 for bad usage or input, 130 if interrupted.
+    lost, 2 for bad usage or input, 130 if interrupted, 143 if terminated.
     """
 
 

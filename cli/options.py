@@ -67,6 +67,7 @@ DEVICE = Name(["cpu", "cuda"])
 BACKEND = Name(["auto", "shm", "gloo", "nccl"])
 LINK = Parsed("link", lambda text: str(Link.parse(text) or LOCAL))
 WORLD_SIZE = click.IntRange(1, 1024)
+MOST_STEPS = 10**9
 SEED = click.IntRange(0, 2**32 - 1)
 
 format_option = click.option(
@@ -114,7 +115,7 @@ def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
             type=WORLD_SIZE,
             metavar="N",
             multiple=True,
-            help="* Ranks to start. By default 2; under torchrun, its ranks are used.",
+            help="* Ranks to start. By default 2; under torchrun, mpirun or srun, their ranks.",
         ),
         click.option(
             "--backend",

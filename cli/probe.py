@@ -13,7 +13,7 @@ from aggbench_cli.rendezvous import joined
     "--world-size",
     type=WORLD_SIZE,
     metavar="N",
-    help="Ranks to start. By default 2, or torchrun's.",
+    help="Ranks to start. By default 2; under torchrun, mpirun or srun, their ranks.",
 )
 @click.option("--backend", type=BACKEND, default="auto", help="What carries the tensors.")
 @click.option("--link", type=LINK, default="local", help="Probe an emulated link instead.")
@@ -24,7 +24,7 @@ from aggbench_cli.rendezvous import joined
 def probe(world_size: int | None, backend: str, link: str, timeout_s: float, style: str) -> None:
     """Measure a group's latency and bandwidth, and print the --link that reproduces them.
 
-    Start it under torchrun on the hosts that you will train on.
+    Start it under torchrun, mpirun or srun on the hosts that you will train on.
     """
     from aggbench.bench.probe import probe
     from aggbench.launcher.pool import RankError

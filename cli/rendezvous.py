@@ -16,7 +16,7 @@ _LEADERS_OWN = ("output", "force", "style")
 
 @contextmanager
 def joined() -> Iterator["Site"]:
-    """Under torchrun, all processes must have been given the same command."""
+    """Under a launcher, all processes must have been given the same command."""
     from aggbench.bench import site
 
     context = click.get_current_context()

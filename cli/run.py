@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from aggbench_cli.options import DEVICE, POSITIVE, SEED, Name, Number, measuring
+from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, Number, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
 
 _DTYPES = Name(
@@ -81,13 +81,13 @@ _OPS = Name(
 )
 @click.option(
     "--iters",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, MOST_STEPS),
     metavar="N",
     help="Timed steps. By default, 10 to 200 in a second or two.",
 )
 @click.option(
     "--warmup",
-    type=click.IntRange(min=0),
+    type=click.IntRange(0, MOST_STEPS),
     metavar="N",
     default=3,
     help="Untimed steps before them.",

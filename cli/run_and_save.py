@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, redirect_stdout
+from contextlib import ExitStack, closing, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import click
 from aggbench.analysis import formats, results
 from aggbench_cli.progress import Progress
 from aggbench_cli.rendezvous import joined
+from aggbench_cli.signals import termination_as_interrupt
 
 Entries = Generator[dict[str, Any], None, None]
 
@@ -38,7 +39,7 @@ def run_and_save(
     """
     from aggbench.bench import machine
 
-    with joined() as site:
+    with joined() as site, termination_as_interrupt(), ExitStack() as files:
 
         def prepare() -> Sequence[Any]:
             if site.is_leader:
@@ -50,9 +51,11 @@ def run_and_save(
         site.require_same({f"case {i}": case.fingerprint() for i, case in enumerate(cases, 1)})
         about |= {"machine_info": site.machine_info(), "commit_info": machine.commit_info()}
         document = results.new_document(kind, shlex.join(["aggbench", *sys.argv[1:]]), **about)
-        file = site.together(
-            lambda: results.ResultFile(output, document) if site.is_leader else None
-        )
+
+        def claim() -> results.ResultFile:
+            return files.enter_context(closing(results.ResultFile(output, document, force)))
+
+        file = site.together(lambda: claim() if site.is_leader else None)
         if file is None:
             for _ in start(cases, site, lambda _: None):
                 pass
@@ -66,7 +69,8 @@ def run_and_save(
                         click.echo(f"Warning: {warning}", err=True)
         finally:
             click.echo(formats.render(document, style), nl=False)
-            click.echo(f"Saved {file.saved} of {len(cases)} cases to {file.path}", err=True)
+            saved = f"Saved {file.saved} of {len(cases)} cases to {file.path}"
+            click.echo(saved if file.saved else "No case was saved.", err=True)
             if file.is_behind and style != "json":
                 whole = results.to_json(document)
                 click.echo(

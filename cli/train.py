@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from aggbench_cli.options import DEVICE, POSITIVE, SEED, Name, measuring
+from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
 
 
@@ -30,7 +30,9 @@ from aggbench_cli.run_and_save import lists_and_settings, run_and_save
     type=click.Path(path_type=Path),
     help="A text file, by default Python's standard library; or a folder of IDX files.",
 )
-@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="By default, the task's.")
+@click.option(
+    "--steps", type=click.IntRange(1, MOST_STEPS), metavar="N", help="By default, the task's."
+)
 @click.option(
     "--batch-size",
     type=click.IntRange(1, 2**20),

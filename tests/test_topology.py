@@ -95,6 +95,31 @@ def test_edge_lists(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        "0,1\n1,2\n2,0",
+        "to,from\n1,0\n2,1\n0,2",
+        "# dst src\n1 0\n2 1\n0 2",
+        "# ToNodeId\tFromNodeId\n1\t0\n2\t1\n0\t2",
+        "Ring of 3\n\nTarget rank;Source rank\n1;0\n2;1\n0;2",
+        "rank,receives_from\n1,0\n2,1\n0,2",
+        "# links to the hub, and back\n0,1\n1,2\n2,0",
+        "Target graph\n0 1\n1 2\n2 0",
+        'from,to,note\n0,1,"rack #1, 50% slower"\n1,2,"two\nlines"\n2,0,7  # last\n,,',
+        "note,to,from\nthe first,1,0\n,2,1\n# 9,9,9\nlast,0,2",
+        ",source,target,weight,time to live\n0,0,1,1.0,5\n1,1,2,1.0,5\n2,2,0,,5",
+        "to from note\n1 0 rack 2\n2 1\n0 2 last",
+        "0 1 the first\n1 2\n2 0 rack 2",
+    ],
+)
+def test_a_directed_edge_list_is_read_by_its_header(tmp_path, content):
+    (tmp_path / "edges.csv").write_text(content)
+    expected = np.array([[1, 0, 1], [1, 1, 0], [0, 1, 1]]) / 2
+    made = topology.create(tmp_path / "edges.csv", 3, directed=True)
+    np.testing.assert_allclose(made.matrix(), expected)
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("1 2\n2 3", "line 2: there is no rank 3 among 3. Number the ranks from 0"),
@@ -102,6 +127,13 @@ def test_edge_lists(tmp_path, content):
         ("0 x\n1 2", "line 1: expected two ranks"),
         ("0 1 0.5", "for weights, pass a mixing matrix"),
         ("0,1\n1,2\n#REF!,2", "line 3: expected two ranks"),
+        ("from,to,weight\n0,1,1\n1,2,0.5", "line 3.*for weights, pass a mixing matrix"),
+        ("0 1 {'weight': 2}", "for weights, pass a mixing matrix"),
+        ("from to\n0 0 1\n1 1 2", "line 2: expected two ranks"),
+        ("from,to,note\n0,1,a\n,2,b", "line 3: expected two ranks"),
+        ("from,to,note\n0,x,a\n1,2,b", "line 2: expected two ranks"),
+        ('from,to,note\n0,1,"a\n1,2,b', "check its quotes"),
+        ("from,to,target\n0,1,2", "line 1: more than two columns could be the ends"),
         ("0 -1", "expected two ranks"),
         ("# nothing", "has no edges"),
         ("0 1", "disconnected: no path leads from rank 0 to rank 2"),

@@ -1,9 +1,11 @@
 """Writing result files."""
 
+import hashlib
 import itertools
 import json
 import os
 import tempfile
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -62,25 +64,52 @@ def check_output(path: Path | None, force: bool) -> None:
         if not path.is_file():
             raise InputError(f"--output {path} is not a regular file: name a file to write")
         if not force:
-            raise InputError(f"{path} exists: add --force to replace it, or choose another name")
+            raise _taken(path)
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(f"{path} exists: add --force to replace it, or choose another name")
+
+
+def _digest(path: Path) -> bytes | None:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+    return None
+
+
+def _create(path: Path) -> bool:
+    """Whether this call made the file. Of several processes, only one does."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 class ResultFile:
-    """A file that is always whole. With no path, it gets a new name under `results/`."""
+    """A file that is always whole. With no path, it gets a new name under `results/`.
 
-    def __init__(self, path: Path | None, document: dict[str, Any]) -> None:
+    A new name is claimed at once, by a result with no case, so that another run is refused it.
+    """
+
+    def __init__(self, path: Path | None, document: dict[str, Any], force: bool = True) -> None:
         self.document = document
         self.saved, self.is_behind = 0, False
         self.path = path or Path("results")
+        self._placeholder: tuple[Path, bytes | None] | None = None
         try:
             if path is None:
                 self.path = self._new_name(Path("results"))
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            # An earlier run's file is not replaced until there is something to put in it.
-            if self.path.exists() and self.path.stat().st_size:
-                tempfile.TemporaryFile(dir=self.path.resolve().parent).close()
-            else:
+            if path is None or _create(path):
                 self._write()
+                self._placeholder = self.path, self._known
+            elif force:
+                # An earlier run's file is not replaced until there is something to put in it.
+                tempfile.TemporaryFile(dir=self.path.resolve().parent).close()
+                self._known = _digest(self.path)
+            else:
+                raise _taken(path)
         except OSError as error:
             raise InputError(
                 f"cannot write to {self.path}: {error.strerror}. Pass another --output"
@@ -91,22 +120,26 @@ class ResultFile:
         stem = f"{self.document['kind']}-{datetime.now():%Y%m%d-%H%M%S}"
         for number in itertools.count(1):
             path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.json"
-            try:
-                path.touch(exist_ok=False)
-            except FileExistsError:
-                continue
-            return path
+            if _create(path):
+                return path
         raise AssertionError
 
     def _write(self) -> None:
         self.is_behind = True
-        replace_whole(self.path, to_json(self.document).encode())
+        content = to_json(self.document).encode()
+        replace_whole(self.path, content)
+        self._known = hashlib.sha256(content).digest()
         self.saved, self.is_behind = len(self.document["cases"]), False
 
     def put(self, index: int, case: dict[str, Any]) -> str | None:
         """Save a new case or a newer entry. If that fails, try elsewhere and return a warning."""
         self.document["cases"][index : index + 1] = [case]
+        warning = None
         try:
+            if _digest(self.path) not in (None, self._known):
+                taken, self.path = self.path, self._new_name(self.path.parent)
+                self._known = _digest(self.path)
+                warning = f"something else has written {taken}. The results go to {self.path}"
             self._write()
         except OSError as error:
             problem, wanted = f"cannot write to {self.path}: {error.strerror}", self.path
@@ -119,4 +152,10 @@ class ResultFile:
                 self.path = wanted
                 return f"{problem}. Free some space: the next case tries again"
             return f"{problem}. The results go to {self.path} instead"
-        return None
+        return warning
+
+    def close(self) -> None:
+        """Give up the name if no case was saved under it."""
+        if self._placeholder is not None and _digest(self._placeholder[0]) == self._placeholder[1]:
+            with suppress(OSError):
+                self._placeholder[0].unlink()

@@ -1,5 +1,6 @@
 """The result files that a command was pointed to, narrowed to the cases that were asked for."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -36,7 +37,14 @@ def load(paths: Sequence[Path]) -> list[Source]:
         inside = sorted(path.glob("*.[jJ][sS][oO][nN]")) if path.is_dir() else [path]
         if not (inside := [each for each in inside if each == path or each.name[0] != "."]):
             raise InputError(f"{path} holds no .json file: name a result file, or their folder")
-        found += sorted(((each, reader.read(each)) for each in inside), key=lambda f: _began(f[1]))
+        read = [(each, reader.read(each)) for each in inside]
+        # A run that is under way, or was killed early, has a file with no case.
+        if any(document["cases"] for _, document in read):
+            for each, document in read:
+                if not document["cases"]:
+                    warnings.warn(f"{each} has no case yet, and is left out", stacklevel=1)
+            read = [(each, document) for each, document in read if document["cases"]]
+        found += sorted(read, key=lambda pair: _began(pair[1]))
     names = [path.name for path, _ in found]
     names = names if len(set(names)) == len(names) else [str(path) for path, _ in found]
     names = (

@@ -2,8 +2,8 @@
 
 import psutil
 
-from aggbench.bench.machine import memory_limit_bytes
 from aggbench.errors import InputError
+from aggbench.launcher.resources import memory_limit_bytes
 from aggbench.units import format_bytes
 
 _PROCESS_BYTES = 200_000_000  # An interpreter with torch.

@@ -122,12 +122,17 @@ def plan(
     targets = list(dict.fromkeys(target for _, target, skip in aimed if skip is None))
     if not targets:
         raise InputError(f"{aimed[0][0]} cannot run: {aimed[0][2]}")
+    for recipe, _, skip in aimed:
+        if skip is None:
+            choices.require_measurable(recipe, recipe.preview())
     if baseline:
         aimed = [(Recipe.of(choices.BASELINE), target, None) for target in targets] + aimed
     aimed.sort(key=lambda item: item[1])
     described = [
         Workload.of_model(text, settings.sample) for text in models or [DEFAULT_MODEL] * (not sizes)
     ]
+    workloads = [*described, *size_list]
+    choices.require_few(world_sizes, devices, backends, dtypes, workloads, links, aimed, layouts)
 
     cases: dict[str, Case] = {}
     for world_size, device, asked, dtype in product(world_sizes, devices, backends, dtypes):
@@ -139,12 +144,7 @@ def plan(
                 (each[0] for each in aimed), world_size, workload.name, workload.names
             )
             for link, (recipe, target, skip), layout in product(links, aimed, layouts):
-                place = (
-                    world_size,
-                    dtype,
-                    device,
-                    choices.backend(asked, device, world_size, here, link),
-                )
+                place = world_size, dtype, device, site.backend(asked, device, world_size, link)
                 case = Case(recipe, workload, layout, target, *place, settings, skip, link, threads)
                 cases.setdefault(json.dumps(case.identity(), sort_keys=True), case)
     return list(cases.values())

@@ -1,7 +1,8 @@
 """What `run` and `train` both decide about strategies, backends and devices."""
 
 import json
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Sequence, Sized
 from functools import cache
 from typing import Any
 
@@ -16,12 +17,14 @@ from aggbench.analysis.rows import ITEM_BYTES
 from aggbench.backend import emulation
 from aggbench.backend.group import Group
 from aggbench.errors import InputError
-from aggbench.launcher import rendezvous
+from aggbench.launcher import placement, rendezvous
 from aggbench.network import Link
 
 BASELINE = "allreduce"
 LAYOUTS = ("layer", "packed", "bucketed")
 DTYPES = tuple(ITEM_BYTES)
+_MOST_CASES = 10_000
+_MOST_IDLE_STEPS = 100_000
 
 
 def _plain(value: Any) -> Any:
@@ -66,6 +69,29 @@ def require_names(
             raise InputError(f"{recipe} on {model}: {error}") from None
 
 
+def require_few(*factors: Sized) -> None:
+    """Refuse a product of options whose cases could not even be listed soon."""
+    if (count := math.prod(map(len, factors))) > _MOST_CASES:
+        raise InputError(
+            f"the options multiply to {count:,} cases, and the limit is {_MOST_CASES:,}: shorten "
+            "the lists, or split the command"
+        )
+
+
+def steps_to_settle(strategy: Any) -> int:
+    """The steps up to the end of its first period after any warm-up."""
+    return schedule.cycle(strategy) * (schedule.warm_up_cycles(strategy) + 1)
+
+
+def require_measurable(recipe: Recipe, strategy: Any) -> None:
+    """A strategy is measured over whole periods after its warm-up, which must therefore end."""
+    if (steps := steps_to_settle(strategy)) > _MOST_IDLE_STEPS:
+        raise InputError(
+            f"{recipe} takes {steps:,} steps to end its warm-up and one period, and the limit is "
+            f"{_MOST_IDLE_STEPS:,}: lower warmup or period. The warm-up is not measured"
+        )
+
+
 def aim(
     texts: Iterable[str | type], world_sizes: list[int], target: str | None, op: str
 ) -> list[tuple[Recipe, str, str | None]]:
@@ -90,7 +116,7 @@ def choose_carrier(
     gpus: int,
     has_nccl: bool,
 ) -> str:
-    """The backend for a host with so many GPUs. Any but `nccl` takes CUDA tensors through the host.
+    """The backend for ranks with so many GPUs. Any but `nccl` takes CUDA tensors through the host.
 
     One rank communicates nothing, so it needs no NCCL and gets its decoding timed without it.
     """
@@ -115,7 +141,7 @@ def device_of(kind: str) -> torch.device:
     """A rank's device, made the current one. With too few GPUs, ranks share them."""
     if kind == "cpu":
         return torch.device("cpu")
-    torch.cuda.set_device(comm.local_rank() % torch.cuda.device_count())
+    torch.cuda.set_device(placement.gpu_index(comm.local_rank(), torch.cuda.device_count()))
     return torch.device("cuda", torch.cuda.current_device())
 
 

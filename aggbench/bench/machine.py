@@ -1,6 +1,5 @@
 """What a result file records about where it was made."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -10,31 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from aggbench import __version__
-from aggbench.launcher.pool import cores
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
-
-
-def memory_limit_bytes() -> int:
-    """The machine's memory, or less if a container limits it."""
-    places = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    limits = [int(text) for place in places if (text := _read(place).strip()).isdigit()]
-    return min([psutil.virtual_memory().total, *limits])
-
-
-def identity() -> tuple[str, set[int]]:
-    """What the processes and containers of one machine have in common, and this one's cores."""
-    mine = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(cores()))
-    return _read("/proc/sys/kernel/random/boot_id") or platform.node(), mine
+from aggbench.launcher import resources
 
 
 def _cuda_versions() -> dict[str, str | None]:
@@ -49,12 +27,13 @@ def _cuda_versions() -> dict[str, str | None]:
 
 
 def machine_info() -> dict[str, Any]:
-    names = [line for line in _read("/proc/cpuinfo").splitlines() if line.startswith("model name")]
+    lines = resources.read_system_file(Path("/proc/cpuinfo")).splitlines()
+    names = [line for line in lines if line.startswith("model name")]
     return {
         "cpu": names[0].partition(":")[2].strip() if names else platform.processor() or None,
         "vector_instructions": torch.backends.cpu.get_cpu_capability(),
-        "cores": cores(),
-        "memory_bytes": memory_limit_bytes(),
+        "cores": resources.default_threads(resources.local_cores_per_rank(1)),
+        "memory_bytes": resources.memory_limit_bytes(),
         "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
         "system": f"{platform.system()} {platform.machine()}",
         "python": ".".join(map(str, sys.version_info[:3])),

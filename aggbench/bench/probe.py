@@ -11,7 +11,9 @@ import torch.distributed as dist
 from aggbench import comm, network
 from aggbench.analysis import text
 from aggbench.backend import emulation
+from aggbench.bench import capacity
 from aggbench.bench.site import Site
+from aggbench.bench.suspension import undisturbed
 from aggbench.errors import InputError
 from aggbench.launcher.worker import report
 from aggbench.network import LOCAL, Link
@@ -83,8 +85,13 @@ def probe(
     if world_size < 2:
         raise InputError("one rank has no link to measure: use two ranks or more")
     emulation.require_emulable(emulated, backend)
-    with site.pool(
-        world_size, backend, timeout_s, 1, quiet_stdout=True, use_gpus=not emulated
-    ) as pool:
-        finding: Finding = pool.run(_measure, emulated, patience_s=2 * timeout_s)[0]
-    return finding
+    here = site.ranks_here(world_size)
+    site.together(lambda: capacity.require("probe", here, here * _MOST_BYTES, "use fewer ranks"))
+
+    def measure() -> Finding:
+        options = {"quiet_stdout": True, "use_gpus": not emulated}
+        with site.pool(world_size, backend, timeout_s, 1, **options) as pool:
+            finding: Finding = pool.run(_measure, emulated, patience_s=2 * timeout_s)[0]
+        return finding
+
+    return undisturbed(site, measure)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aggbench.backend import default_group
 from aggbench.bench.choices import all_counted
 from aggbench.bench.compiling import compile_kernels
 from aggbench.bench.site import Site
+from aggbench.bench.suspension import undisturbed
 from aggbench.launcher.pool import Pool, RankError
 from aggbench.network import LOCAL
 
@@ -62,28 +64,37 @@ class Ranks:
 
         `built` names what `prepare` builds, so that what has failed to build is not tried again.
         """
-        key, identity = (built, case.world_size, case.backend), case.identity()
+        key = built, case.world_size, case.backend
         try:
             if key in self._unbuildable:
                 raise self._unbuildable[key]
             try:
-                pool = self._pool_for(case)
-                compile_kernels(pool, [identity["dtype"]], identity["op"])
-                pool.run(prepare, case, patience_s=_BUILD_TIMEOUT_S)
+                pool = undisturbed(self._site, partial(self._prepared, case, prepare), False)
             except RankError as error:
                 self._unbuildable[key] = error
                 raise
-            patience_s = case.settings.timeout_s + _MARGIN_S
-            results = pool.run(work, case, patience_s=patience_s, on_progress=on_progress)
-            if case.backend != "nccl" and not all(pool.run(all_counted)):
-                self.close()  # The strategy's own groups would make the next case's bytes unknown.
-            return judge(results)
+
+            def timed() -> list[Any]:
+                ready = pool if pool.alive else self._prepared(case, prepare)
+                patience_s = case.settings.timeout_s + _MARGIN_S
+                results = ready.run(work, case, patience_s=patience_s, on_progress=on_progress)
+                if case.backend != "nccl" and not all(ready.run(all_counted)):
+                    self.close()  # The strategy's own groups would leave the next bytes unknown.
+                return results
+
+            return judge(undisturbed(self._site, timed))
         except RankError as error:
             return {
                 "status": "failed",
                 "error": _explained(error.summary),
                 "traceback": error.args[1],
             }
+
+    def _prepared(self, case: Any, prepare: Callable[[int, Any], None]) -> Pool:
+        pool, identity = self._pool_for(case), case.identity()
+        compile_kernels(pool, [identity["dtype"]], identity["op"])
+        pool.run(prepare, case, patience_s=_BUILD_TIMEOUT_S)
+        return pool
 
     def entry(self, case: Any) -> dict[str, Any]:
         """The keys that every case of a result file has."""

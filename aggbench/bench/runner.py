@@ -31,7 +31,7 @@ def run(
         for case in cases:
             outcome: dict[str, Any] = {"status": "skipped", "error": case.skip}
             if case.skip is None:
-                outcome = _attempt(ranks, case, measure.measure, _judged)
+                outcome = _attempt(ranks, case, measure.measure, _judged, on_progress)
             about = {key: getattr(case.workload, key) for key in _ABOUT_WORKLOAD}
             about["seed"] = case.settings.seed
             entries.append(ranks.entry(case) | about | dict.fromkeys(MEASURED_KEYS) | outcome)
@@ -41,13 +41,13 @@ def run(
         with closing(Ranks(site)) as ranks:
             for case, entry, outcomes in zip(cases, entries, timings, strict=True):
                 if outcomes[-1]["status"] == "ok":
-                    outcomes.append(_attempt(ranks, case, measure.time_again, _timed))
+                    outcomes.append(_attempt(ranks, case, measure.time_again, _timed, on_progress))
                 yield entry | _pooled(outcomes)
 
 
-def _attempt(ranks: Ranks, case: Case, work: Any, judge: Any) -> dict[str, Any]:
+def _attempt(ranks: Ranks, case: Case, work: Any, judge: Any, on_progress: Any) -> dict[str, Any]:
     built, workload = (case.workload, case.dtype, case.device), case.workload
-    outcome = ranks.attempt(case, built, measure.prepare, work, partial(judge, case))
+    outcome = ranks.attempt(case, built, measure.prepare, work, partial(judge, case), on_progress)
     if "samples_s" in outcome and workload.sample is not None:
         return sampling.scaled_up(outcome, workload.tensors, workload.elements, case.layout)
     return outcome

@@ -1,15 +1,17 @@
-"""Where a command's ranks run: on this machine, or on the hosts of a `torchrun` group."""
+"""Where a command's ranks run: on this machine, or on the hosts of a launcher's job."""
 
-import os
 import socket
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aggbench.bench import machine
+import torch
+import torch.distributed as dist
+
+from aggbench.bench import choices, machine
 from aggbench.errors import InputError
-from aggbench.launcher import supervisor
-from aggbench.launcher.pool import Pool, cores
+from aggbench.launcher import job, placement, resources, supervisor
+from aggbench.launcher.pool import Pool
+from aggbench.network import Link
 
 T = TypeVar("T")
 
@@ -32,10 +34,20 @@ class Site:
 
     def cores_per_rank(self, world_size: int) -> float:
         """On the machine that has fewest."""
-        return cores() / world_size
+        return resources.local_cores_per_rank(world_size)
 
     def threads(self, asked: int | None, world_size: int) -> int:
-        return asked or max(1, int(self.cores_per_rank(world_size)))
+        return asked or resources.default_threads(self.cores_per_rank(world_size))
+
+    def gpus(self) -> int:
+        """Those that the ranks can share out."""
+        return torch.cuda.device_count()
+
+    def backend(self, asked: str, device: str, world_size: int, link: str) -> str:
+        hardware = self.gpus(), dist.is_nccl_available()
+        return choices.choose_carrier(
+            asked, device, world_size, world_size, Link.parse(link), *hardware
+        )
 
     def pool(self, *args: Any, **options: Any) -> Pool:
         return Pool(*args, **options)
@@ -46,6 +58,10 @@ class Site:
     def together(self, work: Callable[[], T]) -> T:
         return work()
 
+    def anywhere(self, condition: bool) -> bool:
+        """Whether it holds for any process of the command."""
+        return condition
+
     def require_same(self, facts: dict[str, Any]) -> None:
         """Refuse to go on unless every process of the command has these facts."""
 
@@ -54,44 +70,45 @@ class Site:
 
 
 class ClusterSite(Site):
-    """The hosts on which `torchrun` has started this command, once for each rank."""
+    """The hosts on which a launcher has started this command, once for each rank."""
 
-    def __init__(self) -> None:
-        self._cluster = supervisor.Cluster()
-        self.is_leader = self._cluster.rank == 0
-        name, self._here = socket.gethostname(), machine.machine_info()
-        mine = {"name": name} | self._here
-        place = os.environ.get("GROUP_RANK", name), machine.identity()
-        self._ranks = self._cluster.gather((*place, mine))
-        self.hosts = len({host for host, _, _ in self._ranks})
+    def __init__(self, found: job.Job) -> None:
+        self._launcher, self._here = found.launcher, machine.machine_info()
+        self._cluster = supervisor.Cluster(found)
+        self._placement, self.is_leader = self._cluster.placement, found.rank == 0
+        placement.export(self._placement, found.rank, found.world_size)
+        mine = {"name": socket.gethostname()} | self._here
+        self._ranks = self._cluster.gather((self._placement.host, mine))
+        self.hosts = len({host for host, _ in self._ranks})
 
     def world_sizes(self, asked: list[int]) -> list[int]:
         if set(asked) - {size := self._cluster.world_size}:
-            raise InputError(f"torchrun has started {size} ranks: leave out --world-size")
+            raise InputError(f"{self._launcher} has started {size} ranks: leave out --world-size")
         return [size]
 
     def ranks_here(self, world_size: int) -> int:
-        return self._cluster.ranks_on_host
+        return self._placement.ranks_on_host
 
     def cores_per_rank(self, world_size: int) -> float:
-        # Several hosts, such as containers, may be one machine.
-        pooled: dict[str, set[int]] = {}
-        for _, (name, cpus), _ in self._ranks:
-            pooled.setdefault(name, set()).update(cpus)
-        crowds = Counter(name for _, (name, _), _ in self._ranks)
-        return min(len(cpus) / crowds[name] for name, cpus in pooled.items())
+        return self._placement.cores_per_rank
+
+    def gpus(self) -> int:
+        return self._placement.gpus
 
     def pool(self, *args: Any, **options: Any) -> Pool:
         return supervisor.ClusterPool(self._cluster, *args, **options)
 
     def machine_info(self) -> dict[str, Any]:
         hosts: dict[str, dict[str, Any]] = {}
-        for rank, (host, _, info) in enumerate(self._ranks):
+        for rank, (host, info) in enumerate(self._ranks):
             hosts.setdefault(host, info | {"ranks": []})["ranks"].append(rank)
         return self._here | {"hosts": list(hosts.values())}
 
     def together(self, work: Callable[[], T]) -> T:
         return self._cluster.together(work)
+
+    def anywhere(self, condition: bool) -> bool:
+        return any(self._cluster.gather(condition))
 
     def require_same(self, facts: dict[str, Any]) -> None:
         versions = {f"the version of {n}": self._here[n].partition("+")[0] for n in _VERSIONS}
@@ -103,4 +120,5 @@ class ClusterSite(Site):
 
 
 def find() -> Site:
-    return ClusterSite() if supervisor.is_described() else Site()
+    found = job.find()
+    return Site() if found is None else ClusterSite(found)

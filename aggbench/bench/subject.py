@@ -110,11 +110,13 @@ class Subject:
 
     def warm_up(self, case: Case, strategy: Aggregation, step: Callable[[], object]) -> None:
         """Bring a strategy to its first ordinary exchange, on inputs that leave no residual."""
-        for _ in range(schedule.warm_up_cycles(strategy)):
+        choices.require_measurable(case.recipe, strategy)  # Some can only be built on a rank.
+        cycles = schedule.warm_up_cycles(strategy)
+        for done in range(cycles):
             self.load(case.target, None)
             for _ in range(schedule.cycle(strategy)):
                 step()
-            report()
+            report(f"its own warm-up, {done / cycles:.0%} done")
 
 
 def denominator(case: Case) -> float | None:

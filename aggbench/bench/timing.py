@@ -87,6 +87,7 @@ class _Stopwatch:
         """The samples to take, from the pace of the last step, which alone goes over the link."""
         # The first call compares the models, which is no part of a step.
         for left in reversed(range(max(1, steps))):
+            report(f"untimed steps, {left + 1:,} to go")
             start = time.perf_counter()
             self.sample(left, None if left else link, nullcontext())
         # A step that is mostly a link's delay hardly varies.
@@ -116,6 +117,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
     apart = is_stock or subject.device.type != "cpu"
     yardstick, elapsed = Yardstick(), list[float]()
     for batch in batches:
+        report(f"sample {len(elapsed) + 1:,} of {len(batches):,}")
         if len(elapsed) % _SAMPLES_PER_READING == 0:
             yardstick.read()
             watch.sample(batch - 1, None, nullcontext())  # The reading has emptied the caches.

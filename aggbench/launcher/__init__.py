@@ -1,1 +1,1 @@
-"""Starting ranks, on this host or under `torchrun`, and joining them in a process group."""
+"""Starting ranks on this host, or joining those of `torchrun`, `mpirun` or `srun`."""

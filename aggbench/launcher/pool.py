@@ -9,20 +9,22 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 import torch.distributed as dist
 
 from aggbench.errors import InputError, number_in, whole_number
-from aggbench.launcher import rendezvous, worker
+from aggbench.launcher import clock, job, rendezvous, resources, worker
 from aggbench.network import Link
 
 # How long to look for a rank that died, before blaming one that only noticed it.
 _GRACE_S = 0.1
 _EXIT_S = 10.0
+_MOST_LOCAL_RANKS = 1024
 
 
 class RankError(RuntimeError):
@@ -51,9 +53,13 @@ class RankError(RuntimeError):
         return RankError(summary, failure.traceback)
 
 
-def cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+class Hosting(NamedTuple):
+    """Where a pool's ranks meet, those to start here, and the GPUs and cores that they have."""
+
+    address: worker.StoreAddress
+    ranks: list[int]
+    gpus: int
+    cores_per_rank: float
 
 
 def _context() -> Any:
@@ -62,6 +68,13 @@ def _context() -> Any:
     # Ranks fork from a server that has imported torch, and so start in a tenth of a second.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["aggbench.launcher.preload"])
+    # The server inherits the mask, which holds Ctrl-C back until `preload` is ready for it.
+    resource_tracker.ensure_running()  # It would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return context
 
 
@@ -97,16 +110,16 @@ class Pool:
         link: Link | None = None,
     ) -> None:
         self.world_size = whole_number("world_size", world_size, 1)
-        timeout_s = number_in("timeout", timeout_s, "(0, inf)")
+        timeout_s = number_in("timeout", timeout_s, rendezvous.TIMEOUTS)
         self._processes: dict[int, Any] = {}
         self._pipes: dict[Connection, int] = {}
         self._store: dist.Store | None = None
-        address, ranks, on_host = self._host()
-        backend = rendezvous.choose_backend(
-            backend, on_host, rendezvous.usable_gpus() * use_gpus, link
-        )
+        self._lifelines: list[Connection] = []
+        address, ranks, gpus, cores = self._host()
+        usable = gpus if use_gpus and dist.is_nccl_available() else 0
+        backend = rendezvous.choose_backend(backend, world_size, usable, link)
         outputs = [Connection(os.dup(number)) for number in (2 if quiet_stdout else 1, 2)]
-        threads = threads or max(1, cores() // on_host)
+        threads = threads or resources.default_threads(cores)
         setup = worker.Setup(world_size, address, threads, dict(os.environ), outputs)
         try:
             with _main_without_a_file():
@@ -122,15 +135,21 @@ class Pool:
             for output in outputs:
                 output.close()
 
-    def _host(self) -> tuple[worker.StoreAddress, list[int], int]:
-        """Where the ranks meet, those to start here, and how many share this host."""
+    def _host(self) -> Hosting:
+        if self.world_size > _MOST_LOCAL_RANKS:
+            raise InputError(
+                f"one host can start at most {_MOST_LOCAL_RANKS:,} ranks, not {self.world_size:,}: "
+                "lower world_size"
+            )
+        job.warn_if_in_a_job()
         # Left to itself the store would listen on every interface.
         listener = socket.create_server(("127.0.0.1", 0))
         address = worker.StoreAddress(*listener.getsockname())
         self._store = dist.TCPStore(
             address.host, address.port, is_master=True, master_listen_fd=listener.detach()
         )
-        return address, list(range(self.world_size)), self.world_size
+        cores = resources.local_cores_per_rank(self.world_size)
+        return Hosting(address, list(range(self.world_size)), rendezvous.usable_gpus(), cores)
 
     def _look_around(self) -> None:
         """Called while a task runs, to end it by raising."""
@@ -138,9 +157,12 @@ class Pool:
     def _spawn(self, index: int, setup: worker.Setup) -> None:
         context = _context()
         ours, theirs = context.Pipe()
-        process = context.Process(target=worker.serve, args=(index, setup, theirs))
+        lifeline, held = context.Pipe(duplex=False)
+        self._lifelines.append(held)
+        process = context.Process(target=worker.serve, args=(index, setup, theirs, lifeline))
         process.start()
         theirs.close()
+        lifeline.close()
         self._processes[index], self._pipes[ours] = process, index
 
     @property
@@ -156,7 +178,7 @@ class Pool:
     ) -> list[Any]:
         """`function(rank, *arguments)` on every rank.
 
-        It fails if no rank reports progress or ends for `patience_s` seconds.
+        It fails if no rank reports progress or ends for `patience_s` seconds, suspensions apart.
         """
         try:
             task = cloudpickle.dumps((function, arguments))
@@ -180,7 +202,7 @@ class Pool:
         results: dict[int, Any] = {}
         failure: RankError | None = None
         waiting = dict(self._pipes)
-        heard = time.monotonic()
+        heard = clock.now()
         while waiting:
             ready = wait(list(waiting), _GRACE_S if failure else 0.25)
             self._look_around()
@@ -188,9 +210,9 @@ class Pool:
                 # A rank's own children can hold its pipe open after its death.
                 if not self._processes[index].is_alive():
                     raise self._death(index)
-            if failure and time.monotonic() - heard > _GRACE_S:
+            if failure and clock.now() - heard > _GRACE_S:
                 break
-            if not ready and patience_s and time.monotonic() - heard > patience_s:
+            if not ready and patience_s and clock.now() - heard > patience_s:
                 stuck = ", ".join(map(str, waiting.values()))
                 raise RankError(f"timed out: no progress for {patience_s:g} s on rank {stuck}")
             for pipe in [pipe for pipe in waiting if pipe in ready]:
@@ -199,7 +221,7 @@ class Pool:
                     status, value = pickle.loads(pipe.recv_bytes())
                 except (EOFError, OSError):
                     raise self._death(index) from None
-                heard = heard if failure else time.monotonic()
+                heard = heard if failure else clock.now()
                 if status == "progress":
                     if on_progress is not None and value is not None:
                         on_progress(value)
@@ -241,7 +263,9 @@ class Pool:
             process.join()
             process.close()
             pipe.close()
-        self._processes, self._pipes, self._store = {}, {}, None
+        for lifeline in self._lifelines:
+            lifeline.close()
+        self._processes, self._pipes, self._lifelines, self._store = {}, {}, [], None
 
     def __enter__(self) -> Self:
         return self

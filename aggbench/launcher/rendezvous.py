@@ -9,25 +9,28 @@ import torch.distributed as dist
 
 from aggbench.backend import default_group, emulation, group
 from aggbench.errors import InputError, choose, number_in
+from aggbench.launcher import job, meeting, placement, resources
 from aggbench.network import Link
 
 BACKENDS = ("auto", "shm", "gloo", "nccl")
 DEFAULT_TIMEOUT_S = 600.0
+#: Longer timeouts overflow the clocks of torch and gloo.
+TIMEOUTS = "(0, 1e9]"
 
 
-def choose_backend(backend: str, ranks_on_host: int, gpus: int, link: Link | None = None) -> str:
-    """`backend`, checked against the machine.
+def choose_backend(backend: str, ranks: int, gpus: int, link: Link | None = None) -> str:
+    """`backend`, checked for so many ranks with so many GPUs among them.
 
     `auto` becomes NCCL where each rank has a GPU, unless a link is to be emulated.
     """
     backend = choose("backend", backend, BACKENDS)
     emulation.require_emulable(link, backend)
-    if backend == "nccl" and gpus < ranks_on_host:
+    if backend == "nccl" and gpus < ranks:
         raise InputError(
-            f"nccl needs a GPU for each of the {ranks_on_host} ranks on this host, which has "
-            f"{gpus}: use fewer ranks, or the backend auto"
+            f"nccl needs a GPU for each of the {ranks} ranks, and they have {gpus}: use fewer "
+            "ranks, or the backend auto"
         )
-    return "nccl" if backend == "auto" and gpus >= ranks_on_host and not link else backend
+    return "nccl" if backend == "auto" and gpus >= ranks and not link else backend
 
 
 def usable_gpus() -> int:
@@ -37,7 +40,8 @@ def usable_gpus() -> int:
 def join(backend: str, link: Link | None, timeout_s: float, **rendezvous: object) -> None:
     """Make the default group. Under NCCL, tensors on the host go through gloo."""
     if backend == "nccl":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+        torch.cuda.set_device(placement.gpu_index(local_rank, torch.cuda.device_count()))
     else:
         group.preference = backend
     name = (
@@ -55,24 +59,31 @@ def join(backend: str, link: Link | None, timeout_s: float, **rendezvous: object
 def init(
     backend: str = "auto", link: str | None = None, *, timeout: float = DEFAULT_TIMEOUT_S
 ) -> None:
-    """Join the process group that `torchrun` describes; without `torchrun`, a group of one.
+    """Join the other processes of `torchrun`, `mpirun` or `srun`; with none, a group of one.
 
     Args:
         backend: `shm`, `gloo`, `nccl` or `auto`.
         link: a network to emulate for each rank, such as `1gbit` or `100mbit,5ms`.
-        timeout: seconds that a collective may wait for another rank.
+        timeout: seconds that this call, and then a collective, may wait for another rank.
     """
     if dist.is_initialized():
         raise InputError("this process is in a process group already: call aggbench.init() once")
-    timeout = number_in("timeout", timeout, "(0, inf)")
-    world_size = os.environ.get("WORLD_SIZE", "1")
-    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    emulated = Link.parse(link)
-    backend = choose_backend(backend, ranks_on_host, usable_gpus(), emulated)
-    if "RANK" in os.environ or "WORLD_SIZE" in os.environ:
-        join(backend, emulated, timeout)
-    else:
+    timeout, emulated = number_in("timeout", timeout, TIMEOUTS), Link.parse(link)
+    # With a GPU to spare, so that bad arguments are refused without waiting for the others.
+    wants_gpu = choose_backend(backend, 1, 1, emulated) == "nccl" and dist.is_nccl_available()
+    found = job.find()
+    if found is None or found.world_size == 1:
+        backend = choose_backend(backend, 1, usable_gpus(), emulated)
         join(backend, emulated, timeout, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        met = meeting.meet(found, timeout, meeting.visible_gpus() if wants_gpu else [])
+        backend = choose_backend(backend, found.world_size, met.placement.gpus, emulated)
+        placement.export(met.placement, found.rank, found.world_size)
+        if "OMP_NUM_THREADS" not in os.environ:  # Of the launchers, only torchrun sets it.
+            share = resources.default_threads(met.placement.cores_per_rank)
+            torch.set_num_threads(min(share, torch.get_num_threads()))
+        store = dist.PrefixStore(f"{met.prefix}/group", met.store)
+        join(backend, emulated, timeout, store=store, rank=found.rank, world_size=found.world_size)
     atexit.register(leave)
 
 

@@ -1,29 +1,27 @@
-"""The processes that `torchrun` started, as supervisors of one rank each.
+"""The processes that a launcher started, as supervisors of one rank each.
 
 A supervisor runs no strategy itself, so it can end and restart a rank that fails or hangs, as the
 parent of local ranks does. All supervisors run the same program, in step through the store.
 """
 
 import atexit
-import ipaddress
 import os
 import pickle
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
 import cloudpickle
-import psutil
 import torch.distributed as dist
 
-from aggbench.errors import InputError, LostError, summarize
-from aggbench.launcher.pool import Pool, RankError
+from aggbench.errors import InputError, LostError
+from aggbench.launcher import clock, meeting
+from aggbench.launcher.job import Job
+from aggbench.launcher.pool import Hosting, Pool, RankError
 from aggbench.launcher.worker import StoreAddress
 
 T = TypeVar("T")
@@ -32,25 +30,7 @@ T = TypeVar("T")
 SILENCE_S = 10.0
 _BEAT_S = 0.5
 _STORE_THREAD = "aggbench-store"
-_MEETING = timedelta(minutes=5)
-
-
-def is_described() -> bool:
-    """Whether a launcher has described a group to this process."""
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-
-
-def _interface_to(host: str, port: int) -> str | None:
-    """gloo would use whatever this host's name resolves to, which is often a loopback address."""
-    with suppress(OSError):
-        family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)  # For a datagram socket this only looks up the route.
-            mine = probe.getsockname()[0]
-        if not ipaddress.ip_address(mine).is_loopback or host in (target[0], "localhost"):
-            cards = psutil.net_if_addrs().items()
-            return next((n for n, found in cards if mine in [a.address for a in found]), None)
-    return None
+_MEETING_S = 300.0
 
 
 def _at_the_store(work: Callable[[], object]) -> threading.Thread:
@@ -78,46 +58,34 @@ def exit_past_stuck_threads(status: int) -> None:
 class Cluster:
     """This process's place among the supervisors. Any method may raise `LostError`."""
 
-    def __init__(self) -> None:
-        try:
-            store, self.rank, self.world_size = next(dist.rendezvous("env://", timeout=_MEETING))
-            self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self._prefix = f"aggbench/{store.add(f'aggbench/starts/{self.rank}', 1)}"
-            self._store = dist.PrefixStore(self._prefix, store)
-            self._store.set(f"here/{self.rank}", "")
-            self._store.wait([f"here/{rank}" for rank in range(self.world_size)])
-        except (ValueError, RuntimeError) as error:
-            raise InputError(
-                f"cannot join the group at {os.environ['MASTER_ADDR']} "
-                f"({summarize(error).splitlines()[0]}): start the same command on every host, or "
-                "unset RANK to run on this one alone"
-            ) from None
-        self.ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        if card := _interface_to(*self._address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", card)
+    def __init__(self, job: Job) -> None:
+        met = meeting.meet(job, _MEETING_S, meeting.visible_gpus())
+        self.rank, self.world_size, self.placement = job.rank, job.world_size, met.placement
+        self._address, self._prefix = (job.address, job.port), met.prefix
+        self._store = dist.PrefixStore(self._prefix, met.store)
         self._round = 0
         self._loss: str | None = None
-        self._answered_at = time.monotonic()
+        self._answered_at = clock.now()
         self._has_failed, self._leaving = -1, threading.Event()
         self._heart = self._waiter = _at_the_store(self._beat)
 
     def _beat(self) -> None:
         """Each supervisor listens for the next one's heart, and tells all if it stops."""
-        watched, beats, heard_at = (self.rank + 1) % self.world_size, -1, time.monotonic()
+        watched, beats, heard_at = (self.rank + 1) % self.world_size, -1, clock.now()
         store = dist.PrefixStore(self._prefix, dist.TCPStore(*self._address))
         while not self._leaving.wait(_BEAT_S):
             store.add(f"beats/{self.rank}", 1)
             if (latest := store.add(f"beats/{watched}", 0)) != beats:
-                beats, heard_at = latest, time.monotonic()
-            if time.monotonic() - heard_at > SILENCE_S:
+                beats, heard_at = latest, clock.now()
+            if clock.now() - heard_at > SILENCE_S:
                 store.compare_set("lost", "", f"rank {watched} has stopped answering")
             if store.check(["lost"]):
                 self._loss = store.get("lost").decode()
             self._has_failed = store.add("failed", 0)
-            self._answered_at = time.monotonic()
+            self._answered_at = clock.now()
 
     def require_whole(self) -> None:
-        if self._loss is None and time.monotonic() - self._answered_at > SILENCE_S:
+        if self._loss is None and clock.now() - self._answered_at > SILENCE_S:
             self._loss = self._master
         if self._loss is not None:
             raise LostError(
@@ -179,7 +147,7 @@ class Cluster:
                     )
 
     def leave(self, is_early: bool) -> None:
-        """Wait for the others, since `torchrun` ends a host's processes when one of them fails."""
+        """Wait for the others, since a launcher ends its processes when one of them fails."""
         if is_early and self._loss is None:
             self._loss = f"rank {self.rank} was interrupted or has failed"
             _at_the_store(partial(self._store.compare_set, "lost", "", self._loss)).join(_BEAT_S)
@@ -214,8 +182,9 @@ class ClusterPool(Pool):
         self._cluster = cluster
         super().__init__(*args, **options)
 
-    def _host(self) -> tuple[StoreAddress, list[int], int]:
-        return self._cluster.address(), [self._cluster.rank], self._cluster.ranks_on_host
+    def _host(self) -> Hosting:
+        cluster, placement = self._cluster, self._cluster.placement
+        return Hosting(cluster.address(), [cluster.rank], placement.gpus, placement.cores_per_rank)
 
     def _look_around(self) -> None:
         self._cluster.require_whole()

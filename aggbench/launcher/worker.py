@@ -1,6 +1,5 @@
 """The process of a local rank: it joins the group, and runs the tasks that its parent sends."""
 
-import multiprocessing
 import os
 import pickle
 import signal
@@ -30,6 +29,7 @@ _REPORT_PERIOD_S = 0.5
 _LIBRARIES = ("stdlib", "purelib", "platlib")
 _parent: Connection | None = None
 _last_report = 0.0
+_unsent: Any = None
 
 
 @dataclass(frozen=True)
@@ -85,20 +85,24 @@ def report(progress: Any = None) -> None:
     """Tell the parent how a task is going, which also shows that it has not hung.
 
     Reports in quick succession are dropped, since the parent takes a core from a rank to read one.
+    The words of a dropped one go with the next.
     """
-    global _last_report
+    global _last_report, _unsent
+    _unsent = _unsent if progress is None else progress
     if _parent is not None and time.monotonic() - _last_report > _REPORT_PERIOD_S:
-        _parent.send_bytes(pickle.dumps(("progress", progress)))
-        _last_report = time.monotonic()
+        _parent.send_bytes(pickle.dumps(("progress", _unsent)))
+        _last_report, _unsent = time.monotonic(), None
 
 
-def serve(rank: int, setup: Setup, parent: Connection) -> None:
+def serve(rank: int, setup: Setup, parent: Connection, lifeline: Connection) -> None:
     """Run tasks until told to stop. After a failure, stay in the group until killed.
 
     If the rank left, its peers would fail too, and the parent could not tell which was first.
     """
-    global _parent
+    global _parent, _unsent
     _parent = parent
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for all.
+    _end_with_parent(lifeline)
     _prepare_process(rank, setup)
     while True:
         try:
@@ -108,6 +112,7 @@ def serve(rank: int, setup: Setup, parent: Connection) -> None:
         if not task:
             rendezvous.leave()
             return
+        _unsent = None
         try:
             function, arguments = pickle.loads(task)
             reply = cloudpickle.dumps(("done", function(rank, *arguments)))
@@ -139,8 +144,6 @@ def join(
 
 
 def _prepare_process(rank: int, setup: Setup) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for all.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     for descriptor, output in enumerate(setup.outputs, start=1):
         os.dup2(output.fileno(), descriptor)
         output.close()
@@ -156,8 +159,18 @@ def _prepare_process(rank: int, setup: Setup) -> None:
     np.random.seed()
 
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+def _end_with_parent(lifeline: Connection) -> None:
+    """Nothing is sent on the lifeline. It closes when the parent ends, however that is."""
+    if sys.platform == "linux":
+        import fcntl
+
+        # A thread cannot end a rank that is stopped or holds the GIL, but the kernel can.
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -149,6 +149,10 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
         ("--strategy topk:ratio=[0.1,2]", "topk:ratio=2: ratio must be a number above 0"),
         ("--strategy topk --target weights", "aggregates only grads"),
         ("--strategy gossip:topology=lost.csv", "cannot read lost.csv"),
+        ("--strategy topk:warmup=1000000000", "takes 1,000,000,001 steps to end its warm-up"),
+        ("--strategy diloco:period=1000000000", "lower warmup or period"),
+        ("--iters 99999999999999999999", "1<=x<=1000000000"),
+        ("--strategy qsgd:bits=[2,4,8]" + " --size 1..1TB" * 200, "16,800 cases"),
         ("--wrold-size 2", "--world-size"),
         ("--world-size 0", "1<=x<=1024"),
         ("--layout layers", "Did you mean 'layer'?"),
@@ -191,25 +195,32 @@ def test_an_ending_leaves_the_finished_cases_and_no_process(cli, ending):
     program = "import signal as s, aggbench_cli as c; s.signal(2, s.default_int_handler); c.main()"
     command = f"run {TINY} --strategy mine.py:Hangs --output out/file.json".split()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    run = subprocess.Popen([sys.executable, "-c", program, *command], process_group=0, **pipes)
+    run = subprocess.Popen(
+        [sys.executable, "-c", program, *command], start_new_session=True, **pipes
+    )
     try:
         while "[2/2]" not in run.stderr.readline():
             assert run.poll() is None
         time.sleep(0.3)
         family = psutil.Process(run.pid).children(recursive=True)
+        for rank in (each for each in family if each.ppid() != run.pid):
+            rank.suspend()  # So that it cannot end itself.
         # A terminal sends Ctrl-C to the ranks too.
         (os.killpg if ending == signal.SIGINT else os.kill)(run.pid, ending)
         table, errors = run.communicate(timeout=20)
     finally:
         run.kill()
-    if ending == signal.SIGINT:
-        assert (run.returncode, "allreduce" in table, "importing" in table) == (130, True, False)
+    if ending != signal.SIGKILL:
+        assert run.returncode == 128 + ending
+        assert ("allreduce" in table, "importing" in table) == (True, False)
     assert "Traceback" not in errors
     assert len(json.loads(Path("out/file.json").read_text())["cases"]) == 1
     assert len(family) >= 2
     deadline = time.monotonic() + 5
     while any(map(is_running, family)):
-        assert time.monotonic() < deadline
+        if time.monotonic() > deadline:
+            os.killpg(run.pid, signal.SIGKILL)
+            pytest.fail("a process is left")
         time.sleep(0.05)
 
 

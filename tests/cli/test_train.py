@@ -140,6 +140,8 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--task mine.py:loader_task", "pass its dataset"),
         ("--task mine.py", "say which function"),
         ("--lr 0", "must be a number above 0"),
+        ("--steps 1000000001", "1<=x<=1000000000"),
+        ("--seeds 1000 --lr 1 --lr 2 --lr 3", "15,000 cases"),
         ("--target-loss nan", "finite"),
         ("--strategy topk:ratio=2", "ratio must be"),
     ],
@@ -161,3 +163,18 @@ def test_a_task_with_lazy_layers_padding_and_numpy_s_generator(cli):
     assert first["data_sha256"] != second["data_sha256"]
     (case,) = cli("train --task mine.py:unseeded_task --strategy allreduce", status=1).cases
     assert "differs by rank" in case["error"]
+
+
+def test_a_billion_steps_start_at_once(cli, monkeypatch):
+    def interrupt(progress, text):
+        raise KeyboardInterrupt(notes.append(text))
+
+    notes = []
+    monkeypatch.setattr("aggbench_cli.progress.Progress.note", interrupt)
+    cli("train --task mine.py:task --strategy allreduce --steps 1000000000 --timeout 10", 130)
+    assert " of 1000000000" in notes[0]
+
+
+def test_a_warm_up_that_outlasts_the_run_is_warned_of(cli):
+    result = cli("train --task mine.py:task --strategy topk:warmup=1000000000 --no-baseline")
+    assert "Warning: topk:warmup=1000000000 takes 1,000,000,001 steps" in result.stderr

@@ -81,6 +81,8 @@ def test_a_hang_outside_any_collective_runs_out_of_patience():
         ((0,), {}, "world_size must be a whole number of at least 1"),
         ((2,), {"backend": "glo"}, "Did you mean 'gloo'"),
         ((2,), {"timeout": -1}, "timeout must be a number above 0"),
+        ((2,), {"timeout": 1e300}, "timeout must be a number above 0 and at most 1e"),
+        ((10**9,), {}, "at most 1,024 ranks"),
         ((1, threading.Lock()), {}, "cannot send the function and its arguments"),
     ],
 )

@@ -1,6 +1,5 @@
 """How supervisors part. Two of them are threads of this process, around one store on loopback."""
 
-import socket
 import subprocess
 import sys
 import threading
@@ -8,28 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-import torch.distributed as dist
 
 from aggbench.errors import LostError
 from aggbench.launcher import supervisor
+from aggbench.launcher.job import Job
 
 
 @pytest.fixture
-def pair(monkeypatch):
-    listener = socket.create_server(("127.0.0.1", 0))
-    address = listener.getsockname()
-    master = dist.TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
-    places = iter([(master, 0, 2), (dist.TCPStore(*address), 1, 2)])
-    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: places)
+def pair(monkeypatch, port):
     monkeypatch.setattr(supervisor, "_BEAT_S", 0.05)
-    monkeypatch.setenv("MASTER_ADDR", address[0])
-    monkeypatch.setenv("MASTER_PORT", str(address[1]))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    jobs = [Job("torchrun", rank, 2, address="127.0.0.1", port=port) for rank in (0, 1)]
     with ThreadPoolExecutor(2) as threads:
-        yield (
-            *sorted(threads.map(lambda _: supervisor.Cluster(), "01"), key=lambda c: c.rank),
-            threads,
-        )
+        yield *threads.map(supervisor.Cluster, jobs), threads
 
 
 def test_one_that_is_interrupted_ends_the_other_and_no_thread_stays_at_the_store(pair):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import warnings
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -25,6 +26,7 @@ DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
 _BUILT_IN = {"text": text.make, "images": images.make}
 # Of the model on a rank, at the least: weights, gradients, and those that are evaluated.
 _COPIES = 3
+_MOST_STEPS, _MOST_BATCH_SIZE = 10**9, 2**20
 _HASHED_SAMPLES, _TRIAL_BATCH = 256, 8
 
 
@@ -153,6 +155,10 @@ def _describe(
         raise InputError(
             f"the task's optimizer(parameters) must make a torch optimizer: {summarize(error)}"
         ) from error
+    steps = settings.steps or whole_number("the task's steps", task.steps, 1)
+    batch_size = settings.batch_size or whole_number("its batch_size", task.batch_size, 1)
+    number_in("the task's steps", steps, f"[1, {_MOST_STEPS}]")
+    number_in("its batch_size", batch_size, f"[1, {_MOST_BATCH_SIZE}]")
     return {
         "model": settings.task
         if ":" in settings.task
@@ -161,8 +167,8 @@ def _describe(
         "data_sha256": digest,
         "tensors": len(parameters),
         "elements": sum(parameter.numel() for parameter in parameters),
-        "steps": settings.steps or whole_number("the task's steps", task.steps, 1),
-        "batch_size": settings.batch_size or whole_number("its batch_size", task.batch_size, 1),
+        "steps": steps,
+        "batch_size": batch_size,
         "lr": lr,
     }
 
@@ -185,7 +191,15 @@ def plan(
     for recipe, _, skip in aimed:
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
+    choices.require_few(world_sizes, backends, links, aimed, rates or [None], seeds)
     about, cases = _describe(settings, [each[0] for each in aimed], max(world_sizes), seeds[0]), {}
+    for recipe, _, _ in aimed if site.is_leader else ():
+        if (needed := choices.steps_to_settle(recipe.preview())) > about["steps"]:
+            warnings.warn(
+                f"{recipe} takes {needed:,} steps to end its warm-up and one period, and a run "
+                f"has only {about['steps']:,}: raise --steps, or lower warmup or period",
+                stacklevel=1,
+            )
     here = site.ranks_here(max(world_sizes))
     copies = _COPIES if settings.device == "cpu" else 1
     needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
@@ -193,9 +207,7 @@ def plan(
     for world_size, asked, link, (recipe, target, _) in product(
         world_sizes, backends, links, aimed
     ):
-        backend = choices.backend(
-            asked, settings.device, world_size, site.ranks_here(world_size), link
-        )
+        backend = site.backend(asked, settings.device, world_size, link)
         threads = site.threads(settings.threads, world_size)
         for lr, seed in product(rates or [about["lr"]], seeds):
             case = Case(

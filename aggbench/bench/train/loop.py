@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from aggbench import comm
-from aggbench.aggregators.schedule import cycle, warm_up_cycles
+from aggbench.aggregators.schedule import cycle
 from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices
 from aggbench.bench.train import batches
@@ -22,7 +23,7 @@ from aggbench.errors import InputError
 from aggbench.feedback import MomentumCorrection
 from aggbench.launcher.worker import report
 from aggbench.network import Link
-from aggbench.training import AggregatingOptimizer, StepwiseGradualLR
+from aggbench.training import AggregatingOptimizer
 
 _POINTS = 20
 _WARM_UP_SHARE = 0.05
@@ -50,12 +51,10 @@ def prepare(rank: int, case: Case) -> None:
         raise InputError("the task's data differs by rank: seed whatever draws or shuffles it")
 
 
-def _schedule(optimizer: AggregatingOptimizer, steps: int) -> StepwiseGradualLR:
+def _schedule(optimizer: AggregatingOptimizer, steps: int) -> LambdaLR:
     """A linear rise, and then a linear fall to zero."""
-    rising, peaks = math.ceil(_WARM_UP_SHARE * steps), [g["lr"] for g in optimizer.param_groups]
-    shares = (min((s + 1) / rising, (steps - s) / (steps - rising + 1)) for s in range(steps))
-    rates = ([float(peak) * share for peak in peaks] for share in shares)
-    return StepwiseGradualLR(optimizer, enumerate(rates))
+    rising = math.ceil(_WARM_UP_SHARE * steps)
+    return LambdaLR(optimizer, lambda s: min((s + 1) / rising, (steps - s) / (steps - rising + 1)))
 
 
 def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer:
@@ -105,9 +104,10 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
             report()
         optimizer.agg._agg_wait()
 
-    period, counted = cycle(optimizer.agg), meter.Meter()
+    most, counted = case.about["steps"], meter.Meter()
+    period = min(most, cycle(optimizer.agg))
     # A GPU compiles a kernel at its first use, which may be after the strategy's own warm-up.
-    steps(3 + period * (1 + warm_up_cycles(optimizer.agg)) * (device.type == "cuda"))
+    steps(3 + min(most, choices.steps_to_settle(optimizer.agg)) * (device.type == "cuda"))
     if not stock_meter.is_needed():
         return None
     with stock_meter.recording(counted):
