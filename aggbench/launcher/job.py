@@ -106,7 +106,9 @@ def _srun() -> Job | None:
 def _of_mpirun_or_srun() -> Job | None:
     """In an allocation `mpirun` starts its daemons with `srun`, whose variables are theirs."""
     found = _open_mpi() or _hydra() or _srun()
-    return found or _read("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
+    if found or "SLURM_STEP_ID" in os.environ:  # `srun` can set the variables of PMI too.
+        return found
+    return _read("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
 
 
 def _innermost() -> Job | None:

@@ -68,7 +68,7 @@ def test_a_process_with_no_peers_is_quietly_alone(variables, given):
     [
         (BATCH, None, "allocated 4 tasks.*start it with srun"),
         (f"{BATCH} SLURM_NTASKS=", None, "allocated 2 nodes"),
-        (f"{SRUN} SLURM_STEP_ID=4294967290", None, "start it with srun"),
+        (f"{SRUN} SLURM_STEP_ID=4294967290 PMI_RANK=0 PMI_SIZE=4", None, "start it with srun"),
         (f"{ONE_TASK} {BATCH}", None, "start it with srun"),
         (f"{OPEN_MPI} RANK=0 WORLD_SIZE=1", None, "mpirun has started 6.*unset it and RANK"),
         (f"{SRUN} {TORCHRUN} GROUP_WORLD_SIZE=1", 8, "separate groups.*torchrun --nnodes 4"),
