@@ -5,20 +5,23 @@ import sys
 import warnings
 from typing import Any
 
-import click
+try:
+    import click
 
-from aggbench import __version__
-from aggbench.analysis.text import printable
-from aggbench.errors import InputError, LostError
-from aggbench_cli.check import check
-from aggbench_cli.compare import compare
-from aggbench_cli.listing import listing
-from aggbench_cli.predict import predict
-from aggbench_cli.probe import probe
-from aggbench_cli.report import report
-from aggbench_cli.run import run
-from aggbench_cli.signals import Terminated
-from aggbench_cli.train import train
+    from aggbench import __version__
+    from aggbench.analysis.text import printable
+    from aggbench.errors import InputError, LostError
+    from aggbench_cli.check import check
+    from aggbench_cli.compare import compare
+    from aggbench_cli.listing import listing
+    from aggbench_cli.predict import predict
+    from aggbench_cli.probe import probe
+    from aggbench_cli.report import report
+    from aggbench_cli.run import run
+    from aggbench_cli.signals import Terminated, interruptible_imports
+    from aggbench_cli.train import train
+except KeyboardInterrupt:
+    sys.exit(128 + signal.SIGINT)
 
 
 class _BadInput(click.ClickException):
@@ -42,7 +45,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
+            with interruptible_imports(), warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except InputError as error:

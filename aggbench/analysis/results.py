@@ -96,6 +96,7 @@ class ResultFile:
         self.document = document
         self.saved, self.is_behind = 0, False
         self.path = path or Path("results")
+        self._known: bytes | None = None  # The digest of what the file should hold.
         self._placeholder: tuple[Path, bytes | None] | None = None
         try:
             if path is None:

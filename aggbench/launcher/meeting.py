@@ -156,5 +156,5 @@ class _Attendee:
         self._wait(first_absent)
         names, found = zip(*map(json.loads, store.multi_get(keys)), strict=True)
         members = [Member(**each | {"cpus": Cpus(**each["cpus"])}) for each in found]
-        answers = [json.dumps([prefix, asdict(each)]) for each in place(members)]
-        store.multi_set(list(names), answers)
+        for name, placement in zip(names, place(members), strict=True):
+            store.set(name, json.dumps([prefix, asdict(placement)]))

@@ -130,7 +130,7 @@ def _edge(place: str, ends: list[str], surplus: list[str], size: int) -> tuple[i
     if len(ranks) != 2 or surplus:
         raise InputError(
             f"{place}: expected two ranks, such as `0, 1`, but found "
-            f"{' '.join(ends + surplus)[:60]!r}{_FOR_WEIGHTS * (len(ranks) == 2)}"
+            f"{' '.join(ends + surplus).strip()[:60]!r}{_FOR_WEIGHTS * (len(ranks) == 2)}"
         )
     if max(ranks) >= size:
         raise InputError(

@@ -136,3 +136,11 @@ def test_mpirun_inside_an_allocation(shell, login, open_mpi):
     assert done.ranks == [[3, rank, rank // 2, "eth0"] for rank in range(3)]
     done = shell(login, f"{start} -n 2 {PYTHON} -m aggbench probe", status=2)
     assert "Error: mpirun has started 2 ranks, and MASTER_ADDR is not set" in done.stderr
+
+
+def test_the_shell_of_srun_pty_does_not_wait_for_the_other_tasks(shell, login):
+    typed = shlex.quote(f"{PYTHON} program.py 1 > log 2>&1; exit")
+    terminal = shlex.quote(f"srun --ntasks 2 --pty bash --norc -ic {typed}")
+    done = shell(login, f"script --quiet --command {terminal} /dev/null > /dev/null; cat log")
+    assert done.ranks == [[1, 0, 0, None]]
+    assert "Slurm has allocated 2 tasks" in done.stdout

@@ -92,7 +92,7 @@ def has_loaded(process, library):
 
 
 MOMENTS = {
-    "the command imports torch": lambda run: has_loaded(run, "libtorch_python"),
+    "torch imports numpy": lambda run: has_loaded(run, "_multiarray_umath"),
     "the ranks' server starts": lambda run: len(run.children()) > 1,
     "it imports torch": lambda run: any(
         "forkserver" in each.cmdline()[-1] and has_loaded(each, "libtorch_python")
