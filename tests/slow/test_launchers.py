@@ -92,9 +92,10 @@ def test_two_jobs_of_mpirun_share_a_host(request, shell, host, launcher):
 
 def test_train_under_mpirun(shell, host, open_mpi, tmp_path):
     train = "train --task mine.py:task --strategy allreduce --output out.json"
-    done = shell(host, f"{open_mpi} -n 3 {PYTHON} -m aggbench {train}")
-    (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert (case["status"], case["world_size"], done.stderr.count("Saved")) == ("ok", 3, 1)
+    done = shell(host, f"{open_mpi} -n 2 {PYTHON} -m aggbench {train}")
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert (saved["cases"][0]["status"], done.stderr.count("Saved")) == ("ok", 1)
+    assert [each["ranks"] for each in saved["machine_info"]["hosts"]] == [[0, 1]]
 
 
 def test_srun_on_two_nodes_whose_names_resolve_to_loopback(shell, login):
@@ -139,7 +140,8 @@ def test_mpirun_inside_an_allocation(shell, login, open_mpi):
 
 
 def test_the_shell_of_srun_pty_does_not_wait_for_the_other_tasks(shell, login):
-    typed = shlex.quote(f"{PYTHON} program.py 1 > log 2>&1; exit")
+    # The other task has no terminal, and so nothing is typed into its shell.
+    typed = shlex.quote(f"[ -t 0 ] && {PYTHON} program.py 1 > log 2>&1; exit")
     terminal = shlex.quote(f"srun --ntasks 2 --pty bash --norc -ic {typed}")
     done = shell(login, f"script --quiet --command {terminal} /dev/null > /dev/null; cat log")
     assert done.ranks == [[1, 0, 0, None]]
