@@ -21,7 +21,7 @@ from aggbench.network import Link
         ("gloo", "cuda", 2, 2, None, "gloo"),
         ("nccl", "cuda", 1, 1, None, "nccl"),
         ("auto", "cuda", 2, 0, None, "needs a GPU, and torch finds none"),
-        ("nccl", "cuda", 4, 2, None, "each of the 4 ranks on this host, which has 2"),
+        ("nccl", "cuda", 4, 2, None, "each of the 4 ranks, and they have 2"),
         ("nccl", "cuda", 2, 2, Link(1e9), "cannot be emulated on NCCL"),
         ("nccl", "cpu", 2, 2, None, "add --device cuda"),
     ],
