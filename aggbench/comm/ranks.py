@@ -7,7 +7,8 @@ import torch.distributed as dist
 
 from aggbench.backend import default_group
 
-_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+# The innermost launcher first: torchrun and mpirun may run inside a Slurm job.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def rank(*, group: dist.ProcessGroup | None = None) -> int:

@@ -8,6 +8,9 @@ import torch.distributed as dist
 
 from aggbench.backend.shm.segment import Segment
 
+# A waiting rank checks far more often, so such a gap means that the job was stopped and resumed.
+_SUSPENDED_S = 2.0
+
 
 def _ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
@@ -19,6 +22,7 @@ class Watch:
     def __init__(self, segment: Segment, rank: int, group_timeout: Callable[[], timedelta]) -> None:
         self._segment, self._rank, self._group_timeout = segment, rank, group_timeout
         self.failure: str | None = None
+        self._last_check = self._resumed = 0.0
 
     def check(
         self, doing: str, since: float, awaited: Callable[[], list[int]], timeout: timedelta | None
@@ -38,7 +42,11 @@ class Watch:
                 f"{doing}: look for an earlier error there"
             )
         timeout_s = (timeout or self._group_timeout()).total_seconds()
-        if missing and time.monotonic() - since > timeout_s:
+        now = time.monotonic()
+        if now - max(since, self._last_check) > _SUSPENDED_S:
+            self._resumed = now
+        self._last_check = now
+        if missing and now - max(since, self._resumed) > timeout_s:
             raise dist.DistBackendError(
                 f"timed out after {timeout_s:g} s in {doing}: rank {self._rank} is waiting "
                 f"for {_ranks(missing)}. All ranks must make the same calls in the same order; "

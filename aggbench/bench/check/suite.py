@@ -91,6 +91,7 @@ class Suite:
         timeout_s += _COMPILING_S * (self._device == "cuda")
         self.recipe = Recipe.of(spec)
         self._strategy = strategy = self.recipe.preview()
+        choices.require_measurable(self.recipe, strategy)
         self._claims = claims_of(strategy)
         self.sizes = (
             _usual_sizes(strategy) if world_size is None else _given_sizes(strategy, world_size)
