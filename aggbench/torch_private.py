@@ -168,9 +168,18 @@ def uses_python_reducer(ddp: Any) -> bool:
 
 def is_making_optimizer_state() -> bool:
     """Whether `get_state_dict` or `set_state_dict` is stepping, only so that there is a state."""
-    frame: Any = sys._getframe(1)
-    for _ in range(8):  # Schedulers and frameworks wrap `step`.
-        if frame is None or frame.f_code.co_name == "_init_optim_state":
+    return _is_called_by("_init_optim_state")
+
+
+def is_getting_optimizer_state() -> bool:
+    """Whether `get_state_dict` is asking for a state, of which it keeps torch's two keys only."""
+    return _is_called_by("_get_optim_state_dict")
+
+
+def _is_called_by(function: str) -> bool:
+    frame: Any = sys._getframe(2)
+    for _ in range(8):  # Schedulers and frameworks wrap an optimizer's methods.
+        if frame is None or frame.f_code.co_name == function:
             return frame is not None
         frame = frame.f_back
     return False

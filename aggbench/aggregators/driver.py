@@ -19,13 +19,15 @@ from torch import Tensor, nn
 from aggbench.aggregators import agreement, children, ops, overrides, schedule
 from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.children import Child, Children
+from aggbench.aggregators.frozen import FrozenWeights
 from aggbench.aggregators.pending import PendingExchange
 from aggbench.aggregators.plan import Plan
-from aggbench.aggregators.replacement import Watch
+from aggbench.aggregators.replacement import JumpTracker, LoadTracker
 from aggbench.aggregators.state import State
 from aggbench.backend import default_group, meter
 from aggbench.errors import InputError
 from aggbench.exchanges.base import Steps
+from aggbench.launcher import job
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout
@@ -61,7 +63,7 @@ class Driver:
         self.parent: weakref.ref[Aggregation] | None = None
         self.group_owner: object = None  # What keeps a group alive that was made for it.
         self.owners: dict[str, weakref.ref[nn.Module]] = {}
-        self.watch: Watch | None = None
+        self.trackers: tuple[LoadTracker, JumpTracker] | None = None
         self._plans = weakref.WeakKeyDictionary[nn.Module, dict[str, Plan]]()
         self._agreement = agreement.Agreement()
         self._children: Children | None = None
@@ -90,10 +92,12 @@ class Driver:
         else:
             state.finish_deferred(call=state.calls)
             state.calls += 1
-        if target == "weights" and self.watch is not None:
-            self.watch.record(parameters)
+        if target == "weights" and self.trackers is not None:
+            self.trackers[0].end_call()
+            self.trackers[1].after_step(parameters)
         elif target == "weights" and state.is_in_use():
-            self.watch = Watch(model, state, schedule.cycle(strategy))
+            jumps = JumpTracker(state, schedule.cycle(strategy), dict(model.named_parameters()))
+            self.trackers = LoadTracker(model, state), jumps
 
     def _exchange(
         self,
@@ -117,16 +121,16 @@ class Driver:
         presence, size = tensors.presence(drifts), default_group.resolve(strategy.group).size()
         if (selected := selection.get())[0] is model:
             tensors.select(selected[1], presence)
-        refrozen = plan.frozen is not None and plan.frozen.mark(tensors, presence, state)
-        if size > 1 and (refrozen or not (drifts and plan.compared)):
+        frozen = FrozenWeights(strategy, tensors, state, presence) if plan.protects_frozen else None
+        if size > 1 and (
+            state.leaves_out_frozen or not state.steps or not (drifts and plan.compared)
+        ):
             lines, digest = plan.description(strategy, f"{ops.canonical(op)} of {target}")
             position = _position(strategy, state)
             presence = self._agreement.reach(lines, digest, presence, strategy.group, position)
             plan.compared = True
-        if plan.frozen is not None:
-            if refrozen:
-                plan.frozen.compare(tensors, presence, state, strategy.group)
-            presence = plan.frozen.leave_out(presence)
+        if frozen is not None:
+            presence = frozen.protect(presence)
         if op in ("min", "max") and any(entry.dtype.is_complex for entry in plan.entries):
             raise InputError(f"complex parameters have no {op}: use avg, sum or custom_avg")
         state.begin(str(layout), plan.shapes, size)
@@ -138,6 +142,8 @@ class Driver:
                 call.start(tensors.layers(pack), tensors.put)
             call.finish()
             tensors.finish()
+        if frozen is not None:
+            frozen.record(call.index)
         return tensors.parameters
 
     def require_in_step(self, strategy: "Aggregation", state: State) -> None:
@@ -160,7 +166,7 @@ class Driver:
             state.compared = self.states[target].compared and (
                 state.calls == self.states[target].calls
             )
-        self.states, self.owners, self.watch = states, {}, None
+        self.states, self.owners, self.trackers = states, {}, None
 
     def state_for(self, strategy: "Aggregation", model: nn.Module, target: str) -> State:
         owner, state = self.owners.get(target), self.states[target]
@@ -171,7 +177,9 @@ class Driver:
                     "strategy for each model"
                 )
             self.owners[target] = weakref.ref(model)
-            self.watch = None if target == "weights" else self.watch
+            self.trackers = None if target == "weights" else self.trackers
+            if default_group.is_group_of_one():
+                job.warn_if_in_a_job("has no process group, and aggregates nothing")
         state.step_matters |= strategy.period > 1
         return state
 

@@ -1,13 +1,16 @@
-"""Frozen weights that all ranks share stay out of an exchange, which would only disturb them."""
+"""Frozen weights that all ranks share keep their values, which an exchange would only disturb.
+
+Whether ranks communicate never depends on what one rank has frozen or changed. So if some weights
+are frozen from the first exchange on, the ranks agree before each later one on which to leave out.
+Neighbour-only strategies cannot, and other runs do not: there a frozen weight is sent, and its
+rank ignores the result.
+"""
 
 from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from aggbench.aggregators import schedule
-from aggbench.aggregators.agreement import checksum
+from aggbench.aggregators.agreement import checksum, signature
 from aggbench.aggregators.state import State
 from aggbench.backend import routes
 from aggbench.packing.model import DENSE, FROZEN, MISSING, Weights
@@ -15,67 +18,49 @@ from aggbench.packing.model import DENSE, FROZEN, MISSING, Weights
 if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+class FrozenWeights:
+    """A model's frozen weights during one exchange. It puts `FROZEN` in `presence` if need be."""
 
-def _signature(weight: Tensor) -> int:
-    """The sum of its bits, which takes one pass on any device. A version would miss `.data`."""
-    data = torch.view_as_real(weight.data) if weight.is_complex() else weight.data
-    integers = _INTEGERS[data.itemsize]
-    return int(data.view(integers).sum(dtype=integers))
-
-
-class Frozen:
-    """The ranks compare their frozen weights whenever the set of them changes, or one of them.
-
-    One that differs between ranks is exchanged like any other.
-    """
-
-    def __init__(self, strategy: "Aggregation") -> None:
-        # An exchange among all ranks makes weights equal, so there they get a second comparison.
-        self._tries = 1 if strategy.neighbors_only else 2
-        self._cycle = schedule.cycle(strategy)
-        self._compared: list[int] = []
-        self._shared: dict[int, int] = {}
-        self._unsettled = False
-
-    def mark(self, weights: Weights, presence: list[int], state: State) -> bool:
-        """Put `FROZEN` in `presence`, and say whether the ranks have to compare again."""
-        frozen = []
-        for index in weights.frozen():
-            name, known = weights.entries[index].name, self._shared.get(index)
-            if known is not None and known != _signature(weights.members[index]):
-                self._unsettled = True
-            if presence[index] and state.differed.get(name, 0) < self._tries:
-                presence[index] = FROZEN
-                frozen.append(index)
-        is_new, self._compared = frozen != self._compared, frozen
-        return is_new or self._unsettled
-
-    def compare(
-        self, weights: Weights, agreed: list[int], state: State, group: dist.ProcessGroup | None
+    def __init__(
+        self, strategy: "Aggregation", weights: Weights, state: State, presence: list[int]
     ) -> None:
-        """`agreed` has `FROZEN` where all ranks do."""
-        frozen = [index for index, code in enumerate(agreed) if code == FROZEN]
-        mine = [checksum([weights.members[index]]) for index in frozen]
-        everyone = routes.gather_objects(mine, group) if frozen else []
-        self._shared, self._unsettled = {}, False
-        for index, *sums in zip(frozen, *everyone, strict=True):
-            if len({*sums}) == 1:
-                self._shared[index] = _signature(weights.members[index])
-            else:
-                name = weights.entries[index].name
-                count = state.differed.get(name, 0) + (state.calls % self._cycle == 0)
-                state.differed[name] = count
-                self._unsettled |= count < self._tries
-        state.forget([weights.entries[index].name for index in self._shared])
-        self._compared = [
+        self._strategy, self._weights, self._state = strategy, weights, state
+        self._names = {i: weights.names[i] for i in weights.frozen() if presence[i]}
+        self._is_first = not state.steps
+        self._unchanged = {
             index
-            for index in self._compared
-            if state.differed.get(weights.entries[index].name, 0) < self._tries
-        ]
+            for index, name in self._names.items()
+            if self._is_first
+            or (name in state.frozen and state.frozen[name] == signature(weights.members[index]))
+        }
+        for index in self._unchanged if self._is_first or state.leaves_out_frozen else ():
+            presence[index] = FROZEN
 
-    def leave_out(self, presence: list[int]) -> list[int]:
-        if not self._shared and FROZEN not in presence:
-            return presence
-        return [MISSING if i in self._shared else code and DENSE for i, code in enumerate(presence)]
+    def protect(self, agreed: list[int]) -> list[int]:
+        """Keep the shared ones from changing, and return the presence of what is to be sent."""
+        everywhere = [index for index, code in enumerate(agreed) if code == FROZEN]
+        if self._is_first:
+            # The first exchange has them all, so that they have a state if they are unfrozen.
+            mine = [checksum([self._weights.members[index]]) for index in everywhere]
+            theirs = routes.gather_objects(mine, self._strategy.group) if mine else []
+            rows = zip(everywhere, *theirs, strict=True)
+            self._unchanged = {index for index, *sums in rows if len({*sums}) == 1}
+            self._state.leaves_out_frozen = bool(mine) and not self._strategy.neighbors_only
+        elif self._state.leaves_out_frozen:
+            self._unchanged = {*everywhere}
+        self._weights.read_only = self._unchanged
+        instead = DENSE if self._is_first else MISSING
+        return [instead if code == FROZEN else code for code in agreed]
+
+    def record(self, call: int) -> None:
+        """After the exchange, which may have made all ranks' weights equal."""
+        strategy, members, known = self._strategy, self._weights.members, self._state.frozen
+        are_equal = "agrees" in (strategy.claims or ()) and call % schedule.cycle(strategy) == 0
+        self._state.frozen = {
+            name: known[name]
+            if index in self._unchanged and name in known
+            else signature(members[index])
+            for index, name in self._names.items()
+            if are_equal or index in self._unchanged
+        }

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from aggbench.aggregators import agreement, children, schedule
-from aggbench.aggregators.frozen import Frozen
 from aggbench.backend import routes
 from aggbench.packing.flat import cuda_device
 from aggbench.packing.layout import Entry, Layout, Pack
@@ -40,7 +39,7 @@ class Plan:
         self.shapes = {entry.name: entry.wire_shape for entry in self.entries}
         self.compared = False
         drifts = any(map(schedule.lets_ranks_drift, children.family(strategy)))
-        self.frozen = Frozen(strategy) if drifts and type(tensors) is Weights else None
+        self.protects_frozen = drifts and type(tensors) is Weights
         self._partitioned = _partitioned(strategy, self.entries)
         self._descriptions: dict[str, tuple[list[str], bytes]] = {}
         self._present: list[int] | None = None

@@ -20,7 +20,7 @@ Tree = dict[Any, Any]
 
 # Buckets that have been repacked keep their own state in case they return, up to this many.
 _MOST_FORMER_BUCKETS = 64
-_MARKS = ("replaced", "differed", "called")
+_MARKS = ("replaced", "frozen", "called")
 
 
 class _Section(Tree):
@@ -106,16 +106,17 @@ class State:
         compared: whether the ranks have found that they are at the same call.
         replaced: by parameter, the call before which its weights were last replaced from outside.
         called: by the path of a child with a period, the last call in which its `_agg` ran.
-        differed: by frozen parameter, how often the ranks found that theirs differ.
+        frozen: by frozen parameter, the signature of the weights that all ranks had.
+        leaves_out_frozen: whether the ranks agree before each exchange on which not to send.
     """
 
     def __init__(self) -> None:
         self.calls = self.steps = self.delay = 0
-        self.step_matters = self.compared = False
+        self.step_matters = self.compared = self.leaves_out_frozen = False
         self.world_size: int | None = None
         self.saver: int | None = None
         self.replaced: dict[str, int] = {}
-        self.differed: dict[str, int] = {}
+        self.frozen: dict[str, int] = {}
         self.called: dict[str, int] = {}
         self.layers: dict[str, Tree] = {}
         self.deferred: dict[Pack, list[PendingExchange]] = {}
@@ -191,14 +192,6 @@ class State:
     def of_layer(self, name: str) -> Tree:
         return self.layers.setdefault(name, _Section())
 
-    def forget(self, names: list[str]) -> None:
-        """Those parameters start afresh if they return."""
-        for name in names:
-            if name in self._packs:
-                self._unpack(self._packs[name], {})
-            self._unpacked.pop(name, None)
-            self.layers.pop(name, None)
-
     def _unpack(self, pack: Pack, shapes: dict[str, torch.Size]) -> None:
         """A name that has a new shape is a new parameter, and starts afresh."""
         self.finish_deferred(pack)
@@ -223,7 +216,8 @@ class State:
             by_parameter, own[pack.names] = _split(tree, pack)
             parameters.update(by_parameter)
         facts = {"world_size": self.world_size, "has_entries": self.has_entries()}
-        marks = {key: {**getattr(self, key)} for key in _MARKS}
+        marks: dict[str, Any] = {key: {**getattr(self, key)} for key in _MARKS}
+        marks["leaves_out_frozen"] = self.leaves_out_frozen
         return {
             "calls": self.calls,
             "steps": self.steps,
@@ -254,6 +248,7 @@ class State:
         state._unpacked = {name: dict(tree) for name, tree in saved["parameters"].items()}
         state._former_buckets = {tuple(b["names"]): dict(b["state"]) for b in saved["buckets"]}
         state.world_size, state.saver, state._unchecked = saved.get("world_size"), saver, True
+        state.leaves_out_frozen = bool(saved.get("leaves_out_frozen"))
         for key in _MARKS:
             getattr(state, key).update(saved.get(key, {}))
         if saved.get("has_entries") and not state.has_entries():

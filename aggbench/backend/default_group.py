@@ -39,6 +39,11 @@ def exists() -> bool:
         return threading.get_ident() in _users if _users else dist.is_initialized()
 
 
+def is_group_of_one() -> bool:
+    """Whether the default group is one that `group_of_one` has made."""
+    return bool(_users)
+
+
 def group_of_one() -> AbstractContextManager[None]:
     """Make a default group for a block if there is none, so that code for many ranks runs."""
     with _lock:

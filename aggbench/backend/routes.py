@@ -26,6 +26,9 @@ def control(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
     Another thread may be using the group itself for host tensors, as `async_save` does. A group
     with no gloo, such as one of NCCL alone, carries its own.
+
+    Pass it to `torch.distributed` by position. torch looks up a keyword `group` when it logs an
+    error, does not know this one, and would raise that instead.
     """
     resolved = resolve(group)
     if isinstance(resolved, Group):
@@ -86,7 +89,7 @@ def gather_objects(mine: T, group: dist.ProcessGroup | None, large: bool = False
             return gather_rows(padded.to(device), group).cpu().numpy()
         # An all-to-all of copies sends what a gather does, in one hop rather than round a ring.
         # NCCL would have to connect every pair for it.
-        dist.all_to_all_single(rows := torch.empty_like(padded), padded, group=group)
+        dist.all_to_all_single(rows := torch.empty_like(padded), padded, None, None, group)
         return rows.numpy().reshape(size, width)
 
     message, length = pickle.dumps(mine), max(1024, min(2**15, 2**20 // size) * large)
@@ -101,17 +104,22 @@ def broadcast_object(mine: T, src: int, group: dist.ProcessGroup | None) -> T:
     """The object of the group's rank `src`."""
     group, device = for_values(_HOST, (), group)
     data = torch.frombuffer(bytearray(pickle.dumps(mine)), dtype=torch.uint8).to(device)
-    dist.broadcast(length := torch.tensor([len(data)], device=device), group=group, group_src=src)
+    broadcast(length := torch.tensor([len(data)], device=device), src, group)
     data = data if group.rank() == src else data.new_empty(int(length))
-    dist.broadcast(data, group=group, group_src=src)
+    broadcast(data, src, group)
     theirs: T = pickle.loads(data.cpu().numpy().data)
     return theirs
+
+
+def broadcast(tensor: Tensor, src: int, group: dist.ProcessGroup | None) -> None:
+    """From the group's rank `src`, on a group for control messages too."""
+    dist.broadcast(tensor, None, group, group_src=src)
 
 
 def gather_rows(mine: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """Each rank's flat tensor as a row."""
     rows = mine.new_empty(resolve(group).size(), len(mine))
-    dist.all_gather(list(rows), mine, group=group)
+    dist.all_gather(list(rows), mine, group)
     return rows
 
 

@@ -104,7 +104,7 @@ def broadcast(x: Any, src: int = 0, *, group: dist.ProcessGroup | None = None) -
         if is_source:
             tensor.copy_(mine[path].detach())
         if size > 1 and tensor.numel():
-            dist.broadcast(as_bytes(tensor), group=among, group_src=src)
+            routes.broadcast(as_bytes(tensor), src, among)
         received[path] = tensor.to(home)
     return trees.rebuilt(skeleton, received.get)
 

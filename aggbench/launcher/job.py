@@ -201,11 +201,11 @@ def _first(*numbers: int | None) -> int | None:
     return next((number for number in numbers if number is not None), None)
 
 
-def warn_if_in_a_job() -> None:
-    """For what starts local ranks, whichever launcher has started it."""
+def warn_if_in_a_job(problem: str = "now starts a group of its own on its host") -> None:
+    """For a process that does not join the others, whichever launcher has started it."""
     with suppress(InputError):
         if (job := _innermost()) and job.world_size > 1:
             _warn(
-                f"{job.launcher} has started {job.world_size} processes, and each now starts a "
-                "group of its own on its host. For one group, call aggbench.init() instead"
+                f"{job.launcher} has started {job.world_size} processes, and each {problem}. "
+                "For one group, call aggbench.init()"
             )

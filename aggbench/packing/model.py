@@ -65,23 +65,25 @@ class Weights:
     """A model's parameters, and its buffers if asked for. A shared one is listed once.
 
     Attributes:
+        read_only: the indices of those that a strategy gets a copy of, which is then dropped.
         outline: all that `entries` follows from, in a form that is quick to make and to compare.
             It is flat, since a tuple for each of many tensors sets off full garbage collections.
     """
 
     def __init__(self, model: nn.Module, buffers: bool = False) -> None:
         named = self.parameters = dict(model.named_parameters())
-        self._names, self.members = list(named), list[Tensor](named.values())
+        self.names, self.members = list(named), list[Tensor](named.values())
         self._first_buffer = len(self.members)
         for name, buffer in model.named_buffers() if buffers else ():
             # A sparse buffer, such as a graph's adjacency, is data rather than a statistic.
             if buffer.layout == torch.strided:
-                self._names.append(name)
+                self.names.append(name)
                 self.members.append(buffer)
         self._sources: dict[int, Tensor] = {}
         self._copied: list[int] = []
+        self.read_only: Collection[int] = ()
         self._model = model
-        outline: list[object] = [self._names, self._first_buffer]
+        outline: list[object] = [self.names, self._first_buffer]
         try:
             for member in self.members:
                 outline += member.shape
@@ -93,7 +95,7 @@ class Weights:
     @cached_property
     def entries(self) -> list[Entry]:
         entries = []
-        for i, (name, member) in enumerate(zip(self._names, self.members, strict=True)):
+        for i, (name, member) in enumerate(zip(self.names, self.members, strict=True)):
             if nn.parameter.is_lazy(member):
                 raise InputError(f"{name!r} is not initialized yet: run a forward pass first")
             if member.layout != torch.strided or (member.numel() and not member.data_ptr()):
@@ -127,7 +129,7 @@ class Weights:
         self._sources = {i: self.members[i].data for i, code in enumerate(presence) if code}
         strided = filterfalse(Tensor.is_contiguous, self._sources.values())
         self._copied = _overlapping(self._sources, not all(map(_is_dense, strided)))
-        for index in self._copied:
+        for index in {*self._copied, *self.read_only} & self._sources.keys():
             self._sources[index] = self._sources[index].clone()
 
     def layers(self, pack: Pack) -> Layers:
@@ -141,7 +143,8 @@ class Weights:
 
     def finish(self) -> None:
         for index in self._copied:
-            self.members[index].data.copy_(self._sources[index])
+            if index not in self.read_only:
+                self.members[index].data.copy_(self._sources[index])
 
 
 class Gradients(Weights):

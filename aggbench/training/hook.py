@@ -30,7 +30,7 @@ from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
 from aggbench.training import hook_thread
 from aggbench.training.duplicate_group import Duplicate
-from aggbench.training.usage import Usage
+from aggbench.training.usage import UsedParameters
 
 
 @dataclass(eq=False)
@@ -107,7 +107,9 @@ class _Hook:
         # DDP drops the result for a parameter that no rank used, so the strategy must not get it.
         may_skip = ddp.find_unused_parameters and not ddp.static_graph
         wanted = {index: gradients.members[index] for index in self._pack_of}
-        self._usage = Usage(wanted) if may_skip and not overrides.is_stateless(agg) else None
+        self._usage = (
+            UsedParameters(wanted) if may_skip and not overrides.is_stateless(agg) else None
+        )
         hook_thread.parameters[self] = [gradients.members[index] for index in self._pack_of]
         # A ring adds in an order that depends on where an element lies, which DDP changes.
         any_order = routes.shared_memory(agg.group) or dist.get_world_size(agg.group) <= 2

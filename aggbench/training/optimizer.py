@@ -1,6 +1,7 @@
 """An optimizer that aggregates."""
 
 import inspect
+import io
 from collections.abc import Callable
 from functools import partial, wraps
 from numbers import Real
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from aggbench import comm, torch_private
-from aggbench.aggregators import driver, ops, overrides, registry, replacement, schedule
+from aggbench.aggregators import driver, ops, overrides, registry, schedule
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import TARGETS
 from aggbench.errors import InputError, choose
 from aggbench.packing.model import unwrap
-from aggbench.training.aggregated import Aggregated
+from aggbench.training import other_methods
+from aggbench.training.aggregated import AggregatedGradients
 from aggbench.training.ownership import Ownership, parameters_of, require_in_model
 from aggbench.training.start import CommonStart
 
@@ -82,7 +84,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         else:
             self._scaled = self.agg.agg_grad(by_layer, **layout, scaler=self._scaler)
             self._unscaled = self.agg.agg_grad(by_layer, **layout)
-        self._aggregated = Aggregated()
+        self._aggregated = AggregatedGradients()
         self._zero_grad_arguments = len(inspect.signature(optimizer.zero_grad).parameters)
         self._start = CommonStart(self._model, self.agg.group, self._ownership.of_other_wrappers())
 
@@ -107,7 +109,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             delattr(self.optimizer, name)
 
     def _owns(self, name: str) -> bool:
-        """A subclass's or a scheduler's private attribute stays, unless the optimizer has it."""
+        """A subclass's attribute, or a private one, stays unless the optimizer has it."""
         if (
             name in _OWN
             or name in vars(self)
@@ -115,7 +117,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             or "_start" not in vars(self)
         ):
             return True
-        return name[0] == "_" and not hasattr(self.optimizer, name)
+        may_stay = name[0] == "_" or type(self) is not AggregatingOptimizer
+        return may_stay and not hasattr(self.optimizer, name)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *dir(self.optimizer)})
@@ -151,11 +154,11 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         """
         if self._target == "grads":
             self._aggregate(denom)
-            self._aggregated.set(parameters_of(self.optimizer))
+            self._aggregated.set(parameters_of(self.optimizer), [self._model, self.optimizer])
 
     def _is_waiting(self) -> bool:
         """Whether the gradients have yet to be aggregated for the step that follows."""
-        waiting = self._target == "grads" and not self._aggregated.holds(self.agg.group)
+        waiting = self._target == "grads" and not self._aggregated
         self._aggregated.clear()
         self._start.forget()
         return waiting
@@ -181,8 +184,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         waiting, loss = self._is_waiting(), None
         if self._target == "weights":
             ops.require(type(self.agg).__name__, self.agg.ops, self._op, denom)
-            if (watch := self.agg._agg_driver.watch) is not None:
-                watch.before_step()
+            if (trackers := self.agg._agg_driver.trackers) is not None:
+                trackers[1].before_step()
         if closure is not None and self._target == "grads":
             loss = self._step_with(closure, denom, options)
         else:
@@ -192,25 +195,22 @@ class AggregatingOptimizer(torch.optim.Optimizer):
                 loss = self.optimizer.step(*([] if closure is None else [closure]), **options)
         if self._target == "weights":
             self._aggregate(denom)
-        self._aggregated.note_step(parameters_of(self.optimizer))
         # A scheduler on the wrapped optimizer would take a skipped first step for a wrong order.
         vars(self.optimizer)["_opt_called"] = True
         return loss
 
     def _call_its_own(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A method that only the wrapped optimizer has must not step on one rank's gradients."""
-        name, parameters = method.__name__, parameters_of(self.optimizer)
+        name = method.__name__
         if name in _HALF_STEPS and self._target == "grads" and self._scaler is None:
             if self._is_waiting():
                 self._aggregate(None)
-            result = method(*args, **kwargs)
-            self._aggregated.note_step(parameters)
-            return result
-        before = replacement.sample(parameters) if self._aggregated.has_unused(parameters) else None
-        result = method(*args, **kwargs)
-        if before is None or before.allclose(replacement.sample(parameters), 0, 0, True):
-            return result
-        if comm.world_size(group=self.agg.group) == 1 or self._aggregated.holds(self.agg.group):
+            return method(*args, **kwargs)
+        if comm.world_size(group=self.agg.group) == 1 or self._aggregated:
+            return method(*args, **kwargs)
+        bound = partial(method, *args, **kwargs)
+        result, has_stepped = other_methods.call(bound, parameters_of(self.optimizer))
+        if not has_stepped:
             return result
         remedy = "call aggregate() before it" if self._target == "grads" else "call step instead"
         raise InputError(
@@ -237,7 +237,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             own = joint = closure(*args, **kwargs)
-            self._aggregate(denom)
+            if self._is_waiting():
+                self._aggregate(denom)
             if isinstance(own, Tensor | Real):
                 size = comm.world_size(group=self.agg.group)
                 total = comm.all_reduce(own, group=self.agg.group)
@@ -271,11 +272,12 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         """The wrapped optimizer's, with this rank's strategy state. Each rank saves its own."""
         saved, strategy = self.optimizer.state_dict(), self.agg.state_dict()
         extra = {"aggregation": strategy, "weights_checksum": self._start.checksum()}
-        if not overrides.is_stateless(self.agg) and saved.get("param_groups"):
-            # get_state_dict keeps the groups and nothing else of ours. torch.distributed.checkpoint
-            # then stores a tuple whole, and a key that only one rank has from that rank.
+        if torch_private.is_getting_optimizer_state() and not overrides.is_stateless(self.agg):
+            # It keeps the groups and nothing else of ours. torch.distributed.checkpoint then leaves
+            # bytes whole, and stores a key that only one rank has from that rank.
             first, *others = saved["param_groups"]
-            carried = {f"{_CARRIED}{comm.rank()}": tuple(extra.values())}
+            torch.save(tuple(extra.values()), file := io.BytesIO())
+            carried = {f"{_CARRIED}{comm.rank()}": file.getvalue()}
             extra["param_groups"] = [first | carried, *others]
         return saved | extra
 
@@ -293,9 +295,9 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             own["param_groups"] = [{k: v for k, v in first.items() if k not in carried}, *others]
             if carried and strategy is None and checksum is None:
                 # After a broadcast from rank 0, this rank's own is still what it had before.
-                mine = carried.get(f"{_CARRIED}{comm.rank()}")
-                calls = lambda each: (each[0][self._target]["calls"], each is mine)  # noqa: E731
-                strategy, checksum = max(carried.values(), key=calls)
+                keys = sorted(carried, key=lambda key: key != f"{_CARRIED}{comm.rank()}")
+                states = (torch.load(io.BytesIO(carried[key]), "cpu") for key in keys)
+                strategy, checksum = max(states, key=lambda each: each[0][self._target]["calls"])
         self.optimizer.load_state_dict(own)
         if strategy is not None:
             self.agg.load_state_dict(strategy)

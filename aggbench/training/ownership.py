@@ -13,6 +13,7 @@ from aggbench.aggregators import schedule
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 
+_CALLS_PER_CHECK = 16  # It walks the model.
 _wrappers = WeakSet["Ownership"]()
 _ddp_models = WeakSet[DistributedDataParallel]()
 
@@ -40,11 +41,15 @@ def require_in_model(parameters: list[Tensor], model: nn.Module) -> None:
 
 
 class Ownership:
+    """A wrapper's parameters, checked against the model, DDP and the process's other wrappers."""
+
     def __init__(self, optimizer: Optimizer, model: nn.Module, strategy: Aggregation) -> None:
         self._optimizer, self._model, self._strategy = optimizer, model, strategy
         self._known: list[int] = []
+        self._calls = 0
         require_in_model(parameters_of(optimizer), model)
         counts_calls = schedule.lets_ranks_drift(strategy) or schedule.cycle(strategy) > 1
+        counts_calls |= schedule.warm_up_cycles(strategy) > 0
         if counts_calls and any(other._strategy is strategy for other in self._disjoint()):
             raise InputError(
                 f"another wrapper has this {type(strategy).__name__}, which would count each step "
@@ -72,9 +77,10 @@ class Ownership:
         self._optimizer = optimizer
         if (ids := self._ids()) != self._known:
             require_in_model(parameters_of(optimizer), self._model)
-            self._known, self._claimed = ids, {*ids}
-            if comm.world_size(group=self._strategy.group) > 1:
-                self._warn_of_others()
+            self._known, self._claimed, self._calls = ids, {*ids}, 0
+        if self._calls % _CALLS_PER_CHECK == 0 and comm.world_size(group=self._strategy.group) > 1:
+            self._warn_of_others()
+        self._calls += 1
         return self._claimed
 
     def _warn_of_others(self) -> None:

@@ -11,12 +11,14 @@ from aggbench.backend import routes
 from aggbench.packing.layout import Pack
 
 
-def _note(used: set[int], index: int, _: Tensor) -> None:
-    used.add(index)
+def _note(used: set[int], index: int, parameter: Tensor) -> None:
+    # DDP sends an undefined gradient to an output that the loss has left out.
+    if parameter.grad is not None:
+        used.add(index)
 
 
-class Usage:
-    """It takes the parameters by their index in the model."""
+class UsedParameters:
+    """Notes which get a gradient. `parameters` are keyed by their index in the model."""
 
     def __init__(self, parameters: dict[int, Tensor]) -> None:
         self._used: set[int] = set()
@@ -30,7 +32,7 @@ class Usage:
         control, device = routes.for_values(torch.device("cpu"), (), group)
         mine = [index in self._used for index in pack.indices]
         flags = torch.tensor(mine, dtype=torch.uint8, device=device)
-        dist.all_reduce(flags, dist.ReduceOp.MAX, group=control)
+        dist.all_reduce(flags, dist.ReduceOp.MAX, control)
         used = [index for index, flag in zip(pack.indices, flags.tolist(), strict=True) if flag]
         if len(used) in (0, len(pack.indices)):
             return pack if used else None

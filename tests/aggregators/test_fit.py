@@ -257,3 +257,89 @@ def test_a_frozen_layer_stays_bit_for_bit_and_one_that_differs_is_averaged(ranks
         return model.matrix[-2, 3].item() - before[-2, 3].item()
 
     assert max(moved := ranks(3, work)) - min(moved) < 2
+
+
+@pytest.mark.parametrize("spec", ["diloco:period=2,inner=sign", "localsgd:period=2", "gossip"])
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_no_rank_waits_for_what_another_alone_freezes_or_changes(ranks, spec, from_the_start):
+    def work(rank):
+        strategy, model = aggbench.create(spec), make()
+        put(model, noise(model, 0), "weights")
+        model.matrix.requires_grad_(not from_the_start)
+        for index in range(11):
+            model.bias.data += rank
+            model.gain.requires_grad_(rank > 0 or index not in (2, 3))
+            if index == 5 and rank == 1:
+                model.matrix.data += 3
+            strategy.agg_model()(model)
+        return get(model, "weights")
+
+    first, *others = ranks(3, work)
+    assert spec == "gossip" or all(first.equal(other) for other in others)
+
+
+def test_a_layer_that_is_frozen_later_stays_and_one_that_is_unfrozen_keeps_its_anchor(ranks):
+    def train(rank, spec, is_frozen, frozen_in):
+        strategy, model, seen = aggbench.create(spec), make(), []
+        put(model, noise(model, 0), "weights")
+        for index in range(11):
+            model.matrix.requires_grad_(not is_frozen or index not in frozen_in)
+            model.bias.data -= rank + 1
+            model.matrix.data -= (rank + 1) * (index not in frozen_in)
+            strategy.agg_model()(model)
+            seen.append(model.matrix.detach().clone())
+        return get(model, "weights"), seen
+
+    def work(rank):
+        seen = train(rank, "diloco:period=2,inner=sign", True, range(3, 11))[1]
+        assert all(each.equal(seen[4]) for each in seen[4:])
+        near(*(train(rank, "diloco:period=2", flag, range(5))[0] for flag in (True, False)), 1e-4)
+        with meter.recording() as sparing:
+            train(rank, "localsgd:period=2", True, range(11))
+        assert max(size for (_, size, _), n in sparing.operations.items() if n > 2) < seen[0].nbytes
+
+    ranks(3, work)
+
+
+@pytest.mark.parametrize("how", ["one row", "submodule", "swapped back by copy_"])
+def test_a_load_of_any_part_is_noticed(how):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    sgd, aggregate = torch.optim.SGD(model.parameters(), 0), aggbench.create("diloco:period=2")
+    before, loaded = flat(model), copy.deepcopy(model.state_dict())
+    loaded["0.weight"][0] = 1
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for index in range(8):
+            if index == 3 and how == "submodule":
+                model[0].load_state_dict({"weight": loaded["0.weight"]}, strict=False)
+            elif index == 3:
+                model.load_state_dict(loaded)
+            if index == 3 and how == "swapped back by copy_":
+                model[0].weight.data[0] = before[:64]
+            sgd.step()
+            aggregate.agg_model()(model)
+    is_back = how == "swapped back by copy_"
+    assert len(caught) == (not is_back)
+    near(model[0].weight.data[0], before[:64] if is_back else torch.ones(64))
+
+
+def test_a_full_optimizer_state_carries_the_strategy_s_and_a_plain_one_gets_none_of_it(ranks):
+    def work(rank):
+        options = distributed.StateDictOptions(full_state_dict=True)
+        unbroken, saving, loading = (Loop("optimizer", "topk:ratio=0.1") for _ in range(3))
+        saving.run(range(3))
+        saving.optimizer.zero_grad()
+        weights, state = distributed.get_state_dict(saving.model, saving.optimizer, options=options)
+        states = {"model_state_dict": weights, "optim_state_dict": state}
+        distributed.set_state_dict(loading.model, loading.optimizer, **states, options=options)
+        assert loading.run(range(3, 6)).equal(unbroken.run(range(6)))
+        groups = saving.optimizer.optimizer.state_dict()["param_groups"]
+        assert saving.optimizer.state_dict()["param_groups"] == groups
+
+    ranks(2, work)
+
+
+def test_a_process_of_a_job_that_has_joined_no_group_is_warned(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.warns(UserWarning, match="4 processes, and each has no process group"):
+        aggbench.create("allreduce").agg_model()(make())

@@ -28,9 +28,11 @@ def largest(rows, ratio):
     return torch.zeros_like(rows, dtype=torch.bool).scatter(1, places, True)
 
 
-def ring(size, dtype):
-    near = [[(i - j) % size in (0, 1, size - 1) for j in range(size)] for i in range(size)]
-    return torch.tensor(near, dtype=dtype) / min(size, 3)
+def star(size, dtype):
+    """Metropolis weights, with rank 0 in the middle. On three ranks a ring is the exact mean."""
+    matrix = torch.zeros(size, size, dtype=dtype)
+    matrix[0, 1:] = matrix[1:, 0] = 1 / size
+    return matrix + torch.diag(1 - matrix.sum(1))
 
 
 class Strategy:
@@ -107,7 +109,7 @@ class Gossip(Strategy):
 
     def __call__(self, values, call):
         rows = joined(values)
-        return parted(ring(len(rows), rows.dtype) @ rows, values)
+        return parted(star(len(rows), rows.dtype) @ rows, values)
 
 
 class Choco(Gossip):
@@ -121,7 +123,7 @@ class Choco(Gossip):
         gap = rows - estimate
         estimate = estimate + gap * largest(gap, self.ratio) if begun else rows
         self.put("estimate", estimate, values)
-        pull = ring(len(rows), rows.dtype) @ estimate - estimate
+        pull = star(len(rows), rows.dtype) @ estimate - estimate
         return parted(rows + self.step_size * pull, values)
 
 
@@ -176,31 +178,33 @@ class Aggregator:
 
     def __init__(self, strategy, names, limit):
         self.strategy, self.names, self.limit = strategy, names, limit
-        self.calls, self.differed = 0, defaultdict(int)
+        self.calls, self.shared, self.leaves_out = 0, {}, False
 
-    def shared(self, weights, frozen):
-        """The frozen weights that are left out, since all ranks have the same."""
-        family, found = self.strategy.family(), set()
-        if any(each.neighbors_only or each.period > 1 for each in family):
-            for name in frozen:
-                if self.differed[name] < (1 if self.strategy.neighbors_only else 2):
-                    if (weights[name] == weights[name][0]).all():
-                        found.add(name)
-                        for state in (state for each in family for state in each.state.values()):
-                            state.pop(name, None)
-                    elif all(self.calls % each.period == 0 for each in family):
-                        self.differed[name] += 1
-        return found
+    def exchange(self, values, frozen, planned):
+        """Frozen weights that are as all ranks had them stay, whether or not they are sent."""
+        family, kept = self.strategy.family(), {}
+        drifts = any(each.neighbors_only or each.period > 1 for each in family)
+        frozen = [name for name in frozen if name in self.names and drifts]
+        for name in frozen:
+            known = values[name][:1] if self.calls == 0 else self.shared.get(name, math.nan)
+            if (values[name] == known).all():
+                kept[name] = values[name]
+        left_out = kept if self.leaves_out else ()
+        sizes = {name: rows[0].nbytes for name, rows in (planned or values).items()}
+        sizes = {n: size for n, size in sizes.items() if n in self.names and n not in left_out}
+        for names in buckets(self.strategy, sizes, self.limit):
+            if bucket := {name: values[name] for name in names if name in values}:
+                values.update(self.strategy(bucket, self.calls))
+        values.update(kept)
+        among_all = not self.strategy.neighbors_only
+        self.leaves_out |= self.calls == 0 and among_all and bool(frozen)
+        are_equal = among_all and all(self.calls % each.period == 0 for each in family)
+        self.shared = {name: values[name] for name in frozen} if are_equal else kept
 
     def __call__(self, values, frozen=(), planned=None):
         """`planned` has the parameters that the buckets were made for, if not those in `values`."""
         if self.calls % self.strategy.period == 0:
-            left_out = self.shared(values, frozen)
-            sizes = {name: rows[0].nbytes for name, rows in (planned or values).items()}
-            sizes = {n: size for n, size in sizes.items() if n in self.names and n not in left_out}
-            for names in buckets(self.strategy, sizes, self.limit):
-                if bucket := {name: values[name] for name in names if name in values}:
-                    values.update(self.strategy(bucket, self.calls))
+            self.exchange(values, frozen, planned)
         for each in self.strategy.family():
             if isinstance(each, DiLoCo) and self.calls % each.period == 0:
                 each.replaced.clear()

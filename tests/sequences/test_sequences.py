@@ -76,8 +76,11 @@ def draw_for_weights(choice, depth):
         spec, inner = draw_for_gradients(choice, 0, delayed=False)
         return f"diloco:period={period},inner=({spec})", lambda: reference.DiLoCo(period, inner())
     return {
-        "gossip": ("gossip", reference.Gossip),
-        "choco": ("choco:codec=(topk:ratio=0.4),step_size=0.5", partial(reference.Choco, 0.4, 0.5)),
+        "gossip": ("gossip:topology=star", reference.Gossip),
+        "choco": (
+            "choco:codec=(topk:ratio=0.4),step_size=0.5,topology=star",
+            partial(reference.Choco, 0.4, 0.5),
+        ),
         "localsgd": (f"localsgd:period={period}", partial(reference.LocalSGD, period)),
     }[kind]
 
@@ -215,8 +218,9 @@ def play(seed, rank):
         return batch
 
     weights = {name: draw(name, 1).clone() for name in names}
+    frozen |= {*choice.sample(names, choice.choice([0, 1]))}
     run = Run(setup, group, {name: mine(name, weights[name]) for name in names}, frozen)
-    twins = [
+    references = [
         reference.Aggregator(setup.make_reference(), each, setup.limit) for each in setup.owned
     ]
     for _ in range(24):
@@ -234,20 +238,20 @@ def play(seed, rank):
             new = {name: draw(name, 1).clone() for name in choice.sample(names, 2)}
             run.model.load_state_dict({n: mine(n, rows) for n, rows in new.items()}, strict=False)
             weights |= new
-            for twin in twins:
-                twin.strategy.replace(new)
+            for expected in references:
+                expected.strategy.replace(new)
         elif event in ("step", "overflow"):
             batches = [draw_batch(event == "overflow") for _ in range(choice.choice([1, 1, 2]))]
             run.step([{n: mine(n, g) for n, (g, used) in b.items() if used[rank]} for b in batches])
             present = [n for n in batches[0] if any(any(batch[n][1]) for batch in batches)]
             gradients = {name: sum(batch[name][0] for batch in batches) for name in present}
             planned = {n: weights[n] for n in batches[0]} if setup.way == "hook" else None
-            for twin in twins if setup.target == "grads" else ():
-                twin(gradients, planned=planned)
+            for expected in references if setup.target == "grads" else ():
+                expected(gradients, planned=planned)
             for name, rows in gradients.items():
                 weights[name] = weights[name] - RATE * rows.nan_to_num(0, 0, 0)
-            for twin in twins if setup.target == "weights" else ():
-                twin(weights, frozen)
+            for expected in references if setup.target == "weights" else ():
+                expected(weights, frozen)
             fresh = False
         # All ranks go on after a difference, so that none is left waiting.
         for name, ours in run.model.named_parameters():
@@ -263,5 +267,5 @@ def play_all(rank, seeds):
 @pytest.mark.parametrize("start", range(FIRST, STOP, 40))
 def test_any_sequence_gives_the_reference_s_weights(ranks, start):
     seeds = range(start, min(STOP, start + 40))
-    backend = ["shm", "stock", "shm", "gloo"][start // 40 % 4]
+    backend = ["shm", "stock", "gloo", "shm"][start // 40 % 4]
     assert ranks(3, play_all, seeds, backend=backend) == [[]] * 3

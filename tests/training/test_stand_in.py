@@ -144,6 +144,15 @@ def test_what_would_go_wrong_beside_a_wrapper_is_told(ranks):
         with pytest.warns(UserWarning, match="'matrix' has a gradient and is in no wrapped"):
             first.step()
 
+        model, shared = make(), aggbench.create("topk:warmup=5")
+        first = AggregatingOptimizer(optim.SGD([model.bias], 1), model, shared)
+        with pytest.raises(ValueError, match="count each step twice"):
+            AggregatingOptimizer(optim.SGD([model.gain], 1), model, shared)
+        first.step()
+        fill(model, 1)
+        with pytest.warns(UserWarning, match="'matrix' has a gradient and is in no wrapped"):
+            [first.step() for _ in range(16)]
+
         model = nn.Linear(2, 1)
         wrapper = AggregatingOptimizer(optim.SGD(model.parameters(), 1), model, "topk")
         ddp = DistributedDataParallel(model)
@@ -162,8 +171,8 @@ def test_an_optimizer_s_own_methods_aggregate_or_are_refused(ranks):
             fill(model, rank + 1)
             half()
         assert get(model, "weights").unique() == -1.5
-        wrapper.shrink()
         fill(model, rank + 1)
+        wrapper.shrink()  # It reads no gradient.
         wrapper.aggregate()
         wrapper.descend()
         assert get(model, "weights").unique() == -2.25
@@ -176,24 +185,58 @@ def test_an_optimizer_s_own_methods_aggregate_or_are_refused(ranks):
 
 @pytest.mark.parametrize(
     ("change", "expected"),
-    [("autograd", -30), ("in place", -30), ("by hand", -30), ("clipped", -2), ("logged", -3)],
+    [
+        *[(new, -30) for new in ("autograd", "in place", "overwritten", "by hand", "refilled")],
+        *[("clipped", -2), ("logged on one", -2), ("edited on one", -3)],
+    ],
 )
 def test_new_gradients_after_aggregate_are_told_from_edited_ones(ranks, change, expected):
     def work(rank):
         p = (model := make({"p": (2,)})).p
-        wrapper = AggregatingOptimizer(optim.SGD([p], 1), model, "allreduce", op="sum")
+        wrapper = AggregatingOptimizer(sgd := optim.SGD([p], 1), model, "allreduce", op="sum")
         fill(model, rank + 1)
         wrapper.aggregate()
-        if change in ("autograd", "in place", "logged"):
+        copy.deepcopy(model).zero_grad()
+        new = torch.full_like(p, 10 * (rank + 1))
+        if change in ("autograd", "in place", "overwritten") or (change, rank) == (
+            "logged on one",
+            0,
+        ):
             (new,) = torch.autograd.grad(10 * (rank + 1) * p.sum(), p)
-        if change == "in place":
+        if change in ("autograd", "by hand"):
+            model.zero_grad()
+        elif change == "refilled":
+            sgd.zero_grad(False)
+        if change in ("in place", "refilled"):
             p.grad.copy_(new)
         elif change == "clipped":
             p.grad = p.grad.clamp(max=2)
-        elif change != "logged":
-            model.zero_grad()
-            p.grad = new if change == "autograd" else torch.full_like(p, 10 * (rank + 1))
+        elif change == "logged on one":
+            p.grad.clamp_(max=2)
+        elif change != "edited on one" or rank == 0:
+            p.grad = 1 * (p.grad if change == "edited on one" else new)
         wrapper.step()
+        assert "zero_grad" not in vars(model) | vars(sgd)
         return p.tolist()
 
     assert ranks(2, work) == [[expected] * 2] * 2
+
+
+def test_a_closure_may_aggregate_for_itself(ranks):
+    def work(rank):
+        model = make({"p": (2,)})
+        wrapper = AggregatingOptimizer(optim.SGD([model.p], 1), model, "allreduce", op="sum")
+        wrapper.step(lambda: (fill(model, rank + 1), wrapper.aggregate())[1])
+        return model.p.tolist()
+
+    assert ranks(2, work) == [[-3, -3]] * 2
+
+
+def test_a_subclass_keeps_its_own_attributes_in_a_copy():
+    class Counting(AggregatingOptimizer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.count = 7
+
+    model = make()
+    assert copy.deepcopy(Counting(optim.SGD(model.parameters()), model, "topk")).count == 7
