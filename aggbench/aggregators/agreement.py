@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.backend import routes
+from aggbench.backend import default_group, routes
 from aggbench.backend.staging import as_bytes
 from aggbench.errors import InputError
 from aggbench.packing.layout import Entry
@@ -59,15 +59,16 @@ def signature(tensor: Tensor) -> int:
 
 def require_in_step(position: str, group: dist.ProcessGroup | None) -> None:
     """All raise unless all are at the same `position`."""
-    _require_alike(routes.gather_objects(position, group))
+    if default_group.resolve(group).size() > 1:
+        Agreement(length=0).reach([], b"", [], group, position)
 
 
-def _require_alike(positions: list[str]) -> None:
-    if (other := next((r for r, p in enumerate(positions) if p != positions[0]), None)) is not None:
-        raise InputError(
-            f"the ranks are out of step: rank 0 is at {positions[0]}, and rank {other} at "
-            f"{positions[other]}. On every rank, load that rank's own state from the same step"
-        )
+def _out_of_step(positions: list[str]) -> str:
+    other = next(rank for rank, position in enumerate(positions) if position != positions[0])
+    return (
+        f"the ranks are out of step: rank 0 is at {positions[0]}, and rank {other} at "
+        f"{positions[other]}. On every rank, load that rank's own state from the same step"
+    )
 
 
 class Agreement:
@@ -77,8 +78,8 @@ class Agreement:
     first, then that of the largest model agreed on.
     """
 
-    def __init__(self) -> None:
-        self._length: int | None = None
+    def __init__(self, length: int | None = None) -> None:
+        self._length = length
 
     def reach(
         self,
@@ -106,7 +107,7 @@ class Agreement:
         if message[: len(mine)] != mine:
             models, positions = zip(*routes.gather_objects((lines, position), group), strict=True)
             if models.count(lines) == len(models):
-                _require_alike([*positions])
+                raise InputError(_out_of_step([*positions]))
             raise InputError(_first_difference([*models]))
         self._length = max(self._length or 0, len(presence))
         if len(presence) > length:

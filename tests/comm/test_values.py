@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections import namedtuple
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+import aggbench
 from aggbench import comm
-from aggbench.backend import meter
+from aggbench.backend import meter, routes
 
 Pair = namedtuple("Pair", "left right")
 
@@ -181,6 +183,26 @@ def test_with_no_group_and_bad_input():
         comm.all_reduce(torch.tensor([1]), "avg", inplace=True)
     with pytest.raises(ValueError, match="no rank 1"):
         comm.broadcast(1, 1)
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo", "stock"])
+def test_a_peer_that_never_comes_gives_the_timeout_s_own_error(ranks, backend):
+    def work(rank):
+        for call in (
+            lambda group: comm.all_reduce(1, group=group),
+            lambda group: comm.all_reduce(torch.ones(2), group=group),
+            lambda group: comm.broadcast(1, 1, group=group),
+            lambda group: aggbench.create("topk", group=group).agg_grad()(torch.nn.Linear(1, 1)),
+        ):
+            comm.all_reduce(0, group=(group := dist.new_group()))
+            routes.control(group).set_timeout(timedelta(seconds=0.05))
+            if rank == 0:
+                with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+                    call(group)
+            dist.barrier()
+            dist.destroy_process_group(group)
+
+    ranks(2, work, backend=backend)
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo", "stock"])

@@ -13,6 +13,12 @@ from aggbench.errors import InputError, number_in
 from aggbench.kernels import fill_unless
 
 
+# The key of a layer's checksum of W. Released checkpoints have True there.
+_MATRIX = "begun"
+# A saved sum that is off by more than these shares, of itself and of x̂, is from another W.
+_RELATIVE_TOLERANCE, _ROUNDING = 0.01, 1e-6
+
+
 def _share_kept(codec: Codec, sample: Tensor) -> float:
     residual = sample.clone()
     codec.encode_and_subtract(residual, codecs.CodecState({}, True, [sample.shape], step=2**31))
@@ -89,27 +95,27 @@ class ChocoAggregation(Aggregation):
             yield from self._neighbors.mix(bucket, op)
             return
         estimate, pull = bucket.state_tensor("estimate"), bucket.state_tensor("pull")
-        # The sum holds for one W. Each layer has its checksum, or in an older checkpoint True.
+        # The sum holds for one W.
         matrix, states = self._neighbors.matrices(bucket)[0], bucket.layer_states
         checksum = f"{zlib.crc32(matrix.round(9).tobytes()):08x}"
-        begun = {state.get("begun") for state in states}
-        if begun == {True}:
+        known = {state.get(_MATRIX) for state in states}
+        if known == {True}:
             yield from self.__verify(bucket, estimate, pull)
-        if begun in ({True}, {checksum}):
+        if known in ({True}, {checksum}):
             yield from self.__correct(bucket, estimate, pull)
         else:
             bucket.add_to(estimate, keep=0)
             yield from self._neighbors.mix(bucket, op, pull.copy_(estimate))
             pull -= estimate
         for state in states:
-            state["begun"] = checksum
+            state[_MATRIX] = checksum
         bucket.add_from(pull, self.step_size)
 
     def __verify(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
         """Work out the sum anew. If only rounding differs, the saved one stays."""
         yield from self._neighbors.mix(bucket, "avg", true := estimate.clone())
         true -= estimate
-        if (true - pull).norm() > 0.01 * true.norm() + 1e-6 * estimate.norm():
+        if (true - pull).norm() > _RELATIVE_TOLERANCE * true.norm() + _ROUNDING * estimate.norm():
             pull.copy_(true)
 
     def __correct(self, bucket: Bucket, estimate: Tensor, pull: Tensor) -> Iterator[Any]:
