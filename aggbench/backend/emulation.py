@@ -68,6 +68,11 @@ active: Port | None = None
 _emulators: "WeakSet[Emulator]" = WeakSet()
 
 
+def host() -> int | None:
+    """This rank's emulated host, if a cluster is emulated."""
+    return None if active is None else dist.get_rank()
+
+
 @contextmanager
 def over(link: Link | None) -> Iterator[None]:
     """Run a block over a link, or over none. It ends when the collectives that it began have."""
