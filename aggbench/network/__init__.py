@@ -1,6 +1,21 @@
 """Clusters, and what communication costs on them. Nothing here imports torch."""
 
+from aggbench.network.cluster import MEASURED, TRANSPORTS, Cluster
 from aggbench.network.collectives import load, wire_bytes
+from aggbench.network.costs import CallCost, call_cost
+from aggbench.network.layout import Layout
 from aggbench.network.link import LOCAL, Link, Load
 
-__all__ = ["LOCAL", "Link", "Load", "load", "wire_bytes"]
+__all__ = [
+    "LOCAL",
+    "MEASURED",
+    "TRANSPORTS",
+    "CallCost",
+    "Cluster",
+    "Layout",
+    "Link",
+    "Load",
+    "call_cost",
+    "load",
+    "wire_bytes",
+]

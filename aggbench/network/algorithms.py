@@ -1,0 +1,96 @@
+"""What each transport's algorithms put on a host's links, and how many latencies they wait for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from aggbench.network.layout import Layout
+
+_GLOO_SEGMENT_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One call as one host sees it.
+
+    `up` and `down` are the bytes on the host's links, and `inside` those that its busiest rank
+    exchanges with the others there. `hops` and `inside_hops` are one-way latencies in a row.
+    """
+
+    up: float = 0.0
+    down: float = 0.0
+    hops: float = 0.0
+    inside: float = 0.0
+    inside_hops: float = 0.0
+
+
+def _depth(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+def _ring(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+    """Ideal rings, in which a host's ranks are neighbours, so that each leaves a host once."""
+    ranks, here = layout.ranks, layout.per_host
+    share, remote, phases = (ranks - 1) / ranks, ranks - here, 2 if kind == "all_reduce" else 1
+    around = {"all_reduce": 2 * share, "all_gather": ranks - 1, "reduce_scatter": share}
+    if kind in around:
+        up = down = inside = around[kind]
+    elif kind == "all_to_all":
+        up = down = here * remote / ranks
+        inside = (here - 1) / ranks
+    elif kind == "gather":
+        up, down, inside = (0, remote, here - 1) if at_root else (here, 0, 0)
+    elif kind == "scatter":
+        up, down, inside = (
+            (remote / ranks, 0, (here - 1) / ranks) if at_root else (0, here / ranks, 0)
+        )
+    elif kind == "barrier":
+        up = down = inside = 0
+    else:
+        passes_on = not at_root and layout.hosts > 2
+        first, last = at_root or passes_on, not at_root
+        up, down = {"broadcast": (first, last), "reduce": (last, first), "send": (1, 1)}[kind]
+        inside = 1
+    hops, inside_hops = phases * (layout.hosts - 1), phases * (ranks - layout.hosts)
+    return Traffic(up * size, down * size, hops, inside * size, inside_hops)
+
+
+def _gloo(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+    """A sender waits for the receiver's "ready", so every step of an algorithm is a round trip."""
+    ranks = layout.ranks
+    ring = _ring("all_to_all" if kind == "reduce_scatter" else kind, size, layout, at_root)
+    segments = (ranks - 1) * max(2, math.ceil(size / _GLOO_SEGMENT_BYTES / ranks))
+    round_trips = {
+        "all_reduce": 2 * math.ceil(segments / 2),
+        "reduce": math.ceil(segments / 2) + 1,
+        "all_gather": ranks - 1,
+        "broadcast": (_depth(ranks) + 1) / 2,
+        "barrier": _depth(ranks),
+    }.get(kind, 1)
+    if layout.hosts == 1:
+        return replace(ring, inside_hops=2 * round_trips)
+    return replace(ring, hops=2 * round_trips, inside_hops=0)
+
+
+def _nccl(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+    ring = _ring(kind, size, layout, at_root)
+    if kind in ("all_reduce", "barrier"):
+        return replace(ring, hops=2 * math.log2(layout.hosts), inside_hops=2 * layout.per_host - 2)
+    if kind in ("all_to_all", "gather", "scatter"):
+        return replace(ring, hops=1, inside_hops=layout.hosts == 1)
+    return ring
+
+
+ALGORITHMS: dict[str, Callable[[str, float, Layout, bool], Traffic]] = {
+    "shm": _gloo,
+    "gloo": _gloo,
+    "nccl": _nccl,
+    "ring": _ring,
+}
+
+
+def traffic(transport: str, kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+    found = ALGORITHMS[transport](kind, size, layout, at_root)
+    if layout.hosts == 1:
+        found = replace(found, up=0, down=0, hops=0)
+    return found if layout.per_host > 1 else replace(found, inside=0, inside_hops=0)

@@ -1,0 +1,149 @@
+"""The one description of a cluster, for the emulator and for predictions."""
+
+import math
+import os
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import NormalDist, fmean
+from typing import Any
+
+from aggbench import units
+from aggbench.errors import InputError, choose, number_in, whole_number
+from aggbench.network.curve import Curve
+from aggbench.network.layout import Layout
+from aggbench.network.link import LOCAL, Link
+
+#: Each transport that can be costed, in words.
+TRANSPORTS = {
+    "shm": "shared memory within a host and gloo between hosts",
+    "gloo": "gloo",
+    "nccl": "NCCL",
+    "ring": "ideal rings",
+}
+MEASURED = "measured"
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def _parse_spread(given: str | float) -> float:
+    if isinstance(given, str):
+        match = re.fullmatch(rf"({units.NUMBER})\s*(%?)", given.strip())
+        if not match:
+            raise InputError(f"cannot read the stragglers {given!r}: write a spread like 10%")
+        given = float(match[1]) / (100 if match[2] else 1)
+    return number_in("the spread of stragglers (10% is 0.1)", given, "[0, 2]")
+
+
+@cache
+def _expected_maximum(count: int) -> float:
+    """The mean of the largest of `count` absolute values of a standard normal variable."""
+    quantiles = (((i + 0.5) / 512) ** (1 / count) for i in range(512))
+    return fmean(NormalDist().inv_cdf((1 + quantile) / 2) for quantile in quantiles)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Hosts of `ranks_per_host` ranks, filled in rank order. A world size says how many there are.
+
+    `link` joins the hosts, and `host_link` the ranks of one. Where either is None, `curves` give
+    the times if some were measured at that level, and otherwise it is free. `stragglers` is the
+    spread of compute times, which `seed` makes repeatable.
+    """
+
+    link: Link | None = None
+    ranks_per_host: int = 1
+    host_link: Link | None = None
+    transport: str = "shm"
+    stragglers: float = 0.0
+    seed: int = 0
+    curves: tuple[Curve, ...] = ()
+
+    @classmethod
+    def parse(
+        cls,
+        link: str | None = None,
+        ranks_per_host: int | None = None,
+        host_link: str | None = None,
+        network: Paths | None = None,
+        stragglers: str | float = 0.0,
+        seed: int = 0,
+        transport: str | None = None,
+    ) -> "Cluster":
+        """Read a user's texts and files. The files give the defaults for what they show."""
+        return cls(
+            Link.parse(link),
+            whole_number("ranks_per_host", 1 if ranks_per_host is None else ranks_per_host, 1),
+            Link.parse(host_link),
+            choose("transport", transport or "shm", TRANSPORTS),
+            _parse_spread(stragglers),
+            whole_number("seed", seed, 0),
+        )
+
+    def with_links(self, links: Sequence[str]) -> list["Cluster"]:
+        """A cluster for each of `links`, after this one if its hosts are joined already."""
+        inside = tuple(curve for curve in self.curves if curve.layout.hosts == 1)
+        others = [
+            replace(self, link=link, curves=inside) if link else Cluster()
+            for link in map(Link.parse, links)
+        ]
+        return list(dict.fromkeys([self, *others] if self.between else others))
+
+    @property
+    def between(self) -> Link | None:
+        """The link between hosts: the one given, or the one nearest to the measured curves."""
+        return self.link
+
+    @property
+    def is_free(self) -> bool:
+        """Whether there is nothing to emulate."""
+        return not (self.link or self.host_link or self.curves or self.stragglers)
+
+    @property
+    def name(self) -> str:
+        """The `link` of a result's row: a link's spelling, `measured` or `local`."""
+        return str(self.link or (MEASURED if self.curves else LOCAL))
+
+    def host_of(self, rank: int) -> int:
+        return rank // self.ranks_per_host
+
+    def layout(self, members: Sequence[int]) -> Layout:
+        """How a group of these global ranks lies on the hosts. Pass a `range` for a large one."""
+        return Layout.of(members, self.ranks_per_host)
+
+    def slowdown(self, rank: int, step: int) -> float:
+        """The factor, at least 1, by which a rank's compute time is stretched in a step."""
+        return 1 + self.stragglers * abs(random.Random(f"{self.seed} {rank} {step}").gauss(0, 1))
+
+    def slowest(self, ranks: int, steps: int = 1) -> float:
+        """The expected slowdown of the last of `ranks` that meet once in `steps` steps."""
+        mean = _expected_maximum(1)
+        return 1 + self.stragglers * (mean + (_expected_maximum(ranks) - mean) / math.sqrt(steps))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "link": str(self.link or LOCAL),
+            "ranks_per_host": self.ranks_per_host,
+            "host_link": str(self.host_link or LOCAL),
+            "transport": self.transport,
+            "stragglers": self.stragglers,
+            "seed": self.seed,
+            "curves": [],
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Cluster":
+        names = ("link", "ranks_per_host", "host_link", "transport", "stragglers", "seed")
+        return cls.parse(**{name: saved[name] for name in names if name in saved})
+
+    def in_words(self) -> str:
+        """Words for a title, such as `25 Gbit/s, 8 ranks on a host`."""
+        parts = [self.link.in_words() if self.link else "no link"]
+        if self.ranks_per_host > 1:
+            inside = f" joined by {self.host_link.in_words()}" if self.host_link else ""
+            parts.append(f"{self.ranks_per_host:,} ranks on a host{inside}")
+        if self.stragglers:
+            parts.append(f"stragglers of {100 * self.stragglers:.3g}%")
+        return ", ".join(parts)
