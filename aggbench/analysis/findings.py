@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from aggbench.analysis.rows import Row
-
-# Below this, an error is rounding in float32.
-_ROUNDING = 1e-6
+from aggbench.analysis.conditions import grouped
+from aggbench.analysis.rows import ROUNDING, Row
 
 
 def format_error(error: float | None) -> str:
@@ -30,17 +28,19 @@ def error_kind(row: Row) -> str:
 
 
 def _with_error(row: Row) -> str:
-    lossy = row.error is not None and row.error > _ROUNDING and not row.is_baseline
+    lossy = row.error is not None and row.error > ROUNDING and not row.is_baseline
     return f", at {error_kind(row)} of {format_error(row.error)}" if lossy else ""
 
 
 def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = True) -> str | None:
     """What won among cases on the same workload."""
-    ranked = sorted((row for row in rows if row.ok), key=lambda row: row["median_s"])
+    sound = (row for row in rows if row.ok and not row.flaw)
+    ranked = sorted(sound, key=lambda row: row["median_s"])
     if len(ranked) < 2:
-        return None
+        is_alone = ranked and any(row.flaw for row in rows)
+        return f"{label(ranked[0])} had no rival that could be ranked." if is_alone else None
     best = ranked[0]
-    rival = best.baseline if best.baseline and not best.is_baseline else ranked[1]
+    rival = best.baseline if best.speedup and best.baseline and not best.is_baseline else ranked[1]
     if best.clearly_beats(rival):
         ratio = times(rival["median_s"] / best["median_s"])
         per_step = f" per step, exchanging on one in {best['period']}" * (best["period"] > 1)
@@ -104,6 +104,20 @@ def about_workloads(rows: list[Row]) -> list[str]:
     return notes
 
 
+def about_flaws(rows: list[Row]) -> list[str]:
+    """Which cases cannot win, and why."""
+    notes = []
+    for alike in grouped((row for row in rows if row.flaw), lambda row: row.flaw):
+        note = f"Not ranked, since {alike[0].flaw}: {_names(alike, 'spec')}."
+        if alike[0].is_unseen:
+            note += (
+                " Only calls on aggbench's groups are counted and delayed, not those on another "
+                "backend or through a store. Communicate on self.group."
+            )
+        notes.append(note)
+    return notes
+
+
 def cautions(rows: list[Row]) -> list[str]:
     """Each with its remedy, where there is one."""
     rows = [row for row in rows if row.ok]
@@ -112,7 +126,7 @@ def cautions(rows: list[Row]) -> list[str]:
     if found := [
         row
         for row in rows
-        if row["consensus"] and row["world_size"] <= 3 and (row["disagreement"] or 0) < _ROUNDING
+        if row["consensus"] and row["world_size"] <= 3 and (row["disagreement"] or 0) < ROUNDING
     ]:
         notes.append(
             f"A ring of two or three ranks is a complete graph, so the zero error of "
@@ -123,11 +137,7 @@ def cautions(rows: list[Row]) -> list[str]:
             f"Time and bytes of {_names(found, 'spec')} are per step, averaged over whole periods. "
             "The error is that of an exchange."
         )
-    if found := [row for row in rows if row["wire_bytes"] is None]:
-        notes.append(
-            f"The traffic of {_names(found, 'spec')} went through a group that is not counted. "
-            "Communicate on self.group."
-        )
+    notes += about_flaws(rows)
     if found := [row for row in rows if (row.spread or 0) > 0.25]:
         notes.append(
             f"The times of {_names(found, 'spec')} vary widely. Close other programs, or raise "

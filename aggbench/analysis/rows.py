@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from aggbench.network import LOCAL
+
 #: The keys that make cases comparable: all that identifies one, apart from its strategy.
 CONDITIONS = (
     *("model", "sample", "target", "op", "world_size", "hosts", "device", "backend", "dtype"),
@@ -15,6 +17,13 @@ CONDITIONS = (
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SMALLEST_CHANGE = 1.05
+#: Below this, an error is rounding in float32.
+ROUNDING = 1e-6
+
+# A result of all zeros has an error of 1.
+_USELESS_ERROR = 0.99
+# The ranks' agreement before a call takes a byte for each tensor, and less than this on top.
+_CONTROL_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,39 @@ class Row:
     def is_counted(self) -> bool:
         return self.ok and self["operations"] is not None and self["compute_s"] is not None
 
+    @property
+    def is_unseen(self) -> bool:
+        """Whether some of its traffic went round the backend, which counts it and delays it."""
+        counts = self["curve"][-1] if self.ok and self.is_training else self.case
+        return self.ok and counts.get("wire_bytes", 0) is None
+
+    @property
+    def is_emulated(self) -> bool:
+        return bool(self["emulated"] or self["link"] != LOCAL)
+
+    @property
+    def escaped_the_link(self) -> bool:
+        """Whether its time leaves out traffic that the emulated link should have delayed."""
+        return self.is_unseen and self.is_emulated
+
+    @property
+    def flaw(self) -> str | None:
+        """Why it cannot win however fast it is, as the end of a sentence."""
+        # A time to a target loss that was really measured speaks for itself.
+        if not self.ok or (self.is_training and not self.escaped_the_link):
+            return None
+        if self.is_unseen:
+            return "some traffic was not seen"
+        if (self.error or 0) >= _USELESS_ERROR:
+            return "the result is no closer to the true one than zeros are"
+        control = self["tensors"] + _CONTROL_BYTES
+        is_silent = self["payload_bytes"] is not None and (
+            self["payload_bytes"] * self["period"] <= control < self["elements"] / 100
+        )
+        if is_silent and (self["disagreement"] or 0) > ROUNDING:
+            return "the ranks exchange nothing"
+        return None
+
     @cached_property
     def method(self) -> tuple[Any, ...]:
         """The strategy, its options and its layout."""
@@ -73,7 +115,9 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        return self.baseline["median_s"] / self["median_s"] if self.baseline else None
+        if self.baseline is None or self.is_unseen or self.baseline.is_unseen:
+            return None
+        return float(self.baseline["median_s"] / self["median_s"])
 
     @property
     def bytes_per_s(self) -> float:

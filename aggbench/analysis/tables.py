@@ -27,7 +27,7 @@ def _known(value: Any, show: Callable[[Any], str]) -> str:
 
 def break_even(row: Row) -> BreakEven | None:
     """Against allreduce, as predicted from this run."""
-    if row.baseline is None or row.is_baseline or row["world_size"] == 1:
+    if row.baseline is None or row.is_baseline or row.flaw or row["world_size"] == 1:
         return None
     ours, theirs, link = measured_cost(row), measured_cost(row.baseline), Link.parse(row["link"])
     return ours.break_even(theirs, link.latency_s if link else 0) if ours and theirs else None
@@ -38,9 +38,11 @@ def _cells(row: Row, sweep: bool) -> dict[str, str]:
     rates = {"GB/s": row.bytes_per_s, "bus GB/s": row.bus_bytes_per_s} if sweep else {}
     accumulated = {"accum.": findings.format_error(row["accumulated_error"])}
     return {
-        "time": format_seconds(row["median_s"]) + spread,
+        "time": "?" if row.escaped_the_link else format_seconds(row["median_s"]) + spread,
         "speed": findings.format_speed(row.speedup),
-        **{name: three_digits(rate / 1e9) for name, rate in rates.items()},
+        **{
+            name: "?" if row.is_unseen else three_digits(rate / 1e9) for name, rate in rates.items()
+        },
         "compute": _known(row["compute_s"], format_seconds),
         "comm": _known(row["comm_s"], format_seconds),
         "sent": _known(row["wire_bytes"], format_bytes),
@@ -67,7 +69,7 @@ def _table(title: str, rows: list[Row], label: Callable[[Row], str], sweep: bool
 def _consensus(rows: list[Row], label: Callable[[Row], str]) -> list[Table]:
     body = []
     for row in rows:
-        if row.ok and (curve := row["consensus"]):
+        if row.ok and not row.escaped_the_link and (curve := row["consensus"]):
             rounds, steps = curve["rounds"][-1], curve["steps_to_cut"]
             if steps is None:
                 cut = findings.times(curve["disagreement"][0] / curve["disagreement"][-1])
@@ -133,9 +135,10 @@ def _record(row: Row) -> dict[str, Any]:
         **{key: row[key] for key in (*CONDITIONS, "emulated", "staged", "status", "error")},
         **{key: row[key] for key in ("tensors", "elements", "synthetic", "oversubscribed")},
         **{key: row[key] for key in figures},
+        "spread": row.spread if row.ok else None,
         **{
-            key: getattr(row, key) if row.ok else None
-            for key in ("spread", "speedup", "bytes_per_s", "bus_bytes_per_s")
+            key: getattr(row, key) if row.ok and not row.is_unseen else None
+            for key in ("speedup", "bytes_per_s", "bus_bytes_per_s")
         },
         "break_even_bits_per_s": getattr(break_even(row), "bits_per_s", None),
         "rounds_to_cut": curve["rounds"][-1] if curve.get("steps_to_cut") else None,

@@ -48,6 +48,8 @@ class Runs:
 
     def to_target(self, target: Target, key: str) -> float | None:
         """The mean over the seeds, if all of them got there."""
+        if key == "seconds" and any(row.escaped_the_link for row in self.rows):
+            return None
         values = [point[key] for point in self.first_at_target(target) if point[key] is not None]
         return statistics.fmean(values) if self.ok and len(values) == len(self.rows) else None
 

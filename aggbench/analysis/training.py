@@ -43,7 +43,8 @@ def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
         outcome = partly if target else "?"
         return [*cells, outcome, "", "", "", share]
     sent, speedup = runs.to_target(target, "wire_bytes"), comparison.speedup(runs)
-    seconds = [point["seconds"] for point in runs.first_at_target(target)]
+    is_timed = runs.to_target(target, "seconds") is not None
+    seconds = [point["seconds"] for point in runs.first_at_target(target) if is_timed]
     return [
         *cells,
         f"{steps:,.0f}",
@@ -65,6 +66,8 @@ def _verdict(comparison: Comparison) -> str:
         for i, runs in enumerate(comparison.best)
         if (s := runs.to_target(target, "seconds")) is not None
     }
+    if not seconds and any(runs.to_target(target, "step") is not None for runs in comparison.best):
+        return "Nothing that reached the target can be ranked."
     if not seconds:
         return "None of these reached the target: raise the --steps or --target-loss of train."
     if min(seconds.values()) == 0:
@@ -165,7 +168,7 @@ def blocks(
                 filter(None, [f"lr {row['lr']:g}", f"seed {row['seed']}", describe(row, around)])
             )
             found.append(f"{row['status'].capitalize()}: {row['spec']} ({where}): {row.reason}")
-    found += findings.about_ranks(rows)
+    found += findings.about_ranks(rows) + findings.about_flaws(rows)
     for comparison in comparisons:
         where = describe(comparison.best[0].rows[0], around)
         found.append(conditions.prefixed(where, _verdict(comparison)))

@@ -87,7 +87,7 @@ def test_cases_that_fail_or_hang_are_recorded_and_the_rest_go_on(cli):
     line = int(re.search(r" \(at mine.py:(\d+)\)$", failed[0]["error"])[1])
     assert "raise KeyError" in Path("mine.py").read_text().splitlines()[line - 1]
     assert (bypass["status"], bypass["wire_bytes"], bypass["comm_s"]) == ("ok", None, None)
-    assert "not counted" in result.stdout
+    assert "some traffic was not seen" in result.stdout
     assert "[red]" in result.stdout
     assert "Traceback" not in result.output
 

@@ -47,7 +47,12 @@ def _order(sort: str, pair: matching.Pair) -> object:
 def _sorted(pairs: list[matching.Pair], sort: str) -> list[matching.Pair]:
     """Tables stay in the order of the file, and their rows are sorted."""
     places = {key: i for i, key in enumerate(dict.fromkeys(p.entry.conditions() for p in pairs))}
-    return sorted(pairs, key=lambda pair: (places[pair.entry.conditions()], _order(sort, pair)))
+
+    def place(pair: matching.Pair) -> tuple[object, ...]:
+        is_last = pair.is_ranking and sort != "name" and bool(pair.entry.row.flaw)
+        return places[pair.entry.conditions()], is_last, _order(sort, pair)
+
+    return sorted(pairs, key=place)
 
 
 def _rank(source: sources.Source, keep: Test, request: Request) -> Answer:

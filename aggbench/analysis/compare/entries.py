@@ -33,6 +33,11 @@ class Entry:
     def ok(self) -> bool:
         return self.row.ok
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether it succeeded, with a time that covers its traffic."""
+        return self.ok and not any(row.escaped_the_link for row in self.rows)
+
     def conditions(self, without: tuple[str, ...] = ()) -> tuple[Any, ...]:
         return tuple(self.row[key] for key in IDENTITY if key not in without)
 
@@ -61,7 +66,7 @@ class Entry:
         if not self.ok:
             return None
         if name == "median_s":
-            return self.times.median_s
+            return self.times.median_s if self.is_timed else None
         if name == "error":
             return self.figure("loss") if self.row.is_training else self.row.error
         values = [row["curve"][-1].get(name) if row.is_training else row[name] for row in self.rows]

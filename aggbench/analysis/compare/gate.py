@@ -46,9 +46,9 @@ class Limit:
         return bool(pair.old and pair.new and pair.old.figure(self.figure) is not None)
 
     def breach(self, pair: Pair) -> str | None:
-        if not (pair.old and pair.new and pair.change and self.applies_to(pair)):
+        if not (pair.old and pair.new and pair.succeeded and self.applies_to(pair)):
             return None
-        if self.figure == "median_s":
+        if self.figure == "median_s" and pair.change:
             # The launches of a run share what is left of the drift, which their spread hides.
             least = 1 + self.share / 2 * pair.is_drift_corrected
             real = pair.change.low > least and pair.change.ratio > 1 + self.share
@@ -79,7 +79,7 @@ def regressions(pair: Pair, limits: list[Limit]) -> list[str]:
 def doubts(pair: Pair, limits: list[Limit]) -> list[str]:
     """Where the gate has not tripped, and has not shown that all is well either."""
     found = []
-    for limit in limits if pair.change else ():
+    for limit in limits if pair.succeeded else ():
         if not limit.applies_to(pair):
             found.append(f"has no known {limit.figure} in {pair.before}")
         elif limit.figure == "median_s" and pair.change and not limit.breach(pair):

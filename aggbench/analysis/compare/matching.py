@@ -33,6 +33,12 @@ class Pair:
     old: Entry | None
     new: Entry | None
     on_same_machine: bool = False
+    is_ranking: bool = False
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether there are two sides, and both are ok."""
+        return bool(self.old and self.new and self.old.ok and self.new.ok)
 
     @property
     def is_drift_corrected(self) -> bool:
@@ -48,12 +54,15 @@ class Pair:
 
     @cached_property
     def change(self) -> change.Change | None:
-        if self.old and self.new and self.old.ok and self.new.ok and self.old is not self.new:
-            sides = self.old.times, self.new.times
-            return change.between(
-                *(side.drift_corrected() if self.is_drift_corrected else side for side in sides)
-            )
-        return None
+        old, new = self.old, self.new
+        if not (old and new and old.is_timed and new.is_timed) or old is new:
+            return None
+        if self.is_ranking and (old.row.is_unseen or new.row.is_unseen):
+            return None
+        sides = old.times, new.times
+        return change.between(
+            *(side.drift_corrected() if self.is_drift_corrected else side for side in sides)
+        )
 
 
 def _keyed(entries: list[Entry], without: tuple[str, ...]) -> dict[object, Entry]:
@@ -132,4 +141,7 @@ def against_baseline(source: Source, is_baseline: Callable[[Case], bool]) -> lis
     for entry in sorted(entries, key=lambda entry: not entry.row.is_baseline):
         if entry.ok and is_baseline(entry.row.case):
             baselines.setdefault(entry.conditions(), entry)
-    return [Pair("baseline", source.name, baselines.get(e.conditions()), e) for e in entries]
+    return [
+        Pair("baseline", source.name, baselines.get(each.conditions()), each, is_ranking=True)
+        for each in entries
+    ]

@@ -19,6 +19,7 @@ _LEGEND = (
     "change: in time, with its 95% confidence interval. It is called faster or slower only if it "
     "is over 5% and the interval leaves out zero."
 )
+_NOT_RANKED = "not ranked"
 _ACCUMULATED = " error: accumulated over 30 steps, for gradients."
 _PACED = (
     " It allows for the machine's speed during each launch, so it can differ from that between the "
@@ -40,7 +41,9 @@ def _change_cells(change: Change | None) -> list[str]:
 def _time(entry: Entry | None) -> str:
     if entry is None:
         return "missing"
-    return format_seconds(entry.times.median_s) if entry.ok else str(entry.row["status"])
+    if not entry.ok:
+        return str(entry.row["status"])
+    return format_seconds(entry.times.median_s) if entry.is_timed else "?"
 
 
 def _figure(entry: Entry | None, name: str) -> str:
@@ -78,6 +81,7 @@ class Outcome:
             entry, change = pair.entry, pair.change
             speed = 1 if pair.old is entry else 1 / change.ratio if change else None
             cells = [findings.format_speed(speed), *_change_cells(change)]
+            cells[-1] = _NOT_RANKED if entry.row.flaw else cells[-1]
             cells += [_figure(entry, name) for name in ("wire_bytes", "error", "peak_memory_bytes")]
             body.append([entry.row["spec"], _time(entry), *cells * entry.ok])
         baseline = next((pair.old.row["spec"] for pair in pairs if pair.old), None)
@@ -123,6 +127,7 @@ class Outcome:
             *self._troubles(name),
             *findings.about_workloads(rows),
             *findings.about_ranks(rows),
+            *findings.about_flaws(rows),
             *(f"Warning: {warning}" for warning in self.warnings),
             *self._verdicts(name),
         ]
@@ -138,13 +143,14 @@ class Outcome:
 
     def _verdicts(self, name: Callable[[Pair], str]) -> list[str]:
         if self.is_ranking:
-            ahead = [p for p in self.pairs if p.change and p.change.verdict == "faster"]
+            ahead = [pair for pair in self.pairs if _status(pair) == "faster"]
             best = min(
                 ahead, key=lambda pair: pair.change.ratio if pair.change else 1, default=None
             )
             if best is None or best.change is None or best.old is None:
                 compared = any(pair.change for pair in self.pairs)
-                return ["Nothing is clearly faster than the baseline."] if compared else []
+                sound = " that can be ranked" * any(pair.entry.row.flaw for pair in self.pairs)
+                return [f"Nothing{sound} is clearly faster than the baseline."] if compared else []
             return [
                 f"The largest lead is that of {name(best)}: "
                 f"{findings.times(1 / best.change.ratio)} "
@@ -195,10 +201,14 @@ class Outcome:
 
 
 def _status(pair: Pair) -> str:
-    if pair.change:
-        return pair.change.verdict
     if pair.old is pair.new:
         return "baseline"
+    if pair.is_ranking and pair.entry.row.flaw:
+        return _NOT_RANKED
+    if pair.change:
+        return pair.change.verdict
+    if pair.succeeded:
+        return _NOT_RANKED
     if pair.new is None or not pair.new.ok:
         return str(pair.new.row["status"]) if pair.new else "missing"
     return "passing again" if pair.old else "unmatched"

@@ -53,12 +53,12 @@ def times(rows: list[Row]) -> Iterator[Panel]:
     for title, group, label in _settings(without_sweeps(rows)):
         bars = [
             Series(
-                label(row),
+                label(row) + " (not ranked)" * bool(row.flaw),
                 row["strategy"],
                 "bar",
                 [Point(row["compute_s"], row["median_s"], "", *row.quartiles_s)],
             )
-            for row in sorted(group, key=lambda row: row["median_s"])
+            for row in sorted(group, key=lambda row: (bool(row.flaw), row["median_s"]))
         ]
         yield Panel(title, Axis("compute time", "s", False), Axis("step time", "s", False), bars)
 
@@ -88,18 +88,20 @@ def errors(rows: list[Row]) -> Iterator[Panel]:
             name = label(Row(first.case | {"spec": first["strategy"]}) if sweep[1:] else first)
             series.append(Series(name, first["strategy"], "points", sorted(points)))
         if len(group) > 1:
-            front = pareto_front([point for each in series for point in each.points])
+            sound = {row["spec"] for row in group if not row.flaw}
+            front = pareto_front([p for each in series for p in each.points if p.note in sound])
             kind = (
                 "accumulated error"
                 if group[0]["accumulated_error"] is not None
                 else "relative error"
             )
             axes = Axis("sent per step", "B"), Axis(kind)
-            yield Panel(title, *axes, [Series("Pareto front", "", "front", front), *series])
+            drawn = [Series("Pareto front", "", "front", front)] * bool(front)
+            yield Panel(title, *axes, [*drawn, *series])
 
 
 def _throughput(rows: list[Row], key: str, apart_from: list[str], x: Axis) -> Iterator[Panel]:
-    for title, group, label in _settings(rows, apart_from):
+    for title, group, label in _settings([row for row in rows if not row.flaw], apart_from):
         if len({row[key] for row in group}) > 1:
             series = []
             for runs in grouped(group, lambda row: row.method):

@@ -16,8 +16,9 @@ _MOST_SERIES = 400
 
 
 def drawable(sources: list[Source]) -> list[Row]:
-    """Those that succeeded. Of cases that are alike, the last counts."""
+    """Those that succeeded, with a time that covers their traffic. Of like cases, the last."""
     rows = (row for source in sources for row in rows_of(source.document) if row.ok)
+    rows = (row for row in rows if not row.escaped_the_link)
     return list({(Entry([r]).key(), r.is_training and r["seed"]): r for r in rows}.values())
 
 

@@ -53,7 +53,7 @@ def findings_of(sources: list[Source], rows: list[Row]) -> list[str]:
     if rows:
         time = format_seconds(Entry(rows[:1]).times.median_s)
         return [f"{rows[0]['spec']} took {time} a step on {rows[0]['model']}, with no rival."]
-    return ["No case succeeded."]
+    return ["No case succeeded with a time that can be shown."]
 
 
 def _cell(value: float | None, show: Callable[[float], str]) -> Cell:
@@ -68,7 +68,7 @@ def _cells(row: Row) -> dict[str, Cell]:
             "seed": (str(row["seed"]), row["seed"]),
             "final loss": _cell(entry.figure("loss"), "{:#.4g}".format),
             "accuracy": _cell(entry.figure("accuracy"), "{:.1%}".format),
-            "time": _cell(entry.figure("seconds"), format_seconds),
+            "time": _cell(entry.figure("seconds") if entry.is_timed else None, format_seconds),
             "sent": _cell(entry.figure("wire_bytes"), format_bytes),
         }
     crossing = tables.break_even(row) if row.ok else None
@@ -153,8 +153,10 @@ def render(sources: list[Source], rows: list[Row], palette: Palette) -> str:
     )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     lead, *others = findings_of(sources, rows)
-    succeeded = sum(case["status"] == "ok" for each in sources for case in each.document["cases"])
+    cases = [Row(case) for each in sources for case in each.document["cases"]]
+    succeeded = sum(row.ok and not row.escaped_the_link for row in cases)
     notes = findings.cautions([row for row in rows if not row.is_training])
+    notes += findings.about_flaws([row for row in cases if row.escaped_the_link])
     notes += differences.between_machines(sources)[:4]
     notes += ["Where files have the same case, the charts show the last."] * (succeeded > len(rows))
     return template.render(

@@ -1,0 +1,80 @@
+"""What cannot win, however fast it is, in every command that ranks."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from aggbench.analysis import formats
+from tests.analysis.cases import counted, document, save
+
+SLOW = {"samples_s": [0.9, 1.0, 1.1], "median_s": 1.0, "link": "40mbit"}
+FAST = {"samples_s": [0.009, 0.01, 0.011], "median_s": 0.01, "link": "40mbit"}
+EXACT = counted("allreduce", 2, ("all_reduce", 4e6)) | SLOW
+ODD = counted("odd", 1, ("all_reduce", 22), payload_bytes=22) | FAST
+UNSEEN = ODD | dict.fromkeys(["operations", "wire_bytes", "payload_bytes", "compute_s"])
+FLAWED = {
+    "some traffic was not seen": UNSEEN,
+    "no closer to the true one than zeros": ODD | {"relative_error": 1, "accumulated_error": 1},
+    "the result is no closer": ODD | {"relative_error": 0.9, "accumulated_error": 0.999},
+    "the ranks exchange nothing": ODD | {"relative_error": 0.4, "disagreement": 0.4},
+}
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("reason", FLAWED)
+def test_a_flawed_strategy_wins_in_no_command(cli, reason):
+    cases = EXACT, FLAWED[reason]
+    save("in.json", *cases)
+    cli("report in.json --output page.html")
+    predicted = json.loads(cli("predict in.json --link 1mbit --format json").stdout)
+    assert predicted["recommendations"][0]["strategy"] == "allreduce"
+    assert not predicted["recommendations"][0]["depends_on_device"]
+    for shown in (
+        formats.render(document(*cases), "table"),
+        cli("compare in.json").stdout,
+        cli("predict in.json --link 1mbit").stdout,
+        Path("page.html").read_text(),
+    ):
+        assert reason in words(shown)
+        for claim in ("odd won", "fewest bytes", "largest lead", "Use odd", "odd wins"):
+            assert claim not in words(shown)
+    ranked = json.loads(cli("compare in.json --format json").stdout)["comparisons"]
+    assert [each["verdict"] for each in ranked] == ["baseline", "not ranked"]
+
+
+def test_a_late_or_lossy_result_can_still_win():
+    late = counted("late", 1, ("all_reduce", 4e4), relative_error=1, accumulated_error=0.03)
+    assert "late won" in formats.render(document(EXACT, late | FAST), "table")
+
+
+def test_traffic_that_was_not_seen_has_no_speed(cli):
+    assert "odd ? ? ? ? ?" in words(formats.render(document(EXACT, UNSEEN), "table"))
+    save("in.json", EXACT, UNSEEN)
+    odd = json.loads(cli("compare in.json --format json").stdout)["comparisons"][1]
+    assert (odd["ratio"], odd["median_s"]) == (None, None)
+    cli("report in.json --chart time --output bars.csv")
+    assert "odd" not in Path("bars.csv").read_text()
+
+
+def test_hiding_traffic_from_a_link_trips_the_gate(cli):
+    files = save("old.json", ODD | SLOW), save("new.json", UNSEEN)
+    output = cli(f"compare {' '.join(files)} --fail-if median:10%", status=1).stdout
+    assert "no longer has a known median_s" in words(output)
+    assert "1 faster" not in output
+
+
+def test_training_that_escapes_the_link_reaches_the_target_in_no_known_time():
+    def run(spec, seconds, sent):
+        points = [(0, 0, 2.0), (10, seconds, 1.0)]
+        curve = [{"step": s, "seconds": t, "loss": x, "wire_bytes": sent} for s, t, x in points]
+        about = {"lr": 0.1, "seed": 0, "steps": 10, "curve": curve}
+        return EXACT | {"spec": spec, "strategy": spec} | about
+
+    saved = document(run("allreduce", 9, 1e6), run("odd", 1, None), kind="train")
+    shown = words(formats.render(saved, "table"))
+    assert "allreduce reached the target first" in shown
+    assert "some traffic was not seen: odd" in shown
