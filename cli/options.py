@@ -1,6 +1,7 @@
 """Options and their types that several commands share."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import click
 from aggbench.analysis.formats import FORMATS
 from aggbench.analysis.text import printable
 from aggbench.errors import InputError, choose, number_in
-from aggbench.network import LOCAL, Link
+from aggbench.network import LOCAL, Cluster, Link
 
 
 class Name(click.ParamType):
@@ -70,6 +71,8 @@ WORLD_SIZE = click.IntRange(1, 1024)
 MOST_STEPS = 10**9
 SEED = click.IntRange(0, 2**32 - 1)
 
+_CLUSTER_KEYS = ("network", "ranks_per_host", "host_link", "stragglers")
+
 format_option = click.option(
     "--format", "style", type=Name(FORMATS), default="table", help="Of what is printed."
 )
@@ -104,6 +107,47 @@ def reading_results(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
     ]
     return _stacked(command, options)
+
+
+def on_a_cluster(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options that describe a cluster, apart from `--link`. The command gets a `cluster`.
+
+    It has no link of its own, so `cluster.with_links(links)` gives the clusters to work on. The
+    command's `--seed` and `--transport`, if it has them, apply to it too.
+    """
+
+    @wraps(command)
+    def with_cluster(**given: Any) -> Any:
+        described = {key: given.pop(key) for key in _CLUSTER_KEYS}
+        described |= {key: given[key] for key in ("seed", "transport") if key in given}
+        return command(cluster=Cluster.parse(**described), **given)
+
+    options = [
+        click.option(
+            "--network",
+            type=FILE,
+            metavar="FILE",
+            multiple=True,
+            help="Measured times: the output of nccl-tests or of probe. Repeat it for more scales.",
+        ),
+        click.option(
+            "--ranks-per-host",
+            type=click.IntRange(1, 65_536),
+            metavar="N",
+            help="They share their host's link. By default 1, or as in the --network files.",
+        ),
+        click.option(
+            "--host-link", type=LINK, help="What joins the ranks of a host. By default it is free."
+        ),
+        click.option(
+            "--stragglers",
+            metavar="SPREAD",
+            default="0",
+            show_default=False,
+            help="How much the ranks' compute times vary from step to step, such as 10%.",
+        ),
+    ]
+    return _stacked(with_cluster, options)
 
 
 def measuring(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Reading result files. Whatever passes here can be shown without further checks."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -11,7 +11,8 @@ from aggbench import specs
 from aggbench.analysis.results import SCHEMA_VERSION
 from aggbench.errors import InputError
 from aggbench.files import read_text
-from aggbench.network import LOCAL, Link
+from aggbench.network import LOCAL, Cluster
+from aggbench.network.trace import Trace
 
 MOST_BYTES = 256 * 2**20
 MOST_DEPTH = 32
@@ -60,6 +61,14 @@ def _parse(path: Path) -> dict[str, Any]:
     return document
 
 
+def cluster_of(case: Mapping[str, Any]) -> Cluster | None:
+    """The cluster that was emulated for a case, if any. Files with no `transport` had rings."""
+    if case.get("cluster"):
+        return Cluster.from_json(case["cluster"])
+    cluster = Cluster.parse(case["link"], transport=case.get("transport") or "ring")
+    return cluster if cluster.link else None
+
+
 def read(path: Path) -> dict[str, Any]:
     """The document, with the keys that a case may leave out filled in."""
     document = _parse(path)
@@ -71,9 +80,14 @@ def read(path: Path) -> dict[str, Any]:
         )
     try:
         _validator()(document)
-        links = {
-            text: str(Link.parse(text) or LOCAL) for text in {c["link"] for c in document["cases"]}
-        }
+        for case in document["cases"]:
+            cluster = cluster_of(case)
+            case["link"] = cluster.name if cluster else LOCAL
+            if (
+                case.get("trace")
+                and Trace.from_json(case["trace"]).world_size != case["world_size"]
+            ):
+                raise ValueError("a trace must have the case's number of ranks")
     except ValueError as error:
         cause = str(error).removeprefix("data").lstrip(".").strip()[:300]
         raise InputError(f"{path} is not a valid result file: {cause}. Run it again") from None
@@ -82,6 +96,5 @@ def read(path: Path) -> dict[str, Any]:
             case.pop("curve", None)  # It is what tells a training run.
         case |= {key: value for key, value in _DEFAULTS.items() if case.get(key) is None}
         case |= {key: int(case[key]) for key in ("world_size", "hosts", "period")}
-        case["link"] = links[case["link"]]
         case["spec"] = case.get("spec") or specs.compose(case["strategy"], case["options"])
     return document
