@@ -15,8 +15,9 @@ from pathlib import Path
 import namespaces
 
 from aggbench.analysis import reader, text
-from aggbench.analysis.predict.forecast import Scenario, forecast
-from aggbench.network import Link
+from aggbench.analysis.predict.forecast import forecast
+from aggbench.analysis.predict.prediction import Scenario
+from aggbench.network import Cluster, Link
 from aggbench.units import format_seconds
 
 STRATEGIES = ("fp16", "topk", "powersgd", "gossip")
@@ -55,8 +56,8 @@ def probe(path: Path, hosts: int) -> Link:
 
 
 def predict(path: Path, size: int, link: Link) -> dict[str, float]:
-    rankings = forecast(reader.read(path), Scenario([size], [link]))
-    return {each.row["spec"]: each.step_s for ranking in rankings for each in ranking}
+    rankings = forecast(reader.read(path), Scenario([size], [Cluster(link)]))
+    return {each.row["spec"]: each.cost.seconds for r in rankings for each in r.predictions}
 
 
 def main(folder: Path) -> None:

@@ -5,12 +5,17 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from aggbench.analysis.rows import Row
-from aggbench.network import LOCAL, Link
+from aggbench.network import LOCAL, MEASURED, Cluster, Link
 
 
 def _link(text: str) -> str:
-    link = Link.parse(text)
-    return "local" if link is None else f"emulated {link.in_words()}"
+    link = None if text == MEASURED else Link.parse(text)
+    return f"emulated {link.in_words()}" if link else "emulated" if text == MEASURED else LOCAL
+
+
+def _cluster(rest: Cluster | None) -> str:
+    """Its link has a phrase of its own."""
+    return rest.in_words().removeprefix("no link, ") if rest else ""
 
 
 PHRASES: dict[str, Callable[[Any], str]] = {
@@ -21,8 +26,9 @@ PHRASES: dict[str, Callable[[Any], str]] = {
     "world_size": lambda size: f"{size} rank{'s' * (size != 1)}",
     "hosts": lambda hosts: f"{hosts} hosts" if hosts not in (None, 1) else "",
     "device": str,
-    "backend": lambda backend: "shared memory" if backend == "shm" else backend,
+    "backend": lambda backend: backend.replace("shm", "shared memory").replace("+", " and "),
     "link": _link,
+    "cluster": _cluster,
     "dtype": str,
     "kernels": lambda kernels: "torch kernels" if kernels == "torch" else "",
     "layout": lambda layout: "by layer" if layout == "layer" else layout,

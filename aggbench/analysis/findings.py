@@ -101,6 +101,8 @@ def about_workloads(rows: list[Row]) -> list[str]:
             f"The values of {what} are synthetic, so a compressor's error says little. For real "
             "gradients, pass a built-in model or a factory with a loss."
         )
+    for alike in grouped((row for row in rows if row["warning"]), ["warning"]):
+        notes.append(f"Warning for {_names(alike, 'spec')}: {alike[0]['warning'].rstrip('.')}.")
     return notes
 
 
@@ -110,10 +112,8 @@ def about_flaws(rows: list[Row]) -> list[str]:
     for alike in grouped((row for row in rows if row.flaw), lambda row: row.flaw):
         note = f"Not ranked, since {alike[0].flaw}: {_names(alike, 'spec')}."
         if alike[0].is_unseen:
-            note += (
-                " Only calls on aggbench's groups are counted and delayed, not those on another "
-                "backend or through a store. Communicate on self.group."
-            )
+            causes = listed(row["unseen"] or "it went round the backend" for row in alike)
+            note += f" It was neither counted nor delayed: {causes}. Communicate on self.group."
         notes.append(note)
     return notes
 

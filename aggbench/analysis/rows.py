@@ -3,16 +3,18 @@
 import json
 import re
 import statistics
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from aggbench.network import LOCAL
+from aggbench.analysis.reader import cluster_of
+from aggbench.network import Cluster
 
 #: The keys that make cases comparable: all that identifies one, apart from its strategy.
 CONDITIONS = (
     *("model", "sample", "target", "op", "world_size", "hosts", "device", "backend", "dtype"),
-    *("link", "kernels", "layout", "bucket_mb"),
+    *("link", "cluster", "kernels", "layout", "bucket_mb"),
 )
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -22,7 +24,7 @@ ROUNDING = 1e-6
 
 # A result of all zeros has an error of 1.
 _USELESS_ERROR = 0.99
-# The ranks' agreement before a call takes a byte for each tensor, and less than this on top.
+# The ranks' agreement takes a byte for each tensor, and less than this on top.
 _CONTROL_BYTES = 64
 
 
@@ -34,7 +36,24 @@ class Row:
     baseline: "Row | None" = None
 
     def __getitem__(self, key: str) -> Any:
-        return self.case.get(key)
+        return self._beyond_link if key == "cluster" else self.case.get(key)
+
+    @cached_property
+    def emulated_on(self) -> Cluster | None:
+        return cluster_of(self.case)
+
+    @cached_property
+    def _beyond_link(self) -> Cluster | None:
+        """What tells its cluster from others with the same link, backend and seed, if anything."""
+        if not self.case.get("cluster") or self.emulated_on is None:
+            return None
+        rest = replace(self.emulated_on, link=None, transport=Cluster.transport, seed=0)
+        return None if rest == Cluster() else rest
+
+    def pick(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Some keys for a record of JSON or CSV, in which the cluster is in words."""
+        words = self["cluster"] and self.emulated_on and self.emulated_on.in_words()
+        return {key: words if key == "cluster" else self[key] for key in keys}
 
     @property
     def ok(self) -> bool:
@@ -69,12 +88,17 @@ class Row:
 
     @property
     def is_emulated(self) -> bool:
-        return bool(self["emulated"] or self["link"] != LOCAL)
+        return bool(self["emulated"] or self.emulated_on)
 
     @property
     def escaped_the_link(self) -> bool:
         """Whether its time leaves out traffic that the emulated link should have delayed."""
         return self.is_unseen and self.is_emulated
+
+    @property
+    def control_bytes(self) -> int:
+        """The most that the ranks' agreement before a call hands over."""
+        return int(self["tensors"] + _CONTROL_BYTES)
 
     @property
     def flaw(self) -> str | None:
@@ -86,9 +110,8 @@ class Row:
             return "some traffic was not seen"
         if (self.error or 0) >= _USELESS_ERROR:
             return "the result is no closer to the true one than zeros are"
-        control = self["tensors"] + _CONTROL_BYTES
         is_silent = self["payload_bytes"] is not None and (
-            self["payload_bytes"] * self["period"] <= control < self["elements"] / 100
+            self["payload_bytes"] * self["period"] <= self.control_bytes < self["elements"] / 100
         )
         if is_silent and (self["disagreement"] or 0) > ROUNDING:
             return "the ranks exchange nothing"
@@ -120,9 +143,13 @@ class Row:
         return float(self.baseline["median_s"] / self["median_s"])
 
     @property
+    def model_bytes(self) -> int:
+        return int(self["elements"] * ITEM_BYTES[self["dtype"]])
+
+    @property
     def bytes_per_s(self) -> float:
         """Algorithm bandwidth: the uncompressed size over the time."""
-        return float(self["elements"] * ITEM_BYTES[self["dtype"]] / self["median_s"])
+        return float(self.model_bytes / self["median_s"])
 
     @property
     def bus_bytes_per_s(self) -> float:

@@ -8,9 +8,8 @@ from aggbench.analysis import conditions, findings
 from aggbench.analysis.conditions import PHRASES, describe, grouped
 from aggbench.analysis.costs import BreakEven
 from aggbench.analysis.rows import CONDITIONS, Row, rows_of
-from aggbench.analysis.scaling import measured_cost
+from aggbench.analysis.scaling import measured_cost, own_cluster
 from aggbench.analysis.text import Table
-from aggbench.network import Link
 from aggbench.units import format_bytes, format_seconds, three_digits
 
 _LEGEND = (
@@ -29,8 +28,8 @@ def break_even(row: Row) -> BreakEven | None:
     """Against allreduce, as predicted from this run."""
     if row.baseline is None or row.is_baseline or row.flaw or row["world_size"] == 1:
         return None
-    ours, theirs, link = measured_cost(row), measured_cost(row.baseline), Link.parse(row["link"])
-    return ours.break_even(theirs, link.latency_s if link else 0) if ours and theirs else None
+    ours, theirs = (measured_cost(each, own_cluster(row)) for each in (row, row.baseline))
+    return ours.break_even(theirs) if ours and theirs else None
 
 
 def _cells(row: Row, sweep: bool) -> dict[str, str]:
@@ -132,7 +131,7 @@ def _record(row: Row) -> dict[str, Any]:
     return {
         "strategy": row["strategy"],
         "options": row["options"],
-        **{key: row[key] for key in (*CONDITIONS, "emulated", "staged", "status", "error")},
+        **row.pick([*CONDITIONS, "emulated", "staged", "status", "error"]),
         **{key: row[key] for key in ("tensors", "elements", "synthetic", "oversubscribed")},
         **{key: row[key] for key in figures},
         "spread": row.spread if row.ok else None,

@@ -14,7 +14,7 @@ Target = dict[int, float]
 Test = Callable[[dict[str, Any]], bool]
 
 _MARGIN = 0.02
-PLACE = ("world_size", "hosts", "device", "backend", "link", "layout")
+PLACE = ("world_size", "hosts", "device", "backend", "link", "cluster", "layout")
 
 
 def _is_plain(case: dict[str, Any]) -> bool:

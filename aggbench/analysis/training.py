@@ -97,7 +97,7 @@ def _verdict(comparison: Comparison) -> str:
 
 
 def verdicts(document: dict[str, Any]) -> list[str]:
-    keys = ["model", "world_size", "hosts", "link"]
+    keys = ["model", "world_size", "hosts", "link", "cluster"]
     return [
         conditions.prefixed(describe(each.best[0].rows[0], keys), _verdict(each))
         for each in Comparison.all_in(document)
@@ -191,19 +191,7 @@ def records(
             {
                 "strategy": row["strategy"],
                 "options": row["options"],
-                **{
-                    key: row[key]
-                    for key in (
-                        "model",
-                        *PLACE,
-                        "emulated",
-                        "skew",
-                        "lr",
-                        "seed",
-                        "status",
-                        "error",
-                    )
-                },
+                **row.pick(["model", *PLACE, "emulated", "skew", "lr", "seed", "status", "error"]),
                 **{key: final.get(key) for key in ("loss", "accuracy", "seconds", "wire_bytes")},
                 "aggregating_s": row["aggregating_s"],
                 "target_loss": target.get(row["seed"]),

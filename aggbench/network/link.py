@@ -15,7 +15,7 @@ _BITS = re.compile(r"(?i:bits?(/s(ec)?|ps)?)|bps|b/s")
 _BYTES = re.compile(r"(?i:bytes?(/s(ec)?|ps)?)|Bps|B/s")
 
 
-def _parse_rate(text: str) -> float:
+def parse_rate(text: str) -> float:
     match = _RATE.fullmatch(text.strip())
     number, prefix, unit = match.groups("") if match else ("", "", "?")
     if not re.fullmatch(r"(b|bits?|bytes?)?(/s(ec)?|ps)?", unit, re.IGNORECASE):
@@ -83,8 +83,8 @@ class Link:
         if re.match(r"\s*\d+\s*,\d", text):
             raise InputError(f"cannot read the link {text!r}: write a number like 2.5 or 1000")
         parts = _split(text)
-        up = _parse_rate(parts["up"])
-        down = _parse_rate(parts.get("down", parts["up"]))
+        up = parse_rate(parts["up"])
+        down = parse_rate(parts.get("down", parts["up"]))
         latency_s = units.parse_seconds(parts.get("latency", "0"))
         if not 1e3 <= min(up, down) <= max(up, down) <= 1e15 or latency_s > 60:
             raise InputError(

@@ -14,6 +14,7 @@ _ABOUT_CASES = {
     "data": ("seed", "elements", "synthetic", "data_sha256"),
     "options": ("options",),
     "thread counts": ("threads",),
+    "emulated transports": ("transport",),
 }
 
 

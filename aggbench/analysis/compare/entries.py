@@ -10,7 +10,6 @@ from typing import Any
 from aggbench.analysis.compare.change import Times
 from aggbench.analysis.conditions import PHRASES, grouped
 from aggbench.analysis.rows import Row
-from aggbench.network import LOCAL
 
 #: With the strategy and its options, these identify an entry.
 IDENTITY = tuple(PHRASES)
@@ -79,7 +78,7 @@ def _times_of_run(row: Row) -> Times:
     if len(launches) < 2 or ends[-1] != len(samples):
         return Times(row["median_s"], [row["median_s"]], samples)
     medians = [statistics.median(samples[start:end]) for start, end in pairwise(ends)]
-    on_one_cpu = (row["device"], row["link"], row["hosts"]) == ("cpu", LOCAL, 1)
+    on_one_cpu = (row["device"], row["hosts"]) == ("cpu", 1) and not row.is_emulated
     calibrations_s = [launch["yardstick_s"] for launch in launches] if on_one_cpu else None
     return Times(row["median_s"], medians, samples, calibrations_s)
 

@@ -17,7 +17,7 @@ ACROSS = {
     "device": ("device", "backend"),
     "backend": ("backend",),
     "layout": ("layout", "bucket_mb"),
-    "link": ("link", "hosts", "backend"),
+    "link": ("link", "cluster", "hosts", "backend"),
     "world_size": ("world_size", "hosts"),
     "dtype": ("dtype",),
     "kernels": ("kernels",),
@@ -118,7 +118,7 @@ def across(sources: list[Source], way: str) -> list[Pair]:
     found: defaultdict[str, dict[str, list[Entry]]] = defaultdict(dict)
     everything = [(source.name, e) for source in sources for e in entries_of(source.document)]
     keys = varying([entry.row for _, entry in everything], ACROSS[way])
-    for name, entry in everything if way in keys or "hosts" in keys else ():
+    for name, entry in everything if {way, "hosts", "cluster"} & {*keys} else ():
         value = describe(entry.row, keys) or str(entry.row[way])
         found[value].setdefault(name, []).append(entry)
     sides: dict[str, list[Entry]] = {}

@@ -173,7 +173,7 @@ class Outcome:
         row, change = pair.entry.row, pair.change
         sides = {"": pair.new, "reference_": pair.old}
         return {
-            **{key: row[key] for key in ("strategy", "options", "spec", *IDENTITY)},
+            **row.pick(["strategy", "options", "spec", *IDENTITY]),
             "side": pair.after,
             "reference": (pair.old and pair.old.row["spec"]) if self.is_ranking else pair.before,
             **{f"{p}status": e.row["status"] if e else "missing" for p, e in sides.items()},

@@ -1,153 +1,194 @@
-"""What to use, and what a reader should know about the predictions, in sentences."""
+"""What to use, and why, in sentences."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 from aggbench.analysis import findings
+from aggbench.analysis.costs import Time, rounded_rate
 from aggbench.analysis.findings import listed
-from aggbench.analysis.predict.forecast import Prediction
-from aggbench.analysis.rows import Row, rows_of
+from aggbench.analysis.predict.forecast import Ranking
+from aggbench.analysis.predict.prediction import BUSY, Prediction, Step
+from aggbench.analysis.rows import Row
+from aggbench.units import format_bytes, format_seconds
 
 Label = Callable[[Row], str]
+#: A way to look at a step, such as with free encoding.
+Variant = Callable[[Step], Step]
 
-# A lead smaller than this is within what the predictions get wrong.
-_TIE = 1.1
+# A lead smaller than this is not worth a loss of accuracy.
+_LEAD = 1.1
 
 
-def choose(ranking: list[Prediction], seconds: Callable[[Prediction], float]) -> Prediction | None:
-    """The most faithful of the candidates that are about as fast as the fastest.
+def _is_ahead(time: Time, other: Time) -> bool:
+    return _LEAD * time.seconds < other.seconds and not time.overlaps(other)
+
+
+def _candidates(ranking: Ranking) -> list[Prediction]:
+    return [each for each in ranking.predictions if not (each.objection or each.row.is_baseline)]
+
+
+def recommended(ranking: Ranking, variant: Variant = lambda step: step) -> Prediction | None:
+    """The most faithful of the candidates that are ahead of all-reduce and behind no other.
 
     None stands for plain all-reduce, whether it was run or not.
     """
-    candidates = [each for each in ranking if each.is_candidate and not each.row.is_baseline]
-    best = min(map(seconds, candidates), default=math.inf)
-    near = [each for each in candidates if seconds(each) <= _TIE * best]
-    ahead = [each for each in near if _TIE * seconds(each) < seconds(each.plain)]
-    return min(ahead, key=lambda each: (each.best_known_error or 0, seconds(each)), default=None)
+    plain = variant(ranking.exact).total
+    timed = [(each, variant(each.step).total) for each in _candidates(ranking)]
+    ahead = [(each, time) for each, time in timed if _is_ahead(time, plain)]
+    front = [pair for pair in ahead if not any(_is_ahead(other, pair[1]) for _, other in ahead)]
+    front.sort(key=lambda pair: (pair[0].best_known_error or 0, pair[1].seconds))
+    return front[0][0] if front else None
 
 
-def recommended(ranking: list[Prediction]) -> Prediction | None:
-    return choose(ranking, lambda each: each.total_s(False))
+def tied_with(step: Step, ranking: Ranking) -> list[Prediction]:
+    """The other strategies whose ranges overlap this one's, end to end."""
+    others = (each for each in ranking.predictions if each.step is not step and not each.row.flaw)
+    return [each for each in others if each.step.total.overlaps(step.total)]
 
 
 def _fidelity(best: Prediction) -> str:
-    error, sizes = best.best_known_error, [str(row["world_size"]) for row in best.scaling.rows]
-    kind = findings.error_kind(best.row)
-    text = f"at {kind} of {findings.format_error(error)}"
+    sizes = dict.fromkeys(str(row["world_size"]) for row in best.scaling.rows)
+    error, kind = findings.format_error(best.best_known_error), findings.error_kind(best.row)
+    text = f"at {kind} of {error}"
     if best.error is None:
-        there = f"{findings.format_error(error)} on {' and '.join(sizes)} ranks"
-        text = f"with {kind} that is unknown here, and was {there}"
+        text = f"with {kind} that is unknown here, and was {error} on {' and '.join(sizes)} ranks"
     if (period := best.row["period"]) > 1:
         text += f"; it exchanges on one step in {period}, which that error does not show"
     return text
 
 
-def _rival(
-    ranking: list[Prediction], seconds: Callable[[Prediction], float], label: Label
-) -> str | None:
+def _rival(ranking: Ranking, variant: Variant, label: Label) -> str | None:
     """The winner by another measure, if the recommended one is clearly behind it there."""
-    best, other = recommended(ranking), choose(ranking, seconds)
-    if other is best or (best and other and seconds(best) <= _TIE * seconds(other)):
+    best, other = recommended(ranking), recommended(ranking, variant)
+    if other is best:
         return None
-    return label(other.row) if other else "allreduce"
+    ours, theirs = (variant(each.step if each else ranking.exact).total for each in (best, other))
+    return (label(other.row) if other else "allreduce") if _is_ahead(theirs, ours) else None
 
 
-def depends_on_device(ranking: list[Prediction], label: Label) -> str | None:
+def depends_on_device(ranking: Ranking, label: Label) -> str | None:
     """The winner with free encoding, if that is another."""
-    return _rival(ranking, lambda each: (each.scenario.step_time_s or 0) + each.comm_s, label)
+    return _rival(ranking, lambda step: step.free_encoding, label)
 
 
-def _objection(each: Prediction) -> str:
-    if each.world_size in each.scaling.failed_sizes:
-        return f"since the run on {each.world_size:,} ranks failed"
-    if each.best_known_error is None:
-        return f"since the error on {each.world_size:,} ranks is unknown"
-    return "for a measured error above --max-error"
+def _verdict(ranking: Ranking, label: Label) -> list[str]:
+    best, plain = recommended(ranking), ranking.exact.total
+    whole = " end to end" * (ranking.scenario.step_time_s is not None)
 
+    def lead(each: Prediction) -> str:
+        speed = findings.times(plain.seconds / (each.step.total.seconds or 1e-12))
+        return f"predicted {speed} faster than allreduce{whole}"
 
-def recommendation(ranking: list[Prediction], label: Label) -> str:
-    best, scenario = recommended(ranking), ranking[0].scenario
-    if ranking[0].world_size <= scenario.ranks_per_host:
-        return "All these ranks are on one host, so no link is used: raise --world-size."
-    if best is None:
-        which = "nothing" if all(each.is_candidate for each in ranking) else "no candidate"
-        sentences = [f"Don't compress, use allreduce: {which} is predicted to beat it by 10%."]
-    else:
-        whole = " end to end" * (scenario.step_time_s is not None)
-        sentences = [
-            f"Use {label(best.row)}: predicted {findings.times(best.total_speedup(False))} faster "
-            f"than allreduce{whole}, {_fidelity(best)}."
+    if best is not None:
+        found = [f"Use {label(best.row)}: {lead(best)}, {_fidelity(best)}."]
+        if ties := [each for each in tied_with(best.step, ranking) if not each.objection]:
+            names = listed(label(each.row) for each in ties)
+            found.append(f"It is a tie with {names}, since the ranges overlap.")
+        return found
+    fastest = next(iter(_candidates(ranking)), None)
+    if fastest and _LEAD * fastest.step.total.seconds < plain.seconds:
+        return [
+            f"A tie: {label(fastest.row)} is {lead(fastest)}, but their ranges overlap. Keep "
+            "allreduce, which is exact, or measure both on the cluster."
         ]
-    chosen = best or ranking[0].plain
-    half_is_ahead = _TIE * chosen.half.seconds(chosen.link) < chosen.step_s
-    if half_is_ahead and not any(each.row.is_half for each in ranking):
+    is_all = not ranking.refused and not any(each.objection for each in ranking.predictions)
+    which = "nothing" if is_all else "no candidate"
+    found = [f"Don't compress, use allreduce: {which} is predicted to beat it by 10%."]
+    if ties := [each for each in tied_with(ranking.exact, ranking) if not each.objection]:
+        found.append(f"It is a tie with {listed(label(each.row) for each in ties)}.")
+    return found
+
+
+def recommendation(ranking: Ranking, label: Label) -> str:
+    excluded = defaultdict(list)
+    for row, why in ranking.refused:
+        excluded[why].append(label(row))
+    refusals = [f"No number for {listed(names)}: {why}." for why, names in excluded.items()]
+    if ranking.world_size <= ranking.cluster.ranks_per_host and not ranking.exact.cost.comm.seconds:
+        note = "All these ranks are on one host, so no link is used: raise --world-size."
+        return " ".join([note, *refusals])
+    sentences, best = _verdict(ranking, label), recommended(ranking)
+    half_is_ahead = _is_ahead(ranking.half.total, (best.step if best else ranking.exact).total)
+    if half_is_ahead and not any(each.row.is_half for each in ranking.predictions):
         sentences.append("16-bit all-reduce may be faster: measure it with --strategy fp16.")
     if other := depends_on_device(ranking, label):
         sentences.append(f"It depends on the device: with free encoding, {other} wins.")
-    if scenario.step_time_s and (other := _rival(ranking, lambda each: each.total_s(True), label)):
-        sentences.append(f"If traffic overlaps the backward pass, {other} is the choice.")
-    excluded = defaultdict(list)
-    for each in ranking:
-        if not each.is_candidate:
-            excluded[_objection(each)].append(label(each.row))
+    if other := _rival(ranking, lambda step: step.without_overlap, label):
+        sentences.append(f"If no traffic overlaps the backward pass, {other} is the choice.")
+    excluded.clear()
+    for each in ranking.predictions:
+        if each.objection:
+            excluded[each.objection].append(label(each.row))
     sentences += [f"Not considered, {why}: {listed(names)}." for why, names in excluded.items()]
-    return " ".join(sentences)
+    return " ".join(sentences + refusals)
 
 
-def assumptions(predictions: list[Prediction]) -> list[str]:
-    found, by_text = [], defaultdict(list)
-    alone = [p for p in predictions if [r["world_size"] for r in p.scaling.rows] != [p.world_size]]
-    if alone := [each for each in alone if len(each.scaling.rows) == 1]:
-        found.append(
-            f"Assumed from a run on {listed(p.row['world_size'] for p in alone)} ranks alone: a "
-            "step makes the same calls on more, and a message keeps its size unless it is a shard. "
-            "Run a second --world-size to have that measured."
-        )
-    for each in predictions:
-        for text in each.scaling.assumptions(each.world_size, each.scenario.ranks_per_host):
-            by_text[text].append(each.row["spec"])
-    found += [f"Assumed for {listed(names)}: {text}." for text, names in by_text.items()]
-    if not any(each.row.is_baseline for each in predictions):
-        found.append("With no allreduce to go by, it is taken to need no compute time.")
-    if not any(each.row.is_half for each in predictions):
-        found.append("With no fp16 to go by, 16-bit all-reduce is taken to convert in no time.")
-    return found
+def two_hosts(ranking: Ranking) -> str | None:
+    """Why all-reduce is slower on two hosts than on one."""
+    here = ranking.cluster.ranks_per_host
+    if ranking.cluster.between is None:
+        return None
+    two = ranking.allreduce_on(2 * here)
+    comm_s, waits_s = two.cost.comm.seconds, two.cost.unlimited.comm.seconds
+    one, inside = None, "One rank alone sends nothing"
+    if here > 1:
+        one = ranking.allreduce_on(here)
+        inside = "Within a host traffic is taken to be free (see --host-link)"
+        if one.cost.comm.seconds:
+            inside = (
+                f"On one host allreduce's traffic takes {format_seconds(one.cost.comm.seconds)}"
+            )
+    text = (
+        f"Why a second host costs time: {inside[0].lower()}{inside[1:]}. On two, allreduce puts "
+        f"{format_bytes(two.cost.link_bytes)} on each host's link in every step, which takes "
+        f"{format_seconds(comm_s)}"
+    )
+    if waits_s > comm_s / 2:
+        text += f", and would take {format_seconds(waits_s)} with any bandwidth"
+    if not two.passes_s:
+        return f"{text}."
+    one_s = one.total.seconds if one else two.passes_s * ranking.cluster.slowest(1)
+    gain = 2 * one_s / two.total.seconds
+    outcome = "so two hosts are slower than one" if gain < 1 else "of an ideal 2×"
+    return (
+        f"{text}. A step goes from {format_seconds(one_s)} to {format_seconds(two.total.seconds)}: "
+        f"{findings.format_speed(gain)} the samples a second, {outcome}."
+    )
 
 
-def warnings(predictions: list[Prediction], document: dict[str, Any]) -> list[str]:
-    found, timed = [], [each.scaling.timed_rows(each.world_size)[0] for each in predictions]
-    if crowded := [row["world_size"] for row in timed if row["oversubscribed"]]:
-        found.append(
-            f"The run on {listed(crowded)} ranks was oversubscribed, so its compute times are too "
-            "long. Run with fewer ranks or threads, or correct them with --compute-scale."
-        )
-    elif crowded := [
-        r["world_size"] for p in predictions for r in p.scaling.rows if r["oversubscribed"]
-    ]:
-        found.append(
-            f"The run on {listed(crowded)} ranks was oversubscribed, so its bytes and errors are "
-            "used, and its times are not."
-        )
-    pairs = zip(predictions, timed, strict=True)
-    if idle := [
-        r["spec"] for p, r in pairs if r["world_size"] == 1 and p.scaling.mixes_with_neighbors
-    ]:
-        found.append(
-            f"One rank has no neighbours, so the compute time of {listed(idle)} is too short."
-        )
-    found += findings.about_workloads([each.row for each in predictions])
-    if failed := [each.row["spec"] for each in predictions if each.scaling.failed_sizes]:
-        found.append(f"The run of {listed(failed)} failed on some number of ranks: see the file.")
-    shown = {(each.row.method, each.row["model"]) for each in predictions}
-    if left := [
-        row["spec"] for row in rows_of(document) if (row.method, row["model"]) not in shown
-    ]:
-        also = ", and of a matching case in the file of --compute-from" * bool(
-            predictions[0].scaling.timed
-        )
-        found.append(
-            f"Left out, for want of a counted run on two ranks or more{also}: {listed(left)}."
-        )
-    return found
+def _needs(name: str, step: Step) -> str:
+    needed = step.busy_bandwidth
+    if needed.bits_per_s:
+        links = step.cost.cluster.between
+        each = f" on each of a host's {links.count} links" if links and links.count > 1 else ""
+        rate = rounded_rate(needed.bits_per_s)
+        return f"{name} needs {rate}{each}, and keeps them {step.busy:.0%} busy here"
+    if needed.wins == "always":
+        return f"{name} needs no link"
+    most = replace(step, cost=step.cost.unlimited).busy
+    causes = {
+        "encoding": step.cost.compute.seconds,
+        "latency and traffic within hosts": step.cost.unlimited.comm.seconds
+        - step.cover * step.passes_s,
+        "stragglers": step.passes_s * (step.slowdown - step.cost.cluster.slowest(1)),
+    }
+    cause = max(causes, key=causes.__getitem__)
+    return f"no bandwidth is enough for {name}, which stops at {most:.0%} because of {cause}"
+
+
+def busy(ranking: Ranking, label: Label) -> str | None:
+    """What keeps the GPUs busy: a bandwidth if the passes' time is known, and else that time."""
+    if ranking.world_size <= ranking.cluster.ranks_per_host:
+        return None
+    lead = f"To keep the GPUs {BUSY:.0%} busy"
+    if ranking.scenario.step_time_s:
+        best = recommended(ranking)
+        steps = [("allreduce", ranking.exact), *([(label(best.row), best.step)] if best else [])]
+        return f"{lead}, {'; '.join(_needs(*each) for each in steps)}."
+    if not (passes_s := ranking.exact.busy_passes_s):
+        return None
+    return (
+        f"{lead} here, allreduce needs a forward and backward pass of {format_seconds(passes_s)} "
+        "or more. Give yours as --step-time, for the bandwidth that it needs."
+    )

@@ -1,117 +1,131 @@
 """From the runs in a file to each strategy's time in the user's own circumstances."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
+from aggbench.analysis import compute
+from aggbench.analysis.carrying import NotCarriedError
 from aggbench.analysis.conditions import grouped
-from aggbench.analysis.costs import BreakEven, Cost
+from aggbench.analysis.costs import Cost, Time
+from aggbench.analysis.flows import Flow, Traffic
+from aggbench.analysis.measured import Measured
+from aggbench.analysis.predict.prediction import Prediction, Scenario, Step
 from aggbench.analysis.rows import ITEM_BYTES, Row, rows_of
-from aggbench.analysis.scaling import Scaling
+from aggbench.analysis.scaling import Scaling, transport_of
 from aggbench.errors import InputError
-from aggbench.network import LOCAL, Link, load
+from aggbench.network import Cluster
 
 #: What strategies must share to be ranked together.
 WORKLOAD = ("model", "sample", "target", "op", "dtype", "kernels", "device", "backend")
 
-_BACKWARD_SHARE = 2 / 3
+
+def predict(scaling: Scaling, size: int, cluster: Cluster, scenario: Scenario) -> Prediction:
+    """One strategy's prediction. It raises `NotCarriedError` if there is none."""
+    carried = scaling.on(size, cluster)
+    row, time, traffic = carried.run.row, carried.cost.compute, carried.traffic
+    on_cpu = carried.timed.row["device"] == "cpu"
+    if gpu_bytes_per_s := scenario.gpu_bytes_per_s if on_cpu else None:
+        time = compute.on_gpu(time, carried.timed, traffic, gpu_bytes_per_s)
+    time *= scenario.compute_scale * cluster.slowest(size, row["period"])
+    cost = replace(carried.cost, compute=time)
+    step = Step.of_allreduce(cost, row, size, scenario.step_time_s or 0)
+
+    # A host's ranks meet in every step, and the others once in a period, if they are neighbours.
+    met = size
+    if row["consensus"] and traffic.send_rounds:
+        degree = sum(f.times for f in traffic.flows if f.kind == "send") / traffic.send_rounds
+        met = min(size, traffic.host_size * (1 + round(degree)))
+    slowdown = max(cluster.slowest(traffic.host_size), cluster.slowest(met, row["period"]))
+    step = replace(step, slowdown=slowdown)
+    if row["delay"]:
+        step = replace(step, cover=min(1, row["delay"] / row["period"]), exposed=0)
+    return Prediction(scaling, carried, step, scenario, gpu_bytes_per_s is not None)
 
 
 @dataclass(frozen=True)
-class Scenario:
-    """`step_time_s` is the forward and backward pass. With no sizes, the file's own are used."""
+class Ranking:
+    """The strategies of one workload at one size on one cluster."""
 
-    world_sizes: list[int] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
-    ranks_per_host: int = 1
-    step_time_s: float | None = None
-    compute_scale: float = 1.0
-    max_error: float | None = None
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One strategy at one size on one link. `exact` and `half` are the all-reduces to beat."""
-
-    scaling: Scaling
+    strategies: list[Scaling]
     world_size: int
-    link: Link
+    cluster: Cluster
     scenario: Scenario
-    cost: Cost
-    exact: Cost
-    half: Cost
 
     @property
     def row(self) -> Row:
-        return self.scaling.rows[0]
+        """One that stands for the workload."""
+        return self.strategies[0].rows[0]
+
+    @cached_property
+    def _outcomes(self) -> tuple[list[Prediction], list[tuple[Row, str]]]:
+        found, refused = [], []
+        for each in self.strategies:
+            try:
+                found.append(predict(each, self.world_size, self.cluster, self.scenario))
+            except NotCarriedError as error:
+                refused.append((each.rows[0], str(error)))
+        return sorted(found, key=lambda p: (bool(p.row.flaw), p.step.total.seconds)), refused
 
     @property
-    def step_s(self) -> float:
-        return self.cost.seconds(self.link)
+    def predictions(self) -> list[Prediction]:
+        """The fastest end to end comes first, and those that cannot win come last."""
+        return self._outcomes[0]
 
     @property
-    def comm_s(self) -> float:
-        """Also the step's time if encoding and decoding were free."""
-        return self.link.seconds(self.cost.load)
+    def refused(self) -> list[tuple[Row, str]]:
+        """The strategies that get no number, and why."""
+        return self._outcomes[1]
 
-    @property
-    def speedup(self) -> float | None:
-        return self.exact.seconds(self.link) / self.step_s if self.step_s else None
+    def _worked_out(self, itemsize: int, time: Time) -> Step:
+        flows = (Flow("all_reduce", self.row["elements"] * itemsize, 1),)
+        cost = Cost(self.cluster, time, cache(Traffic(flows, self.world_size).send))
+        return Step.of_allreduce(cost, self.row, self.world_size, self.scenario.step_time_s or 0)
 
-    def against(self, other: Cost) -> BreakEven:
-        return self.cost.break_even(other, self.link.latency_s)
+    @cached_property
+    def exact(self) -> Step:
+        """The best all-reduce. If none was run, it is worked out."""
+        measured = (each.step for each in self.predictions if each.row.is_baseline)
+        return next(measured, None) or self._worked_out(ITEM_BYTES[self.row["dtype"]], Time())
 
-    @property
-    def plain(self) -> "Prediction":
-        """All-reduce in its place."""
-        return replace(self, cost=self.exact)
+    @cached_property
+    def half(self) -> Step:
+        """The best 16-bit all-reduce, likewise."""
+        if ITEM_BYTES[self.row["dtype"]] == 2:
+            return self.exact
+        measured = (each.step for each in self.predictions if each.row.is_half)
+        return next(measured, None) or self._worked_out(2, self.exact.cost.compute)
 
-    def total_s(self, overlapped: bool) -> float:
-        """With the forward and backward pass. Only traffic overlaps, and only that of gradients."""
-        passes_s = self.scenario.step_time_s or 0
-        overlap_s = _BACKWARD_SHARE * passes_s * (overlapped and self.row["target"] == "grads")
-        return passes_s + self.cost.compute_s + max(0, self.comm_s - overlap_s)
-
-    def total_speedup(self, overlapped: bool) -> float:
-        return self.plain.total_s(overlapped) / self.total_s(overlapped)
-
-    @property
-    def error(self) -> float | None:
-        """As measured at this size. That of an exact strategy is rounding, which counts as 0."""
-        for row in self.scaling.rows:
-            if row["world_size"] == self.world_size:
-                return row.error
-        return 0.0 if self.scaling.is_exact else None
-
-    @property
-    def error_elsewhere(self) -> float | None:
-        """The worst that was measured, if that is any guide to other sizes."""
-        errors = [row.error for row in self.scaling.rows]
-        disagrees = any((row["disagreement"] or 0) > 1e-4 for row in self.scaling.rows)
-        if self.scaling.mixes_with_neighbors or disagrees or None in errors:
-            return None
-        return max(error or 0 for error in errors)
-
-    @property
-    def best_known_error(self) -> float | None:
-        return self.error_elsewhere if self.error is None else self.error
-
-    @property
-    def is_candidate(self) -> bool:
-        error, limit = self.best_known_error, self.scenario.max_error
-        if self.world_size in self.scaling.failed_sizes:
-            return False
-        return self.row.is_baseline or (error is not None and (limit is None or error <= limit))
-
-
-def _by_size(rows: list[Row]) -> list[Row]:
-    """A run over an emulated link has the same calls and work, but a local one is preferred."""
-    ordered = sorted(rows, key=lambda row: row["link"] == LOCAL)
-    return list({row["world_size"]: row for row in ordered}.values())
+    def allreduce_on(self, size: int) -> Step:
+        """All-reduce on so many of the same cluster's ranks."""
+        plain = [each for each in self.strategies if each.rows[0].is_baseline]
+        return replace(self, strategies=plain or self.strategies[:1], world_size=size).exact
 
 
 def _case_key(row: Row) -> tuple[Any, ...]:
     return row.method, row["model"], row["target"], row["dtype"]
+
+
+def _in_place_of_one_host(rows: list[Row], everything: list[Row]) -> list[Row]:
+    """On one host `hierarchical` shows nothing, but a run of its `between` alone stands in.
+
+    That run makes the calls which `hierarchical` makes with one rank on each host.
+    """
+    first = rows[0]
+    if first["strategy"] != "hierarchical" or any(Measured(row).workers > 1 for row in rows):
+        return []
+    between, alike = str(first["options"].get("between")), [*WORKLOAD, "layout", "bucket_mb"]
+    return [
+        Row(
+            row.case
+            | first.pick(["strategy", "options", "spec"])
+            | {"trace": row["trace"] | {"hosts": [*range(row["world_size"])]}}
+        )
+        for row in everything
+        if row["trace"] and row["spec"] == between and row.pick(alike) == first.pick(alike)
+        if first["options"].get("ranks_per_host") is None
+    ]
 
 
 def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> list[list[Scaling]]:
@@ -121,58 +135,59 @@ def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> l
     timed_rows: dict[object, list[Row]] = {}
     if timed is not None:
         known = [row for row in rows_of(timed) if row.ok and row["compute_s"] is not None]
-        timed_rows = {_case_key(rows[0]): _by_size(rows) for rows in grouped(known, _case_key)}
+        timed_rows = {_case_key(rows[0]): rows for rows in grouped(known, _case_key)}
         usable = [row for row in usable if _case_key(row) in timed_rows]
     failures = [row for row in measured if row["status"] == "failed"]
 
     def scaling(rows: list[Row]) -> Scaling:
         failed = {row["world_size"] for row in failures if _case_key(row) == _case_key(rows[0])}
         failed -= {row["world_size"] for row in rows}
-        return Scaling(_by_size(rows), timed_rows.get(_case_key(rows[0])), frozenset(failed))
+        rows = rows + _in_place_of_one_host(rows, usable)
+        return Scaling(rows, timed_rows.get(_case_key(rows[0])), frozenset(failed))
 
     workloads = grouped(usable, WORKLOAD)
     return [[*map(scaling, grouped(rows, lambda row: row.method))] for rows in workloads]
 
 
-def _references(costs: list[tuple[Row, Cost]], size: int, ranks_per_host: int) -> tuple[Cost, Cost]:
-    """The best all-reduce and 16-bit all-reduce. One that was not run is worked out."""
-    row = costs[0][0]
-    itemsize, cheapest = (
-        ITEM_BYTES[row["dtype"]],
-        sorted(costs, key=lambda c: (c[1].load.hops, c[1].compute_s)),
+def _require_some(document: dict[str, Any], timed: dict[str, Any] | None) -> list[list[Scaling]]:
+    if document["kind"] != "run" or (timed and timed["kind"] != "run"):
+        raise InputError("predict needs the result of aggbench run, and this is one of train")
+    if found := scalings(document, timed):
+        return found
+    raise InputError(
+        "the two files have no strategy, model, layout and dtype in common: run the same ones"
+        if scalings(document)
+        else "the file has no case that succeeded on two ranks or more with its bytes counted: "
+        "make one with aggbench run --world-size 2"
     )
-    whole = load("all_reduce", row["elements"] * itemsize, size - 1, ranks_per_host)
-    exact = next((cost for each, cost in cheapest if each.is_baseline), Cost(0, whole))
-    halved = replace(exact, load=replace(exact.load, bytes=exact.load.bytes * 2 / itemsize))
-    halves = (cost for each, cost in cheapest if each.is_half and itemsize > 2)
-    return exact, next(halves, halved)
 
 
-def rank(strategies: list[Scaling], scenario: Scenario) -> list[list[Prediction]]:
-    """A ranking, fastest first, for each size and link."""
-    measured = sorted({row["world_size"] for each in strategies for row in each.rows})
-    rankings = []
-    for size, link in product(dict.fromkeys(scenario.world_sizes or measured), scenario.links):
-        raw = [each.cost(size, scenario.ranks_per_host) for each in strategies]
-        costs = [replace(c, compute_s=c.compute_s * scenario.compute_scale) for c in raw]
-        pairs = list(zip(strategies, costs, strict=True))
-        rivals = _references([(s.rows[0], c) for s, c in pairs], size, scenario.ranks_per_host)
-        found = [Prediction(each, size, link, scenario, cost, *rivals) for each, cost in pairs]
-        rankings.append(sorted(found, key=lambda prediction: prediction.step_s))
-    return rankings
+def _transport(strategies: list[Scaling], scenario: Scenario) -> str:
+    timed = [row for each in strategies for row in each.timed or ()]
+    if scenario.gpu_bytes_per_s or any(row["device"] == "cuda" for row in timed):
+        return "nccl"
+    rows = [row for each in strategies for row in each.rows]
+    return transport_of(max(rows, key=lambda row: row.is_emulated))
 
 
 def forecast(
-    document: dict[str, Any], scenario: Scenario, timed: dict[str, Any] | None = None
-) -> list[list[Prediction]]:
-    """The rankings of all workloads. `timed` is a result to take compute times from."""
-    if document["kind"] != "run" or (timed and timed["kind"] != "run"):
-        raise InputError("predict needs the result of aggbench run, and this is one of train")
-    if not (found := scalings(document, timed)):
-        raise InputError(
-            "the two files have no strategy, model, layout and dtype in common: run the same ones"
-            if scalings(document)
-            else "the file has no case that succeeded on two ranks or more with its bytes counted: "
-            "make one with aggbench run --world-size 2"
-        )
-    return [ranking for strategies in found for ranking in rank(strategies, scenario)]
+    document: dict[str, Any],
+    scenario: Scenario,
+    timed: dict[str, Any] | None = None,
+    keeps_transport: bool = True,
+) -> list[Ranking]:
+    """The rankings of all workloads, for each size and cluster.
+
+    Args:
+        timed: a result to take compute times from.
+        keeps_transport: if false, the clusters get the transport that suits each workload's runs.
+    """
+    rankings = []
+    for strategies in _require_some(document, timed):
+        sizes = sorted({row["world_size"] for each in strategies for row in each.rows})
+        clusters = scenario.clusters
+        if not keeps_transport:
+            clusters = [replace(c, transport=_transport(strategies, scenario)) for c in clusters]
+        for size, cluster in product(dict.fromkeys(scenario.world_sizes or sizes), clusters):
+            rankings.append(Ranking(strategies, size, cluster, scenario))
+    return rankings

@@ -6,132 +6,194 @@ from typing import Any
 
 from aggbench.analysis import conditions, findings, text
 from aggbench.analysis.conditions import describe
-from aggbench.analysis.predict import advice
-from aggbench.analysis.predict.forecast import WORKLOAD, Prediction
+from aggbench.analysis.predict import advice, notes
+from aggbench.analysis.predict.forecast import WORKLOAD, Ranking
+from aggbench.analysis.predict.prediction import BUSY, Prediction
 from aggbench.analysis.text import Table
 from aggbench.units import format_bytes, format_seconds
 
 _LEGEND = (
-    "time: to aggregate, as predicted. free: the same if encoding took no time. sent: bytes over a "
-    "host's link. error: accumulated over 30 steps for gradients, and shown only where it was "
-    "measured or is exact. beats: the break-even bandwidth against allreduce, and against the "
-    "quicker of fp16 and bf16."
+    "time: to aggregate, as predicted. range: where the real time is expected; two that overlap "
+    "are a tie. free: the time if encoding took none. sent: bytes over a host's link. error: "
+    "accumulated over 30 steps for gradients, and shown only where it was measured or is exact. "
+    "break-even: the bandwidths at which it beats allreduce; vs 16-bit: the quicker of fp16 and "
+    "bf16."
+)
+_END_TO_END = (
+    " step: with the passes, and with traffic hidden behind them where the strategy allows. "
+    f"serial: with none hidden. busy: the passes' share of a step. {BUSY:.0%} busy: the bandwidths "
+    "that give it."
 )
 
 
-def _cells(each: Prediction) -> list[str]:
-    return [
-        format_seconds(each.step_s),
-        findings.format_speed(each.speedup),
-        format_seconds(each.comm_s),
-        format_bytes(each.cost.load.bytes),
-        findings.format_error(each.error),
-        "" if each.cost is each.exact else str(each.against(each.exact)),
-        "" if each.cost is each.half else str(each.against(each.half)),
-    ]
+def _ratio(theirs_s: float, ours_s: float) -> float | None:
+    return theirs_s / ours_s if ours_s else None
 
 
-def _end_to_end(ranking: list[Prediction], label: advice.Label) -> Table:
-    passes = format_seconds(ranking[0].scenario.step_time_s or 0)
-    body = [[label(each.row)] for each in ranking]
-    for cells, each in zip(body, ranking, strict=True):
-        for overlapped in (False, True):
-            cells.append(format_seconds(each.total_s(overlapped)))
-            cells.append(findings.format_speed(each.total_speedup(overlapped)))
-    title = f"Predicted end to end, with {passes} for the forward and backward pass"
-    return Table(title, ["strategy", "serial", "speed", "overlapped", "speed"], body)
-
-
-def _blocks(
-    rankings: list[list[Prediction]], label: advice.Label, notes: list[str]
-) -> list[Table | str]:
-    rows, scenario = [ranking[0].row for ranking in rankings], rankings[0][0].scenario
-    around = conditions.varying(rows, WORKLOAD)
-    source = describe(rows[0], [key for key in WORKLOAD if key not in around])
-    scale = f"; compute times × {scenario.compute_scale:g}" * (scenario.compute_scale != 1)
-    timed = rankings[0][0].scaling.timed
-    scale += f"; compute times from a run on {timed[0]['device']}" if timed else ""
-    found: list[Table | str] = [f"Predicted, not measured. From {source or 'this file'}{scale}"]
-    header = [
-        "strategy",
-        "time",
-        "speed",
-        "free",
-        "sent",
-        "error",
-        "beats allreduce",
-        "beats 16-bit",
-    ]
-    for ranking in rankings:
-        first = ranking[0]
-        sharing = f", {scenario.ranks_per_host} to a host" * (scenario.ranks_per_host > 1)
-        place = f"Predicted for {first.world_size:,} ranks{sharing}, on {first.link.in_words()}"
-        title = "; ".join(filter(None, [place, describe(first.row, around)]))
-        found.append(
-            Table(
-                title,
-                header,
-                [
-                    [
-                        label(each.row) + " (a guess)" * each.scaling.is_guesswork(each.world_size),
-                        *_cells(each),
-                    ]
-                    for each in ranking
-                ],
-            )
-        )
-        found += [_end_to_end(ranking, label)] if scenario.step_time_s else []
-        found.append(advice.recommendation(ranking, label))
-    return [*found, _LEGEND, *notes]
-
-
-def _record(each: Prediction, is_recommended: bool) -> dict[str, Any]:
-    exact, half = each.against(each.exact), each.against(each.half)
-    ways = {"serial": False, "overlapped": True} if each.scenario.step_time_s else {}
+def _aggregating(each: Prediction, ranking: Ranking) -> dict[str, str]:
+    cost, exact, half = each.cost, ranking.exact.cost, ranking.half.cost
     return {
-        **{key: each.row[key] for key in ("strategy", "options", "spec", "layout", *WORKLOAD)},
+        "time": format_seconds(cost.seconds),
+        "range": cost.step.range_in_words(),
+        "speed": findings.format_speed(_ratio(exact.seconds, cost.seconds)),
+        "free": format_seconds(cost.comm.seconds),
+        "sent": format_bytes(cost.link_bytes),
+        "error": findings.format_error(each.error),
+        "break-even": "" if cost is exact or each.row.flaw else str(cost.break_even(exact)),
+        "vs 16-bit": "" if cost is half or each.row.flaw else str(cost.break_even(half)),
+    }
+
+
+def _end_to_end(each: Prediction, ranking: Ranking) -> dict[str, str]:
+    step, exact = each.step, ranking.exact
+    return {
+        "step": format_seconds(step.total.seconds),
+        "range": step.total.range_in_words(),
+        "speed": findings.format_speed(exact.total.seconds / step.total.seconds),
+        "serial": format_seconds(step.serial_s),
+        "busy": f"{step.busy:.0%}",
+        f"{BUSY:.0%} busy": str(step.busy_bandwidth),
+    }
+
+
+def _tables(ranking: Ranking, title: str, label: advice.Label) -> list[Table]:
+    parts = {title: _aggregating}
+    if passes_s := ranking.scenario.step_time_s:
+        passes = f"{format_seconds(passes_s)} for the forward and backward pass"
+        parts[f"Predicted end to end, with {passes}"] = _end_to_end
+    names = [label(p.row) + " (a guess)" * p.carried.is_guess for p in ranking.predictions]
+    tables = []
+    for heading, cells_of in parts.items():
+        cells = [cells_of(each, ranking) for each in ranking.predictions]
+        body = [[name, *each.values()] for name, each in zip(names, cells, strict=True)]
+        body += [[label(row), "?"] for row, _ in ranking.refused]
+        tables.append(Table(heading, ["strategy", *(cells[0] if cells else ["time"])], body))
+    return tables
+
+
+def _heading(rankings: list[Ranking], around: list[str]) -> str:
+    source = describe(rankings[0].row, [key for key in WORKLOAD if key not in around])
+    parts, scenario = (
+        [f"Predicted, not measured. From {source or 'this file'}"],
+        rankings[0].scenario,
+    )
+    if timed := rankings[0].strategies[0].timed:
+        parts.append(f"compute times from a run on {timed[0]['device']}")
+    if any(each.is_estimated for ranking in rankings for each in ranking.predictions):
+        parts.append("compute times are an estimate for a GPU")
+    if scenario.compute_scale != 1:
+        parts.append(f"compute times × {scenario.compute_scale:g}")
+    return "; ".join(parts)
+
+
+def _blocks(rankings: list[Ranking], label: advice.Label) -> list[Table | str]:
+    around = conditions.varying([ranking.row for ranking in rankings], WORKLOAD)
+    found: list[Table | str] = [_heading(rankings, around)]
+    told = set[str | None]([None])
+    for ranking in rankings:
+        place = f"Predicted for {ranking.world_size:,} ranks, on {ranking.cluster.in_words()}"
+        found += _tables(
+            ranking, "; ".join(filter(None, [place, describe(ranking.row, around)])), label
+        )
+        found.append(advice.recommendation(ranking, label))
+        # The first of the two answers is the same for every size.
+        answers = advice.two_hosts(ranking), advice.busy(ranking, label)
+        found += filter(None, [" ".join(str(each) for each in answers if each not in told)])
+        told.add(answers[0])
+    return [*found, _LEGEND + _END_TO_END * bool(rankings[0].scenario.step_time_s)]
+
+
+def _place(ranking: Ranking) -> dict[str, Any]:
+    return {
+        "world_size": ranking.world_size,
+        "ranks_per_host": ranking.cluster.ranks_per_host,
+        "link": ranking.cluster.name,
+        "cluster": ranking.cluster.in_words(),
+        "transport": ranking.cluster.transport,
+    }
+
+
+def _record(each: Prediction, ranking: Ranking, is_recommended: bool) -> dict[str, Any]:
+    cost, step, plain = each.cost, each.step, ranking.exact
+    exact, half = cost.break_even(plain.cost), cost.break_even(ranking.half.cost)
+    end_to_end = {}
+    if each.scenario.step_time_s:
+        end_to_end = {
+            "serial_s": step.serial_s,
+            "overlapped_s": step.total.seconds,
+            "serial_speedup": plain.serial_s / step.serial_s,
+            "overlapped_speedup": plain.total.seconds / step.total.seconds,
+            "overlapped_low_s": step.total.low_s,
+            "overlapped_high_s": step.total.high_s,
+            "busy_share": step.busy,
+            "busy_bits_per_s": step.busy_bandwidth.bits_per_s,
+        }
+    return {
+        **each.row.pick(["strategy", "options", "spec", "layout", *WORKLOAD]),
         "predicted": True,
-        "world_size": each.world_size,
-        "ranks_per_host": each.scenario.ranks_per_host,
-        "link": str(each.link),
-        "step_s": each.step_s,
-        "compute_s": each.cost.compute_s,
-        "comm_s": each.comm_s,
-        "free_encoding_step_s": each.comm_s,
-        "wire_bytes": each.cost.load.bytes,
-        "speedup": each.speedup,
+        **_place(ranking),
+        "step_s": cost.seconds,
+        "step_low_s": cost.step.low_s,
+        "step_high_s": cost.step.high_s,
+        "compute_s": cost.compute.seconds,
+        "compute_estimated": each.is_estimated,
+        "comm_s": cost.comm.seconds,
+        "free_encoding_step_s": cost.comm.seconds,
+        "wire_bytes": cost.link_bytes,
+        "speedup": _ratio(plain.cost.seconds, cost.seconds),
         "error": each.error,
         "break_even_bits_per_s": exact.bits_per_s,
         "beats_allreduce": exact.wins,
         "break_even_16_bit_bits_per_s": half.bits_per_s,
         "beats_16_bit": half.wins,
-        **{f"{name}_s": each.total_s(way) for name, way in ways.items()},
-        **{f"{name}_speedup": each.total_speedup(way) for name, way in ways.items()},
-        "candidate": each.is_candidate,
+        **end_to_end,
+        "candidate": each.objection is None,
         "recommended": is_recommended,
     }
 
 
-def render(rankings: list[list[Prediction]], document: dict[str, Any], style: str) -> str:
-    everything = [each for ranking in rankings for each in ranking]
-    label = partial(
-        conditions.label, conditions.varying([p.row for p in everything], ["layout", "bucket_mb"])
+def _recommendation(ranking: Ranking, label: advice.Label) -> dict[str, Any]:
+    best = advice.recommended(ranking)
+    ties = advice.tied_with(best.step if best else ranking.exact, ranking)
+    return {
+        **ranking.row.pick(["model", "target"]),
+        **_place(ranking),
+        "strategy": best.row["spec"] if best else "allreduce",
+        "tied_with": [each.row["spec"] for each in ties if not each.objection],
+        "depends_on_device": advice.depends_on_device(ranking, label) is not None,
+        "text": advice.recommendation(ranking, label),
+        "two_hosts": advice.two_hosts(ranking),
+        "busy": advice.busy(ranking, label),
+    }
+
+
+def refusals(rankings: list[Ranking]) -> list[str]:
+    """A sentence for each strategy that gets no number at some size."""
+    sentences = (
+        f"No number for {row['spec']} on {ranking.world_size:,} ranks: {why}."
+        for ranking in rankings
+        for row, why in ranking.refused
     )
-    assumed, warned = advice.assumptions(everything), advice.warnings(everything, document)
+    return list(dict.fromkeys(sentences))
+
+
+def render(rankings: list[Ranking], document: dict[str, Any], style: str) -> str:
+    rows = [each.rows[0] for ranking in rankings for each in ranking.strategies]
+    label = partial(conditions.label, conditions.varying(rows, ["layout", "bucket_mb"]))
+    assumed, warned = notes.assumptions(rankings), notes.warnings(rankings, document)
     if style not in ("json", "csv"):
-        return text.lay_out(_blocks(rankings, label, assumed + warned), style)
-    records, recommendations = [], []
+        return text.lay_out([*_blocks(rankings, label), *assumed, *warned], style)
+    records = []
     for ranking in rankings:
         best = advice.recommended(ranking)
-        chosen = best or next((each for each in ranking if each.row.is_baseline), None)
-        records += [_record(each, each is chosen) for each in ranking]
-        recommendations.append(
-            {key: records[-1][key] for key in ("model", "target", "world_size", "link")}
-            | {"strategy": best.row["spec"] if best else "allreduce"}
-            | {"depends_on_device": advice.depends_on_device(ranking, label) is not None}
-            | {"text": advice.recommendation(ranking, label)}
-        )
+        chosen = best.step if best else ranking.exact
+        records += [_record(each, ranking, each.step is chosen) for each in ranking.predictions]
     if style == "csv":
         return text.comma_separated(records)
-    notes = {"recommendations": recommendations, "assumptions": assumed, "warnings": warned}
-    return json.dumps({"predictions": records} | notes, indent=2) + "\n"
+    found = {
+        "predictions": records,
+        "recommendations": [_recommendation(ranking, label) for ranking in rankings],
+        "assumptions": assumed,
+        "warnings": warned + refusals(rankings),
+    }
+    return json.dumps(found, indent=2) + "\n"

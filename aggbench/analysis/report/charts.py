@@ -8,12 +8,14 @@ from functools import partial
 
 from aggbench.analysis import conditions
 from aggbench.analysis.conditions import describe, grouped
-from aggbench.analysis.predict.forecast import Scenario, rank
+from aggbench.analysis.costs import Cost, at_bandwidth
+from aggbench.analysis.predict.forecast import Ranking
+from aggbench.analysis.predict.prediction import Scenario
 from aggbench.analysis.report.panels import Axis, Panel, Point, Series
 from aggbench.analysis.rows import CONDITIONS, Row
-from aggbench.analysis.scaling import Scaling
+from aggbench.analysis.scaling import Scaling, own_cluster
 from aggbench.analysis.time_to_target import Comparison
-from aggbench.network import LOCAL, Link
+from aggbench.network import Link
 from aggbench.units import format_rate
 
 #: Errors below this are rounding, and are drawn at it.
@@ -35,6 +37,7 @@ def _settings(
         "target",
         "world_size",
         "link",
+        "cluster",
         "hosts",
         *conditions.varying(rows, keys),
     }
@@ -75,9 +78,10 @@ def pareto_front(points: list[Point]) -> list[Point]:
 
 
 def errors(rows: list[Row]) -> Iterator[Panel]:
-    # No link changes an error or a byte count.
+    # A link changes no error or byte count, except that `hierarchical` has two hosts only on one.
     known = [row for row in without_sweeps(rows) if row["wire_bytes"] and row.error is not None]
     for title, group, label in _settings(known, ["link", "hosts"]):
+        group = sorted(group, key=lambda row: row.is_emulated)
         group = [alike[-1] for alike in grouped(group, lambda row: row.method)]
         series = []
         for sweep in grouped(group, ["strategy", "layout"]):
@@ -121,35 +125,56 @@ def ranks(rows: list[Row]) -> Iterator[Panel]:
     return _throughput(without_sweeps(rows), "world_size", ["world_size"], Axis("ranks"))
 
 
+def _against_bandwidth(runs: list[Row], name: str, cost: Cost, exact: Cost) -> list[Series]:
+    """One strategy's predicted line, its emulated times, and its break-even."""
+    strategy, shape = runs[0]["strategy"], at_bandwidth(cost.cluster, 1)
+    seen = [
+        Point(link.bits_per_s, row["median_s"])
+        for row in runs
+        if (link := own_cluster(row).between) and at_bandwidth(own_cluster(row), 1) == shape
+    ]
+    rates = sorted({*_BANDWIDTHS, *(point.x or 0 for point in seen)})
+    steps = [cost.at(rate).step for rate in rates]
+    line = [Point(x, y.seconds, "", y.low_s, y.high_s) for x, y in zip(rates, steps, strict=True)]
+    rate, crossing = cost.break_even(exact).bits_per_s, []
+    if rate and rates[0] <= rate <= rates[-1]:
+        crossing = [Point(rate, cost.at(rate).seconds, format_rate(rate))]
+    kinds = {"predicted": line, "emulated": seen, "break-even": crossing}
+    return [Series(name, strategy, kind, points) for kind, points in kinds.items() if points]
+
+
 def bandwidths(rows: list[Row]) -> Iterator[Panel]:
-    counted = [row for row in without_sweeps(rows) if row.is_counted and row["world_size"] > 1]
+    counted = [
+        r for r in without_sweeps(rows) if r.is_counted and r["world_size"] > 1 and not r.flaw
+    ]
     for title, group, label in _settings(counted, ["link"]):
-        runs = grouped(sorted(group, key=lambda row: row["link"] != LOCAL), lambda row: row.method)
-        links = {row["link"]: link for row in group if (link := Link.parse(row["link"]))}
-        for latency_s in sorted({link.latency_s for link in links.values()} or {0}):
-            rates = sorted({*_BANDWIDTHS, *(link.bits_per_s for link in links.values())})
-            series, crossings = [], []
-            by_method = {alike[0].method: alike for alike in runs}
-            for each in rank(
-                [Scaling(r[:1]) for r in runs], Scenario(links=[Link(1e9, latency_s)])
-            )[0]:
-                name, strategy = label(each.row), each.row["strategy"]
-                line = [Point(rate, each.cost.seconds(Link(rate, latency_s))) for rate in rates]
-                seen = [
-                    Point(link.bits_per_s, row["median_s"])
-                    for row in by_method[each.row.method]
-                    if (link := links.get(row["link"])) and link.latency_s == latency_s
-                ]
-                series += [
-                    Series(name, strategy, "predicted", line),
-                    Series(name, strategy, "emulated", seen),
-                ]
-                if (rate := each.against(each.exact).bits_per_s) and rates[0] <= rate <= rates[-1]:
-                    point = Point(rate, each.cost.seconds(Link(rate, latency_s)), format_rate(rate))
-                    crossings.append(Series(name, strategy, "break-even", [point]))
-            latency = f", latency {latency_s * 1e3:.3g} ms" if latency_s else ""
-            drawn = [each for each in series + crossings if each.points]
-            yield Panel(title + latency, Axis("bandwidth", "bit/s"), Axis("step time", "s"), drawn)
+        strategies = [*map(Scaling, grouped(group, lambda row: row.method))]
+        # Clusters that differ only in their bandwidth share a chart.
+        joined = [row for row in group if own_cluster(row).between] or group
+        for cluster in dict.fromkeys(at_bandwidth(own_cluster(row), 1e9) for row in joined):
+            ranking = Ranking(strategies, group[0]["world_size"], cluster, Scenario())
+            series = [
+                drawn
+                for each in ranking.predictions
+                for drawn in _against_bandwidth(
+                    each.scaling.rows, label(each.row), each.cost, ranking.exact.cost
+                )
+            ]
+            series.sort(key=lambda each: each.kind == "break-even")
+            if series and ranking.exact.cost.link_bytes:
+                axes = Axis("bandwidth", "bit/s"), Axis("step time", "s")
+                yield Panel(title + _apart_from_bandwidth(cluster.between), *axes, series)
+
+
+def _apart_from_bandwidth(link: Link | None) -> str:
+    if link is None:
+        return ""
+    down = (link.down_bits_per_s or link.bits_per_s) / link.bits_per_s
+    return (
+        f", latency {link.latency_s * 1e3:.3g} ms" * bool(link.latency_s)
+        + f", {link.count} links on a host" * (link.count > 1)
+        + f", {down:.3g} times as fast down" * (down != 1)
+    )
 
 
 def _losses(key: str, x: Axis, rows: list[Row]) -> Iterator[Panel]:
@@ -176,7 +201,7 @@ def _losses(key: str, x: Axis, rows: list[Row]) -> Iterator[Panel]:
                 ] * bool(points)
             if series:
                 title = describe(
-                    comparison.best[0].rows[0], ["model", "world_size", "hosts", "link"]
+                    comparison.best[0].rows[0], ["model", "world_size", "hosts", "link", "cluster"]
                 )
                 yield Panel(title, x, Axis("validation loss", is_log=False), series)
 
@@ -221,8 +246,9 @@ MAKERS = {
     ),
     "bandwidth": Maker(
         "Step time against bandwidth",
-        "Dashed lines are predicted, and solid marks were measured on an emulated link. A ring "
-        "marks the predicted break-even against allreduce, and the legend gives its bandwidth.",
+        "Dashed lines are predicted, with their ranges as bands, and solid marks were measured on "
+        "an emulated link. A ring marks the predicted break-even against allreduce, and the legend "
+        "gives its bandwidth.",
         "aggbench run on two ranks or more",
         bandwidths,
     ),

@@ -29,7 +29,8 @@ Cell = tuple[str, float | None]
 
 def _run_findings(rows: list[Row]) -> list[str]:
     keys = [key for key in CONDITIONS if key not in ("layout", "bucket_mb")]
-    named = {"model", "sample", "world_size", "hosts", "link", *conditions.varying(rows, keys)}
+    named = {"model", "sample", "world_size", "hosts", "link", "cluster"}
+    named.update(conditions.varying(rows, keys))
     label, found = partial(conditions.label, conditions.varying(rows, ["layout"])), []
     for group in grouped(charts.without_sweeps(rows), keys):
         if verdict := findings.verdict(group, label, with_bytes=False):

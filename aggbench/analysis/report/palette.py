@@ -20,6 +20,7 @@ _BUILT_IN = {
     "choco": ("#AA4499", "*"),
     "localsgd": ("#888888", "d"),
     "diloco": ("#117733", "8"),
+    "hierarchical": ("#004488", r"$\spadesuit$"),
     "partition": ("#661100", r"$\clubsuit$"),
 }
 _SPARE = [("#663300", "H"), ("#EE3377", "s"), ("#6699CC", "^"), ("#997700", "D")]

@@ -1,0 +1,154 @@
+"""One strategy's predicted step on one cluster, alone and in a training loop."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from aggbench.analysis.costs import BreakEven, Cost, Time
+from aggbench.analysis.rows import Row
+from aggbench.analysis.scaling import Carried, Scaling
+from aggbench.network import Cluster
+
+#: The share of a step for which a GPU counts as kept busy.
+BUSY = 0.9
+
+_BACKWARD_SHARE = 2 / 3
+_DDP_BUCKET_BYTES = 25 * 2**20
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """What to predict for. With no sizes, the file's own are used.
+
+    Attributes:
+        step_time_s: the forward and backward pass.
+        gpu_bytes_per_s: the memory bandwidth of a GPU, for which compute times are estimated.
+    """
+
+    world_sizes: list[int] = field(default_factory=list)
+    clusters: list[Cluster] = field(default_factory=list)
+    step_time_s: float | None = None
+    compute_scale: float = 1.0
+    max_error: float | None = None
+    gpu_bytes_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A training step: the passes on `size` ranks, and then the aggregation.
+
+    Attributes:
+        passes_s: the forward and backward pass, on a rank that is no straggler.
+        slowdown: how much longer the passes take on the last of the ranks that wait for each other.
+        cover: the share of the passes that traffic can hide behind.
+        exposed: the share of the traffic that may come too late for that.
+    """
+
+    cost: Cost
+    passes_s: float = 0
+    slowdown: float = 1
+    cover: float = 0
+    exposed: float = 0
+
+    @classmethod
+    def of_allreduce(cls, cost: Cost, row: Row, size: int, passes_s: float) -> "Step":
+        """Gradients leave during the backward pass, except for DDP's last bucket."""
+        cover = _BACKWARD_SHARE * (row["target"] == "grads")
+        exposed = _DDP_BUCKET_BYTES / max(_DDP_BUCKET_BYTES, row.model_bytes)
+        return cls(cost, passes_s, cost.cluster.slowest(size), cover, exposed)
+
+    @property
+    def serial_s(self) -> float:
+        return self.passes_s * self.slowdown + self.cost.seconds
+
+    @cached_property
+    def total(self) -> Time:
+        """End to end. Only traffic overlaps, since encoding needs the device too."""
+        comm, hidden_s = self.cost.comm, self.cover * self.passes_s
+        left = Time(
+            max(0, comm.seconds - hidden_s),
+            max(0, comm.low_s - hidden_s),
+            max(self.exposed * comm.high_s, comm.high_s - hidden_s),
+        )
+        return Time(1, 1, 1) * (self.passes_s * self.slowdown) + self.cost.compute + left
+
+    @property
+    def free_encoding(self) -> "Step":
+        return replace(self, cost=replace(self.cost, compute=Time()))
+
+    @property
+    def without_overlap(self) -> "Step":
+        return replace(self, cover=0)
+
+    @property
+    def busy(self) -> float:
+        """The share of the step that a mean rank spends on its passes."""
+        return self.passes_s * self.cost.cluster.slowest(1) / self.total.seconds
+
+    @property
+    def _spare(self) -> float:
+        """The share of the passes that may be lost to aggregating, while GPUs stay `BUSY`."""
+        return self.cost.cluster.slowest(1) / BUSY - self.slowdown
+
+    @cached_property
+    def busy_bandwidth(self) -> BreakEven:
+        """The bandwidths between hosts that keep the GPUs `BUSY`."""
+        spare_s = self._spare * self.passes_s - self.cost.compute.seconds
+        if spare_s < 0:
+            return BreakEven("never")
+        return self.cost.bandwidth_for(spare_s + self.cover * self.passes_s)
+
+    @property
+    def busy_passes_s(self) -> float | None:
+        """The shortest passes that keep the GPUs `BUSY` on these links."""
+        if self._spare <= 0:
+            return None
+        compute_s = self.cost.compute.seconds
+        return max(compute_s / self._spare, self.cost.seconds / (self._spare + self.cover))
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One strategy at one size on one cluster."""
+
+    scaling: Scaling
+    carried: Carried
+    step: Step
+    scenario: Scenario
+    is_estimated: bool = False
+
+    @property
+    def row(self) -> Row:
+        return self.carried.run.row
+
+    @property
+    def world_size(self) -> int:
+        return self.carried.traffic.size
+
+    @property
+    def cost(self) -> Cost:
+        return self.step.cost
+
+    @property
+    def error(self) -> float | None:
+        """As measured on these ranks. That of an exact strategy is rounding, which counts as 0."""
+        if self.carried.run.is_of(self.world_size, self.cost.cluster.ranks_per_host):
+            return self.row.error
+        return 0.0 if self.scaling.is_exact else None
+
+    @property
+    def best_known_error(self) -> float | None:
+        return self.scaling.error_elsewhere if self.error is None else self.error
+
+    @property
+    def objection(self) -> str | None:
+        """Why it may not be recommended, as the end of a sentence."""
+        error, limit = self.best_known_error, self.scenario.max_error
+        if self.world_size in self.scaling.failed_sizes:
+            return f"since the run on {self.world_size:,} ranks failed"
+        if self.row.is_baseline:
+            return None
+        if self.row.flaw:
+            return f"since {self.row.flaw}"
+        if error is None:
+            return f"since the error on {self.world_size:,} ranks is unknown"
+        return None if limit is None or error <= limit else "for a measured error above --max-error"
