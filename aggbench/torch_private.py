@@ -21,7 +21,7 @@ ALL_GATHER_OUT = "_c10d_functional::all_gather_into_tensor_out"
 
 _NEWEST_TESTED = (2, 14)
 
-_duplicates = WeakKeyDictionary[dist.ProcessGroup, int]()
+_subgroups_made = WeakKeyDictionary[dist.ProcessGroup, int]()
 
 
 def is_known() -> bool:
@@ -101,15 +101,18 @@ def timeout_of(group: Any) -> timedelta | None:
     return group._get_backend(device).options._timeout if has_one else None
 
 
-def duplicate_group(group: Any) -> dist.ProcessGroup:
-    """A new group with the same ranks, backend and timeout. Only its members call this."""
-    ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
+def new_subgroup(group: Any, ranks: list[int]) -> dist.ProcessGroup:
+    """A new group with a group's backend and timeout.
+
+    All that group's members call this, and no other rank. Each passes the ranks that it joins.
+    """
+    backend = dist.get_backend(group)
     partial = len(ranks) < dist.get_world_size()
     # torch would name it by a count of groups, which differs among the members or, since 2.14,
     # which it would raise on them alone. Either way ranks wait for each other under two names.
     c10d: Any = dist.distributed_c10d
-    _duplicates[group] = count = _duplicates.get(group, 0) + 1
-    name, naming = f"{group.group_name}-duplicate-{count}", c10d._process_group_name
+    _subgroups_made[group] = count = _subgroups_made.get(group, 0) + 1
+    name, naming = f"{group.group_name}-subgroup-{count}-{ranks[0]}", c10d._process_group_name
     c10d._process_group_name = (lambda *_, **__: name) if partial else naming
     # With a device on the default group, NCCL would split its communicator, which takes all ranks.
     default = c10d._get_default_group()
@@ -117,14 +120,14 @@ def duplicate_group(group: Any) -> dist.ProcessGroup:
     try:
         if partial and device is not None:
             default.bound_device_id = None
-        duplicate: dist.ProcessGroup = dist.new_group(
+        subgroup: dist.ProcessGroup = dist.new_group(
             ranks, timeout_of(group), backend, use_local_synchronization=partial
         )
     finally:
         c10d._process_group_name = naming
         if device is not None:
             default.bound_device_id = device
-    return duplicate
+    return subgroup
 
 
 def backward_pass() -> int | None:

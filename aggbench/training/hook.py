@@ -23,13 +23,13 @@ from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import Call, loss_scale
 from aggbench.aggregators.plan import Plan
 from aggbench.backend import emulation, routes
+from aggbench.backend.subgroups import Subgroup
 from aggbench.errors import InputError, number_in
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
 from aggbench.training import hook_thread
-from aggbench.training.duplicate_group import Duplicate
 from aggbench.training.usage import UsedParameters
 
 
@@ -246,7 +246,7 @@ def _work(hook: Callable[[], Any], arrival: _DDPBucket, whole: Layers, is_last: 
 
 def _move_to_own_group(agg: Aggregation, ddps: dist.ProcessGroup) -> None:
     """A child on a group of its own stays there, unless that is its parent's or DDP's."""
-    duplicate, former = Duplicate.of(ddps), agg.group
+    duplicate, former = Subgroup.of(ddps, dist.get_process_group_ranks(ddps)), agg.group
     for each in children.family(agg):
         if each.group is ddps or (each.group is former and (each is agg or former is not None)):
             each.group, each._agg_driver.group_owner = duplicate.group, duplicate
