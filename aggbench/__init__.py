@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from aggbench.aggregators.decentralized.gossip import (
         DecentralizedAggregation as DecentralizedAggregation,
     )
+    from aggbench.aggregators.hierarchical import (
+        HierarchicalAggregation as HierarchicalAggregation,
+    )
+    from aggbench.aggregators.hosts import Hosts as Hosts
     from aggbench.aggregators.ops import ALLREDUCE_AGGREGATION_OPS as ALLREDUCE_AGGREGATION_OPS
     from aggbench.aggregators.ops import AVG_CUSTOM as AVG_CUSTOM
     from aggbench.aggregators.ops import AVG_WORLD as AVG_WORLD
@@ -55,6 +59,8 @@ _HOMES = {
     "Codec": "codecs.base",
     "CompressedAggregation": "aggregators.compression.compressed",
     "DecentralizedAggregation": "aggregators.decentralized.gossip",
+    "HierarchicalAggregation": "aggregators.hierarchical",
+    "Hosts": "aggregators.hosts",
     "PartitionAggregation": "aggregators.partition",
     "PowerAggregation": "aggregators.compression.powersgd",
     "SparsifiedAggregation": "aggregators.compression.topk",

@@ -74,7 +74,7 @@ def surface():
                 yield from parameters(path, value)
     for name, value in handed_out():
         yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
-    for name in ("_agg_elementwise", "_agg_buffers_apart"):
+    for name in ("_agg_elementwise", "_agg_buffers_apart", "_agg_ignores_shapes", "_agg_hosts"):
         yield f"Aggregation.{name}={getattr(aggbench.Aggregation, name)}"
     compressed = aggbench.CompressedAggregation(aggbench.Codec())
     parts = "codec", "_agg_feedback", "_agg_exchange"

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench import torch_private
-from aggbench.aggregators import checkpoint, children, driver, overrides
+from aggbench.aggregators import checkpoint, children, driver, overrides, workers
 from aggbench.aggregators import ops as _ops
 from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.driver import Call, Driver, Options
+from aggbench.aggregators.hosts import Hosts
 from aggbench.aggregators.pending import PendingExchange, running
 from aggbench.backend import default_group
 from aggbench.errors import InputError, number_in, whole_number
@@ -64,6 +65,9 @@ class Aggregation:
         _agg_elementwise: it has no state and treats each element alike, at any scale. It then
             gets DDP's own buckets, and gradients with the loss scale still on them.
         _agg_buffers_apart: module buffers never share a bucket with parameters.
+        _agg_ignores_shapes: it works as well on a flat piece of a layer as on the layer, so a
+            host's ranks may each give it one.
+        _agg_hosts: its children run between these `Hosts`.
 
     Example:
         class Mean(Aggregation):
@@ -84,6 +88,8 @@ class Aggregation:
     claims: Collection[str] = frozenset()
     _agg_elementwise: bool = False
     _agg_buffers_apart: bool = False
+    _agg_ignores_shapes: bool = False
+    _agg_hosts: Hosts | None = None
 
     use_cuda: bool = False
     group: dist.ProcessGroup | None = None
@@ -99,8 +105,10 @@ class Aggregation:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, which a subclass may change."""
-        return vars(self) | {"_agg_driver": copy.deepcopy(self._agg_driver)}
+        """A copy, which a subclass may change. A child takes its parent's group again."""
+        state = vars(self) | {"_agg_driver": copy.deepcopy(self._agg_driver)}
+        is_inherited = self.group is not None and self.group is self._agg_driver.inherited_group
+        return state | {"group": None} if is_inherited else state
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -226,6 +234,8 @@ class Aggregation:
             bucket_mb: pack layers into buckets of about this many MiB instead.
             scaler: the loop's `GradScaler`, so that state is kept in unscaled units.
         """
+        if by_layer in (True, False, None) and workers.are_hosts(self):
+            return workers.GradientMean(self, by_layer=by_layer, bucket_mb=bucket_mb)
         method = self._agg_gradients_by_layer if by_layer else self._agg_gradients_by_model
         return self.__bind(by_layer, method, "grads", Options(bucket_mb, scaler=scaler))
 
@@ -233,6 +243,7 @@ class Aggregation:
         self, by_layer: bool = False, *, bucket_mb: float | None = None, buffers: bool = False
     ) -> Aggregate:
         """As `agg_grad`, for the weights. With `buffers`, module buffers are aggregated too."""
+        self._agg_driver.has_bound_weights = True
         method = self._agg_weights_by_layer if by_layer else self._agg_weights_by_model
         return self.__bind(by_layer, method, "weights", Options(bucket_mb, buffers=buffers))
 

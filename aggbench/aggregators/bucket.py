@@ -47,6 +47,7 @@ class Bucket:
         self.group, self.denom, self.async_op = call.group, call.denom, call.async_op
         # A child may get other `_layers`, and still has its state with the model's `_pack`.
         self._call, self._layers, self._pack = call, layers, layers.pack
+        self._names = self.names  # Of `_pack`'s parameters. A shard's pack has other keys.
         self._child: Child | None = None
         self._state: dict[Any, Any] | None = None
         self._lent: list[Tensor] | None = None
@@ -58,10 +59,24 @@ class Bucket:
         bucket.group = resolve(strategy.group)
         if data is not None:
             bucket._layers = Layers.of(data)
-            bucket.names, bucket.shapes = self._pack.names, self._pack.shapes
+            bucket.names, bucket.shapes = self._names, self._pack.shapes
             if not bucket._is_whole():
                 bucket.names, bucket.shapes = bucket.names[:1], bucket._layers.pack.shapes
         return bucket
+
+    def _shard(self, layers: Layers, positions: list[int]) -> "Bucket":
+        """A bucket with parts of the layers at some positions, and with state of its own."""
+        shard = copy.copy(self)
+        shard._layers, shard._state, shard._lent = layers, None, None
+        shard.names, shard.shapes = tuple(self.names[i] for i in positions), layers.pack.shapes
+        if self._is_whole():
+            shard._pack, shard._names = layers.pack, shard.names
+        return shard
+
+    @property
+    def _strategy(self) -> Any:
+        """The one that has the bucket."""
+        return self._child.strategy() if self._child else self._call.strategy
 
     def _return_layers(self) -> None:
         """After a child or an exchange has packed them, `layers` that were fetched still hold."""
@@ -71,8 +86,8 @@ class Bucket:
     def _seed_name(self) -> str:
         """Children of one class would draw alike, so all but the first have their place in it."""
         if self._child is None or self._call.children.is_first_of_class(self._child):
-            return self.names[0]
-        return f"{self._child.path} {self.names[0]}"
+            return self._pack.names[0]
+        return f"{self._child.path} {self._pack.names[0]}"
 
     def _is_whole(self) -> bool:
         return (
@@ -198,7 +213,8 @@ class Bucket:
         """A dict for each layer, for state of any shape that follows the layer into any bucket."""
         self._own_state()
         self._require_whole()
-        return [section(self._call.state.of_layer(name), self._child, "/") for name in self.names]
+        state = self._call.state
+        return [section(state.of_layer(key), self._child, "/") for key in self._pack.names]
 
     def state_tensor(self, key: str) -> Tensor:
         """`state[key]`, shaped like `flat()` and in float32 or wider. It starts as zeros."""
@@ -222,10 +238,9 @@ class Bucket:
 
     def _require_whole(self) -> None:
         if not self._is_whole():
-            strategy = self._child.strategy() if self._child else self._call.strategy
             raise InputError(
-                f"{type(strategy).__name__} keeps state for the whole bucket: give its _agg all of "
-                "data, not a part"
+                f"{type(self._strategy).__name__} keeps state for the whole bucket: give its _agg "
+                "all of data, not a part"
             )
 
     def defer(self, work: Any, calls: int = 1) -> None:

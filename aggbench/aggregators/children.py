@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -102,14 +102,55 @@ def family(root: Any) -> list[Any]:
     return [root] if isinstance(root, type) else [root, *(c.strategy() for c in find(root))]
 
 
+def on_own_ranks(root: Any) -> list[Any]:
+    """The strategies inside one, less those that a child of it puts between hosts."""
+    return [
+        child.strategy()
+        for child in find(root)
+        if not any(getattr(above.strategy(), "_agg_hosts", None) for above in child.lineage[:-1])
+    ]
+
+
+def require_fit(root: "Aggregation", world_size: int, names: Sequence[str] | None) -> None:
+    """Raise `ValueError` unless a strategy and its children can run on so many ranks.
+
+    Children between hosts that are yet to be found need only fit some number of them.
+    """
+    root._agg_check(world_size, names)
+    hosts, errors = root._agg_hosts, []
+    for size in hosts._possible_counts(world_size) if hosts else [world_size]:
+        try:
+            for child in find(root):
+                if child.parent is None:
+                    require_fit(child.strategy(), size, names)  # type: ignore[arg-type]
+            return
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def connect(root: "Aggregation") -> None:
+    """Make the groups of all the strategies in a family that have hosts, from the outermost in."""
+    if root._agg_hosts is not None:
+        root._agg_hosts.connect(root)
+    for child in root._agg_driver.children_of(root).held:
+        if (strategy := child.strategy()) is not None and strategy._agg_hosts is not None:
+            pass_group_down(root, child.lineage)
+            strategy._agg_hosts.connect(strategy)
+
+
+def _group_for_children(parent: "Aggregation") -> Any:
+    return parent.group if parent._agg_hosts is None else parent._agg_hosts._group_between(parent)
+
+
 def _inherit_group(strategy: "Aggregation", parent: "Aggregation") -> bool:
     """Put a child on its parent's group. False if it has one of its own."""
     own, driver = strategy.group, strategy._agg_driver
     driver.parent = driver.parent or weakref.ref(parent)
     if own is not None and own is not driver.inherited_group:
         return False
-    if own is not parent.group:
-        strategy.group = driver.inherited_group = parent.group
+    if own is not (group := _group_for_children(parent)):
+        strategy.group = driver.inherited_group = group
         driver.group_owner = parent._agg_driver.group_owner
     return True
 
@@ -123,7 +164,9 @@ def pass_group_down(root: "Aggregation", found: list[Child] | None = None) -> No
     for child, strategy, other, key in shared:
         holder = other.strategy() if other else root
         refers_back = other is not None and child in other.lineage
-        if holder is not None and not refers_back and holder.group is not strategy.group:
+        if holder is None or refers_back:
+            continue
+        if _group_for_children(holder) is not strategy.group:
             raise InputError(
                 f"{child.path} is also held as {key} by a strategy on another group: give each "
                 "its own child, or give the child a group"

@@ -58,7 +58,8 @@ class Driver:
 
     def __init__(self, states: dict[str, State] | None = None) -> None:
         self.states = states or {target: State() for target in TARGETS}
-        self.options = Options()
+        self.options, self.has_bound_weights = Options(), False
+        self.assumed_world_size: int | None = None  # What a spec gave a constructor unasked.
         self.inherited_group: dist.ProcessGroup | None = None
         self.parent: weakref.ref[Aggregation] | None = None
         self.group_owner: object = None  # What keeps a group alive that was made for it.
@@ -84,7 +85,7 @@ class Driver:
         """Aggregate a model's gradients or weights in place, if the strategy's period says so."""
         state = self.state_for(strategy, model, target)
         drifts, is_due = schedule.lets_ranks_drift(strategy), state.calls % strategy.period == 0
-        if drifts:
+        if drifts or (strategy._agg_hosts is not None and target == "weights"):
             self.require_in_step(strategy, state)
         parameters = None
         if is_due:
@@ -151,8 +152,10 @@ class Driver:
         if not state.compared:
             group = default_group.resolve(strategy.group)
             position = _position(strategy, state)
-            # Neighbours' states describe each other. On a new number of ranks they start afresh.
-            matters = strategy.neighbors_only and state.world_size in (None, group.size())
+            # Neighbours' states describe each other, and each of a host's ranks has its shard's.
+            # On a new number of ranks, no rank's state is its own.
+            is_personal = strategy.neighbors_only or (state.shards and strategy.target == "weights")
+            matters = is_personal and state.world_size in (None, group.size())
             if matters and state.saver not in (None, group.rank()) and state.has_entries():
                 position += f" with the state of rank {state.saver}"
             if position:

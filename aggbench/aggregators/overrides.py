@@ -32,6 +32,13 @@ def is_elementwise(strategy: Any) -> bool:
     return name == "_agg_elementwise" and bool(strategy._agg_elementwise)
 
 
+def ignores_shapes(strategy: Any) -> bool:
+    """As with `is_elementwise`, a subclass's methods may need them."""
+    name = nearest(strategy, "_agg_ignores_shapes", "_agg", "_agg_bucket")[1]
+    is_declared = name == "_agg_ignores_shapes" and bool(strategy._agg_ignores_shapes)
+    return is_declared or is_elementwise(strategy)
+
+
 def is_stateless(strategy: Any) -> bool:
     """Whether it declares that it has no state, and no use for the count of its calls."""
     return is_elementwise(strategy) and not schedule.lets_ranks_drift(strategy)

@@ -40,6 +40,8 @@ class PartitionAggregation(Aggregation):
         PartitionAggregation("embed|norm|bias", "allreduce", "powersgd:rank=4")
     """
 
+    _agg_ignores_shapes = True
+
     def __init__(
         self,
         match: str | re.Pattern[str] = r"(?i)embed|norm|bias|wte|wpe|ln_",

@@ -31,6 +31,7 @@ class LocalSGDAggregation(Aggregation):
     """
 
     target = "weights"
+    _agg_ignores_shapes = True
 
     def __init__(
         self,

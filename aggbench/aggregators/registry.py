@@ -39,6 +39,7 @@ BUILT_IN = {
     "localsgd": "periodic:LocalSGDAggregation",
     "diloco": "periodic:DiLoCoAggregation",
     "partition": "partition:PartitionAggregation",
+    "hierarchical": "hierarchical:HierarchicalAggregation",
 }
 ALIASES = {"sparsified": "topk", "decentralized": "gossip"}
 CLAIMS = ("exact", "unbiased", "tracks_mean", "agrees", "consensus")
@@ -224,6 +225,8 @@ class Recipe:
         strategy: Aggregation = self.cls(**options, **({"group": group} if takes_group else {}))
         if group is not None:
             strategy.group = group
+        if self.needs("world_size") and "world_size" not in self.given:
+            strategy._agg_driver.assumed_world_size = options["world_size"]
         children.pass_group_down(strategy)
         _check_declarations(strategy)
         return strategy

@@ -4,7 +4,7 @@ import copy
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from aggbench.aggregators.children import Child
 from aggbench.aggregators.pending import PendingExchange
 from aggbench.errors import InputError
 from aggbench.packing.layout import Pack
+from aggbench.packing.shards import parameter_of
 
 Tree = dict[Any, Any]
 
 # Buckets that have been repacked keep their own state in case they return, up to this many.
 _MOST_FORMER_BUCKETS = 64
-_MARKS = ("replaced", "frozen", "called")
+_MARKS = ("replaced", "frozen", "called", "shards")
 
 
 class _Section(Tree):
@@ -101,6 +102,8 @@ class State:
         layers: by parameter, the state of any shape, which `bucket.layer_states` gives.
         deferred: by pack, the exchanges that go on from earlier calls, in the order of their start.
         delay: the most calls for which one was deferred.
+        shapes: those of the model's tensors in the last call.
+        shards: by the path of a strategy with hosts, which shard this rank's state is for.
         world_size: that of the last call, or None if an older checkpoint does not say.
         saver: the rank that saved it, until the ranks have compared their states.
         compared: whether the ranks have found that they are at the same call.
@@ -119,6 +122,8 @@ class State:
         self.frozen: dict[str, int] = {}
         self.called: dict[str, int] = {}
         self.layers: dict[str, Tree] = {}
+        self.shapes: Mapping[str, torch.Size] = {}
+        self.shards: dict[str, str] = {}
         self.deferred: dict[Pack, list[PendingExchange]] = {}
         # A parameter's state is in the one bucket that holds the parameter now, or is unpacked.
         self._packs: dict[str, Pack] = {}
@@ -145,8 +150,13 @@ class State:
                     f"this call is {layout}: use the layout that it was saved with"
                 )
             in_buckets = (name for names in self._former_buckets for name in names)
-            for name in [*self._unpacked, *self.layers, *in_buckets]:
-                if name not in shapes or not _fits(self._unpacked.get(name, {}), shapes[name]):
+            for key in [*self._unpacked, *self.layers, *in_buckets]:
+                name, whole = parameter_of(key)
+                if name not in shapes or not (
+                    whole == str([*shapes[name]])
+                    if whole
+                    else _fits(self._unpacked.get(name, {}), shapes[name])
+                ):
                     raise InputError(
                         f"the loaded state has a parameter {name!r} that this model lacks or has "
                         "in another shape: load the state that was saved with this model"
@@ -159,6 +169,14 @@ class State:
                 stacklevel=2,
             )
         self._layout, self._unchecked, self.world_size = layout, False, world_size
+        self.shapes = shapes
+
+    def drop_loaded(self, is_foreign: Callable[[str], bool]) -> None:
+        """Drop what was loaded under some keys, which no bucket will ask for."""
+        self._unpacked = {key: v for key, v in self._unpacked.items() if not is_foreign(key)}
+        self.layers = {key: v for key, v in self.layers.items() if not is_foreign(key)}
+        former = self._former_buckets.items()
+        self._former_buckets = {keys: v for keys, v in former if not is_foreign(keys[0])}
 
     def finish_deferred(self, pack: Pack | None = None, call: float = math.inf) -> None:
         """End the exchanges of one pack, or of all, that are due by a call."""

@@ -51,9 +51,9 @@ def _obstacle(strategy: Any, target: str, op: str) -> str | None:
 
 def require_fit(strategy: Any, world_size: int, names: Sequence[str] | None = None) -> None:
     """Raise if a strategy or a child of it cannot run on so many ranks, or on those parameters."""
-    for each in children.family(strategy) if isinstance(strategy, Aggregation) else ():
+    if isinstance(strategy, Aggregation):
         try:
-            each._agg_check(world_size, names)
+            children.require_fit(strategy, world_size, names)
         except ValueError as error:
             raise InputError(str(error)) from None
 

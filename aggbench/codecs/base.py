@@ -84,6 +84,7 @@ class Codec:
         additive_messages: the sum of messages decodes to the sum of what they stand for, so they
             are all-reduced. Either True, or the positions of the tensors that add; the others,
             such as shared indices, must be the same on all ranks and are not sent.
+        ignores_shapes: it works as well on flat pieces of layers, so `hierarchical` may cut them.
         claims: what `aggbench check` verifies of the strategy around it, if not the usual claims.
 
     Example:
@@ -101,6 +102,7 @@ class Codec:
 
     fixed_size_messages: bool = False
     additive_messages: bool | Sequence[int] = False
+    ignores_shapes: bool = False
     claims: Collection[str] = frozenset()
 
     # Whether `encode` and `decode` are this package's, and what then holds with no feedback.
@@ -165,7 +167,7 @@ def encode(codec: Codec, data: Tensor, state: CodecState, keeps_data: bool = Fal
 class FusedCodec(Codec):
     """A built-in codec. It writes `_encode` and `_decode`, which need no full-size temporary."""
 
-    fixed_size_messages = _is_fused = True
+    fixed_size_messages = ignores_shapes = _is_fused = True
     _claims_alone: Collection[str] = frozenset({"agrees"})
 
     def __init_subclass__(cls) -> None:
@@ -178,7 +180,7 @@ class FusedCodec(Codec):
         if own & {"encode", "decode"}:
             methods = {"encode_and_subtract", "decode_and_add", "_zero_sent"}
             facts = {"fixed_size_messages", "additive_messages", "_is_fused", "_claims_alone"}
-            for name in (methods | facts) - own:
+            for name in (methods | facts | {"ignores_shapes"}) - own:
                 setattr(cls, name, vars(Codec)[name])
 
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:

@@ -40,6 +40,7 @@ class Chain(Codec):
             )
         self.first, self.then = first, then
         self.fixed_size_messages = first.fixed_size_messages and then.fixed_size_messages
+        self.ignores_shapes = first.ignores_shapes
         warmups = (getattr(codec, "warmup", 0) for codec in (first, then))
         self.warmup = max(each if isinstance(each, int) else 0 for each in warmups)
         self._claims_alone = {*first._claims_alone} & {*then._claims_alone}

@@ -85,6 +85,8 @@ class LowRank(FusedCodec):
     takes the same steps with a sum over the ranks after each.
     """
 
+    ignores_shapes = False
+
     def __init__(self, rank: int = 1) -> None:
         self.rank = whole_number("rank", rank, 1)
 

@@ -248,9 +248,12 @@ def _move_to_own_group(agg: Aggregation, ddps: dist.ProcessGroup) -> None:
     """A child on a group of its own stays there, unless that is its parent's or DDP's."""
     duplicate, former = Subgroup.of(ddps, dist.get_process_group_ranks(ddps)), agg.group
     for each in children.family(agg):
+        if each is not agg and each.group is each._agg_driver.inherited_group:
+            continue  # It follows its parent.
         if each.group is ddps or (each.group is former and (each is agg or former is not None)):
             each.group, each._agg_driver.group_owner = duplicate.group, duplicate
     children.pass_group_down(agg)
+    children.connect(agg)  # Or the hook's thread would make groups during a backward pass.
 
 
 def attach(

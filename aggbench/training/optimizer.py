@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from aggbench import comm, torch_private
-from aggbench.aggregators import driver, ops, overrides, registry, schedule
+from aggbench.aggregators import driver, ops, overrides, registry, schedule, workers
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import TARGETS
 from aggbench.errors import InputError, choose
@@ -79,6 +79,11 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             )
         self._ownership = Ownership(optimizer, self._model, self.agg)
         layout: dict[str, Any] = {} if bucket_mb is None else {"bucket_mb": bucket_mb}
+        self._within_host: workers.GradientMean | None = None
+        if workers.are_hosts(self.agg):
+            if self._target == "grads":
+                raise InputError("this strategy aggregates weights between hosts: leave out target")
+            self._within_host = workers.GradientMean(self.agg, by_layer=by_layer, **layout)
         if self._target == "weights":
             self._scaled = self._unscaled = self.agg.agg_model(by_layer, **layout)
         else:
@@ -138,27 +143,39 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def _is_scaled(self) -> bool:
         return self._scaler is not None and not torch_private.has_unscaled(self._scaler, self)
 
+    def _shares_gradients(self) -> bool:
+        """Under a strategy for weights, the ranks of a host may still be one worker."""
+        within = self._within_host
+        return self._target == "grads" or (within is not None and within.group() is not None)
+
+    def _gradient_group(self) -> torch.distributed.ProcessGroup | None:
+        return self.agg.group if self._within_host is None else self._within_host.group()
+
     @torch_private.never_compiled
-    def _aggregate(self, denom: float | None) -> None:
+    def _aggregate(self, denom: float | None, target: str = "grads") -> None:
         aggregate = self._scaled if self._is_scaled() else self._unscaled
         token = driver.selection.set((self._model, self._ownership.claim(self.optimizer)))
         try:
-            aggregate(self._model, self._op, denom)
+            if self._within_host is not None and target == "grads":
+                self._within_host.average(self._model)
+            else:
+                aggregate(self._model, self._op, denom)
         finally:
             driver.selection.reset(token)
 
     def aggregate(self, denom: float | None = None) -> None:
         """Aggregate the gradients now, as before clipping or `unscale_`, and not again in `step`.
 
-        Under a strategy for weights it does nothing, so that one loop serves both kinds.
+        Under a strategy for weights it does nothing, so that one loop serves both kinds. Under
+        `hierarchical` for weights, it averages within the host.
         """
-        if self._target == "grads":
+        if self._shares_gradients():
             self._aggregate(denom)
             self._aggregated.set(parameters_of(self.optimizer), [self._model, self.optimizer])
 
     def _is_waiting(self) -> bool:
         """Whether the gradients have yet to be aggregated for the step that follows."""
-        waiting = self._target == "grads" and not self._aggregated
+        waiting = self._shares_gradients() and not self._aggregated
         self._aggregated.clear()
         self._start.forget()
         return waiting
@@ -186,7 +203,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             ops.require(type(self.agg).__name__, self.agg.ops, self._op, denom)
             if (trackers := self.agg._agg_driver.trackers) is not None:
                 trackers[1].before_step()
-        if closure is not None and self._target == "grads":
+        if closure is not None and self._shares_gradients():
             loss = self._step_with(closure, denom, options)
         else:
             if waiting:
@@ -194,7 +211,7 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             if self._scaler is None or not self._overflowed():
                 loss = self.optimizer.step(*([] if closure is None else [closure]), **options)
         if self._target == "weights":
-            self._aggregate(denom)
+            self._aggregate(denom, "weights")
         # A scheduler on the wrapped optimizer would take a skipped first step for a wrong order.
         vars(self.optimizer)["_opt_called"] = True
         return loss
@@ -206,7 +223,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             if self._is_waiting():
                 self._aggregate(None)
             return method(*args, **kwargs)
-        if comm.world_size(group=self.agg.group) == 1 or self._aggregated:
+        is_aggregated = self._target == "grads" and self._aggregated
+        if comm.world_size(group=self.agg.group) == 1 or is_aggregated:
             return method(*args, **kwargs)
         bound = partial(method, *args, **kwargs)
         result, has_stepped = other_methods.call(bound, parameters_of(self.optimizer))
@@ -223,8 +241,8 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         assert self._scaler is not None
         here, flags = torch_private.find_overflows(self._scaler, self)
         found = torch.tensor(float(here), device="cpu")
-        if self._target == "grads":
-            found = comm.all_reduce(found, "max", group=self.agg.group)
+        if self._shares_gradients():
+            found = comm.all_reduce(found, "max", group=self._gradient_group())
         for flag in flags:
             flag.copy_(found)
         return bool(found)
@@ -240,9 +258,9 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             if self._is_waiting():
                 self._aggregate(denom)
             if isinstance(own, Tensor | Real):
-                size = comm.world_size(group=self.agg.group)
-                total = comm.all_reduce(own, group=self.agg.group)
-                joint = total / ops.divisor(ops.canonical(self._op), denom, size)
+                group, op = self._gradient_group(), "avg" if self._within_host else self._op
+                total, size = comm.all_reduce(own, group=group), comm.world_size(group=group)
+                joint = total / ops.divisor(ops.canonical(op), denom, size)
             losses.append((own, joint))
             return joint
 

@@ -270,7 +270,7 @@ def test_built_ins_use_public_names_only(path):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("aggbench"):
             for each in node.names:
                 is_module = node.module == "aggbench" and each.name in public
-                assert is_module or f"\n{node.module}.{each.name}\n" in pinned
+                assert is_module or f"{node.module}.{each.name}" in pinned.splitlines()
     for node in attributes:
         if (owner := getattr(node.value, "id", None)) in public:
             assert node.attr in public[owner].__all__

@@ -165,7 +165,7 @@ def test_a_bfloat16_model_s_state_is_float32(spec):
     for index in range(9):
         step(strategy, model, noise(model, 0, index), target=strategy.target or "grads")
     saved = [leaf for _, leaf in trees.leaves(strategy.state_dict()) if torch.is_tensor(leaf)]
-    stateless = spec.split(":")[0] in ("allreduce", "gossip") or spec in (
+    stateless = spec.split(":")[0] in ("allreduce", "gossip", "hierarchical") or spec in (
         "fp16",
         "bf16",
         "qsgd",

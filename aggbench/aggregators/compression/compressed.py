@@ -80,6 +80,11 @@ class CompressedAggregation(Aggregation):
         parts = type(self.codec), type(self._agg_feedback), type(self._agg_exchange)
         return parts == (codecs.Half, Feedback, exchanges.AllReduce)
 
+    @property
+    def _agg_ignores_shapes(self) -> bool:  # type: ignore[override]
+        homes = (type(part).__module__ for part in (self._agg_feedback, self._agg_exchange))
+        return self.codec.ignores_shapes and all(home.startswith("aggbench.") for home in homes)
+
     def _agg_bucket(self, bucket: Bucket, op: str) -> Any:
         return self._agg_exchange.run(
             bucket, self.codec, self._agg_feedback, 1 / bucket.divisor(op)

@@ -12,7 +12,6 @@ from aggbench import Aggregation, Bucket, Codec, codecs, create_codec, exchanges
 from aggbench.errors import InputError, number_in
 from aggbench.kernels import fill_unless
 
-
 # The key of a layer's checksum of W. Released checkpoints have True there.
 _MATRIX = "begun"
 # A saved sum that is off by more than these shares, of itself and of x̂, is from another W.
@@ -86,6 +85,10 @@ class ChocoAggregation(Aggregation):
         self._neighbors = exchanges.Neighbors(topology, fixed=True)
         if isinstance(warmup := getattr(self.codec, "warmup", 0), int):
             self.warmup = max(self.warmup, warmup)
+
+    @property
+    def _agg_ignores_shapes(self) -> bool:  # type: ignore[override]
+        return self.codec.ignores_shapes
 
     def _agg_check(self, world_size: int, names: Sequence[str] | None) -> None:
         self._neighbors.check(world_size)

@@ -37,7 +37,7 @@ class PushSumAggregation(Aggregation):
     target = "weights"
     neighbors_only = True
     claims = frozenset({"consensus"})
-    _agg_buffers_apart = True
+    _agg_buffers_apart = _agg_ignores_shapes = True
 
     def __init__(
         self,
