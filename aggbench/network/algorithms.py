@@ -59,6 +59,10 @@ def _gloo(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
     """A sender waits for the receiver's "ready", so every step of an algorithm is a round trip."""
     ranks = layout.ranks
     ring = _ring("all_to_all" if kind == "reduce_scatter" else kind, size, layout, at_root)
+    if kind == "broadcast" and at_root:
+        # In a binomial tree the root sends the whole tensor in every round.
+        ring = replace(ring, up=size * min(_depth(ranks), ranks - layout.per_host))
+    # A ring has two segments in flight, and at least two for each rank.
     segments = (ranks - 1) * max(2, math.ceil(size / _GLOO_SEGMENT_BYTES / ranks))
     round_trips = {
         "all_reduce": 2 * math.ceil(segments / 2),
@@ -72,7 +76,35 @@ def _gloo(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
     return replace(ring, hops=2 * round_trips, inside_hops=0)
 
 
+def _two_levels(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+    """Shared memory within each host, where all ranks meet at once, and gloo between the hosts.
+
+    The ranks of a host each take a part of the tensor to their fellows on the other hosts.
+    """
+    here, hosts = layout.per_host, layout.hosts
+    inside = _ring(kind, size, Layout(here, 1, here), at_root).inside
+    phases = 2 if kind == "all_reduce" else 1
+    if hosts == 1:
+        return Traffic(inside=inside, inside_hops=phases)
+    parts = {
+        "all_reduce": (here, size / here),
+        "reduce_scatter": (here, size / here),
+        "all_gather": (here, size),
+        **dict.fromkeys(("broadcast", "reduce", "barrier"), (1, size)),
+    }
+    if kind not in parts:
+        return _gloo(kind, size, layout, at_root)
+    senders, part = parts[kind]
+    across = _gloo(kind, part, Layout(hosts, hosts, 1), at_root)
+    inside *= hosts if kind == "all_gather" else 1
+    return Traffic(senders * across.up, senders * across.down, across.hops, inside, phases)
+
+
 def _nccl(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+    """An all-reduce goes along a chain in each host, and up and down two trees of the hosts.
+
+    The trees carry half each, so a link has no more to carry than in a ring.
+    """
     ring = _ring(kind, size, layout, at_root)
     if kind in ("all_reduce", "barrier"):
         return replace(ring, hops=2 * math.log2(layout.hosts), inside_hops=2 * layout.per_host - 2)
@@ -82,14 +114,17 @@ def _nccl(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
 
 
 ALGORITHMS: dict[str, Callable[[str, float, Layout, bool], Traffic]] = {
-    "shm": _gloo,
+    "shm": _two_levels,
     "gloo": _gloo,
     "nccl": _nccl,
     "ring": _ring,
 }
 
 
-def traffic(transport: str, kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
+def traffic(
+    transport: str, kind: str, size: float, layout: Layout, at_root: bool = True
+) -> Traffic:
+    """`size` is the input of the rank that hands over most, in bytes."""
     found = ALGORITHMS[transport](kind, size, layout, at_root)
     if layout.hosts == 1:
         found = replace(found, up=0, down=0, hops=0)

@@ -6,15 +6,18 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
 from aggbench import units
 from aggbench.errors import InputError, choose, number_in, whole_number
+from aggbench.network import curve_files
 from aggbench.network.curve import Curve
 from aggbench.network.layout import Layout
 from aggbench.network.link import LOCAL, Link
+from aggbench.network.measured import Level
 
 #: Each transport that can be costed, in words.
 TRANSPORTS = {
@@ -73,13 +76,19 @@ class Cluster:
         transport: str | None = None,
     ) -> "Cluster":
         """Read a user's texts and files. The files give the defaults for what they show."""
+        if ranks_per_host is not None:
+            whole_number("ranks_per_host", ranks_per_host, 1)
+        paths = [network] if isinstance(network, str | os.PathLike) else network or ()
+        curves = curve_files.read([*map(Path, paths)], ranks_per_host)
+        widest = max(curves, key=lambda curve: curve.layout.hosts, default=None)
         return cls(
             Link.parse(link),
-            whole_number("ranks_per_host", 1 if ranks_per_host is None else ranks_per_host, 1),
+            ranks_per_host or max((curve.layout.per_host for curve in curves), default=1),
             Link.parse(host_link),
-            choose("transport", transport or "shm", TRANSPORTS),
+            choose("transport", transport or (widest.transport if widest else "shm"), TRANSPORTS),
             _parse_spread(stragglers),
             whole_number("seed", seed, 0),
+            curves,
         )
 
     def with_links(self, links: Sequence[str]) -> list["Cluster"]:
@@ -91,10 +100,54 @@ class Cluster:
         ]
         return list(dict.fromkeys([self, *others] if self.between else others))
 
-    @property
+    @cached_property
+    def _levels(self) -> dict[bool, Level]:
+        """The curves that apply, by whether they were measured between hosts."""
+        given = {True: self.link, False: self.host_link}
+        found = {
+            across: tuple(curve for curve in self.curves if (curve.layout.hosts > 1) == across)
+            for across in given
+        }
+        return {key: Level(curves) for key, curves in found.items() if curves and not given[key]}
+
+    def measured(self, layout: Layout) -> Level | None:
+        """The curves that give a group's times, unless a link does."""
+        return self._levels.get(layout.hosts > 1)
+
+    @cached_property
     def between(self) -> Link | None:
         """The link between hosts: the one given, or the one nearest to the measured curves."""
-        return self.link
+        level = self._levels.get(True)
+        return level.link(self.ranks_per_host, self.within is None) if level else self.link
+
+    @cached_property
+    def within(self) -> Link | None:
+        """The link within a host: the one given, or the one nearest to the measured curves."""
+        level = self._levels.get(False)
+        return level.link(self.ranks_per_host) if level else self.host_link
+
+    def require_joins(self, world_size: int) -> None:
+        """Refuse several hosts if only one was measured, rather than join them for free."""
+        if self.curves and world_size > self.ranks_per_host and self.between is None:
+            raise InputError(
+                f"{world_size:,} ranks need several hosts of {self.ranks_per_host}, and --network "
+                "has times within one host only: add a log of two hosts, or a --link"
+            )
+
+    def caveats(self) -> list[str]:
+        """Sentences on what the measured curves leave open."""
+        levels, found = self._levels, []
+        if True in levels and self.ranks_per_host > 1 and self.within is None:
+            found.append(
+                "Calls within a host count as free: add a log of one host, or --host-link."
+            )
+        for level in levels.values():
+            if (smallest := min(curve.payload_bytes[0] for curve in level.curves)) > 2**16:
+                found.append(
+                    f"The measured sizes start at {units.format_bytes(smallest)}, so smaller "
+                    "messages may be far quicker than shown: run nccl-tests with -b 8."
+                )
+        return list(dict.fromkeys(found))
 
     @property
     def is_free(self) -> bool:
@@ -130,19 +183,24 @@ class Cluster:
             "transport": self.transport,
             "stragglers": self.stragglers,
             "seed": self.seed,
-            "curves": [],
+            "curves": [curve.to_json() for curve in self.curves],
         }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Cluster":
         names = ("link", "ranks_per_host", "host_link", "transport", "stragglers", "seed")
-        return cls.parse(**{name: saved[name] for name in names if name in saved})
+        cluster = cls.parse(**{name: saved[name] for name in names if name in saved})
+        return replace(cluster, curves=tuple(map(Curve.from_json, saved.get("curves", ()))))
 
     def in_words(self) -> str:
         """Words for a title, such as `25 Gbit/s, 8 ranks on a host`."""
         parts = [self.link.in_words() if self.link else "no link"]
+        if level := self._levels.get(True):
+            parts = [f"the network of {level.sources}"]
         if self.ranks_per_host > 1:
             inside = f" joined by {self.host_link.in_words()}" if self.host_link else ""
+            if (level := self._levels.get(False)) and level.sources not in parts[0]:
+                inside = f" as in {level.sources}"
             parts.append(f"{self.ranks_per_host:,} ranks on a host{inside}")
         if self.stragglers:
             parts.append(f"stragglers of {100 * self.stragglers:.3g}%")

@@ -1,10 +1,16 @@
 """What one call costs on a cluster. The emulator and the predictions both ask here."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from aggbench.network.algorithms import traffic
+from aggbench.network.algorithms import Traffic, traffic
 from aggbench.network.cluster import Cluster
 from aggbench.network.layout import Layout
+from aggbench.network.link import Link
+from aggbench.network.measured import Estimate
+
+# What is allowed for a measurement that is only repeated.
+_BETWEEN_RUNS = 1.1
 
 
 @dataclass(frozen=True)
@@ -53,17 +59,55 @@ def call_cost(
     """
     if layout.ranks == 1:
         return CallCost()
-    load = traffic(cluster.transport, kind, payload_bytes, layout, at_root)
-    up_s = down_s = host_s = latency_s = 0.0
-    if link := cluster.link:
-        bits = 8 * sharing / min(link.count, sharing * layout.per_host)
-        up_s = bits * load.up / link.bits_per_s
-        down_s = bits * load.down / (link.down_bits_per_s or link.bits_per_s)
-        latency_s = load.hops * link.latency_s
-    if link := cluster.host_link:
-        host_s = 8 * load.inside / link.bits_per_s
-        latency_s += load.inside_hops * link.latency_s
-    ready_s = latency_s / 2 if kind == "send" and cluster.transport in ("shm", "gloo") else 0.0
-    return CallCost(
-        up_s, down_s, host_s, latency_s, ready_s, sharing * load.up, sharing * load.down, 0.9, 1.3
+    call = traffic(cluster.transport, kind, payload_bytes, layout, at_root)
+    host_s = inside_s = 0.0
+    if link := cluster.within:
+        host_s, inside_s = 8 * call.inside / link.bits_per_s, call.inside_hops * link.latency_s
+    cost = CallCost(host_s=host_s, up_bytes=sharing * call.up, down_bytes=sharing * call.down)
+    if level := cluster.measured(layout):
+        found = level.estimate(kind, call, layout, sharing)
+        cost = _as_measured(cost, found, layout)
+        if found.reach == 0 and layout.hosts > 1:
+            cost = replace(cost, host_s=min(host_s, found.wire_s))
+        reach, bounds_s = found.reach, [found.least_s, found.most_s]
+    else:
+        cost = _on_link(replace(cost, latency_s=inside_s), cluster.link, call, layout, sharing)
+        reach, bounds_s = math.log2(max(2, layout.hosts)), []
+    if kind == "send" and cluster.transport in ("shm", "gloo"):
+        cost = replace(cost, ready_s=cost.latency_s / 2)
+    return _with_range(cost, reach, bounds_s)
+
+
+def _on_link(
+    cost: CallCost, link: Link | None, call: Traffic, layout: Layout, sharing: float
+) -> CallCost:
+    if link is None:
+        return cost
+    bits = 8 * sharing / min(link.count, sharing * layout.per_host)
+    return replace(
+        cost,
+        up_s=bits * call.up / link.bits_per_s,
+        down_s=bits * call.down / (link.down_bits_per_s or link.bits_per_s),
+        latency_s=cost.latency_s + call.hops * link.latency_s,
     )
+
+
+def _as_measured(cost: CallCost, found: Estimate, layout: Layout) -> CallCost:
+    """The measured wait includes the latencies within the hosts."""
+    if layout.hosts == 1:
+        return replace(cost, host_s=found.wire_s, latency_s=found.wait_s)
+    byte_s = found.wire_s / (cost.link_bytes or 1)
+    up_s, down_s = byte_s * cost.up_bytes, byte_s * cost.down_bytes
+    return replace(cost, up_s=up_s, down_s=down_s, latency_s=found.wait_s)
+
+
+def _with_range(cost: CallCost, reach: float, bounds_s: list[float]) -> CallCost:
+    """Waiting is less sure than the time on the wire, which congestion can only lengthen."""
+    if not (seconds := cost.seconds):
+        return cost
+    waiting, doubt = cost.latency_s / seconds, (1 + reach) ** 0.25
+    low = 1 - waiting + waiting / doubt
+    high = (1 - waiting) * math.sqrt(doubt) + waiting * doubt
+    bounds = [bound_s / seconds for bound_s in bounds_s]
+    low, high = min([low, *bounds]), max([high, *bounds])
+    return replace(cost, low=low / _BETWEEN_RUNS, high=high * _BETWEEN_RUNS)

@@ -1,13 +1,33 @@
-"""A collective's measured times."""
+"""A collective's measured times, and the link that lies behind them."""
 
-from dataclasses import dataclass
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from typing import Any
 
+from aggbench.errors import InputError, choose, number_in, whole_number
+from aggbench.network.algorithms import ALGORITHMS, Traffic, traffic
 from aggbench.network.layout import Layout
+from aggbench.network.trace import KINDS
+
+MOST_SIZES = 4096
+_MOST_RANKS = 2**20
+# NCCL's own tuning table has 1 µs for a hop within a host, and 5 µs for one between hosts.
+_INSIDE_HOP = 0.2
+
+
+def load_of(call: Traffic, layout: Layout) -> tuple[float, float]:
+    """A call's bytes and latencies at the level that bounds it: between its hosts, if several."""
+    if layout.hosts == 1:
+        return call.inside, call.inside_hops
+    return max(call.up, call.down), call.hops + _INSIDE_HOP * call.inside_hops
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The times of one kind of call on one group, for payloads of rising size.
+    """The times of one kind of call on one group, for two or more payloads of rising size.
 
     `source` is the name of the file that they came from.
     """
@@ -18,3 +38,94 @@ class Curve:
     payload_bytes: tuple[int, ...]
     seconds: tuple[float, ...]
     source: str = ""
+
+    def load(self, payload_bytes: float) -> tuple[float, float]:
+        """The bytes on the link and the latencies in a row, for a payload."""
+        return load_of(traffic(self.transport, self.kind, payload_bytes, self.layout), self.layout)
+
+    @cached_property
+    def _line(self) -> tuple[float, float]:
+        """The seconds for a byte and for a hop that explain the smallest and the largest sizes."""
+        sizes, times = self.payload_bytes, self.seconds
+        lower = max(0, bisect_right(sizes, sizes[-1] / 4) - 1)
+        (few, first_hops), (some, hops), (most, last_hops) = (
+            self.load(sizes[i]) for i in (0, lower, -1)
+        )
+        first_s, byte_s = min(times), 0.0
+        for _ in range(3):  # Each of the two is a small correction to the other.
+            hop_s = max(0, first_s - few * byte_s) / first_hops
+            slope = (times[-1] - times[lower] - hop_s * (last_hops - hops)) / (most - some)
+            # Noise must not make the link slower than it was seen to be, or endlessly fast.
+            byte_s = min(max(slope, times[-1] / most / 10), times[-1] / most)
+        return byte_s, hop_s
+
+    @property
+    def byte_s(self) -> float:
+        return self._line[0]
+
+    @property
+    def hop_s(self) -> float:
+        return self._line[1]
+
+    def straight_s(self, payload_bytes: float) -> float:
+        """The time by bandwidth and latency alone."""
+        size, hops = self.load(payload_bytes)
+        return size * self.byte_s + hops * self.hop_s
+
+    @cached_property
+    def _excesses_s(self) -> list[float]:
+        points = zip(self.payload_bytes, self.seconds, strict=True)
+        return [seconds - self.straight_s(size) for size, seconds in points]
+
+    def excess_s(self, payload_bytes: float) -> tuple[float, float]:
+        """What a payload takes beyond `straight_s`, and the most that any up to its size took.
+
+        It comes of changes of protocol, and of pipelines that take time to fill.
+        """
+        sizes, excesses = self.payload_bytes, self._excesses_s
+        after = bisect_left(sizes, payload_bytes)
+        if after in (0, len(sizes)):
+            excess_s = excesses[-1 if after else 0]
+        else:
+            low, high = sizes[after - 1], sizes[after]
+            share = (payload_bytes - low) / (high - low)
+            excess_s = (1 - share) * excesses[after - 1] + share * excesses[after]
+        return excess_s, max(0, excess_s, *excesses[:after])
+
+    def doublings_beyond(self, payload_bytes: float) -> float:
+        """How far a payload lies outside the sizes measured. A curve is flat below a kilobyte."""
+        size = max(payload_bytes, 1024)
+        return math.log2(max(1, size / self.payload_bytes[-1], self.payload_bytes[0] / size))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            **dict(zip(("ranks", "hosts", "ranks_per_host"), astuple(self.layout), strict=True)),
+            "transport": self.transport,
+            "payload_bytes": list(self.payload_bytes),
+            "seconds": list(self.seconds),
+            "source": self.source,
+        }
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Curve":
+        """It raises `InputError` for anything that could not have been measured."""
+        try:
+            ranks, hosts, here = (
+                whole_number(name, saved[name], 1) for name in ("ranks", "hosts", "ranks_per_host")
+            )
+            sizes = tuple(whole_number("a payload", size, 1) for size in saved["payload_bytes"])
+            times = tuple(number_in("a time", each, "[1e-9, 1e6]") for each in saved["seconds"])
+            kind = choose("collective", str(saved["kind"]), {*KINDS} - {"barrier", "recv"})
+            transport = choose("transport", str(saved["transport"]), ALGORITHMS)
+            source = str(saved.get("source", ""))
+        except KeyError as error:
+            raise InputError(f"a measured curve has no {error}") from None
+        except TypeError:
+            raise InputError("a measured curve must have lists of payloads and seconds") from None
+        if not max(2, hosts + here - 1) <= ranks <= min(hosts * here, _MOST_RANKS):
+            raise InputError(f"{ranks} ranks cannot have been on {hosts} hosts of {here}")
+        if not 2 <= len(sizes) == len(times) <= MOST_SIZES or [*sizes] != sorted({*sizes}):
+            raise InputError(f"a curve needs a time for each of 2 to {MOST_SIZES} rising payloads")
+        number_in("a payload", min(sizes[-1], 2**51), "[1, 1e15]")
+        return cls(kind, Layout(ranks, hosts, here), transport, sizes, times, source)

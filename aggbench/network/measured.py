@@ -1,0 +1,123 @@
+"""Carrying measured curves to other sizes, collectives and numbers of hosts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from aggbench.network.algorithms import Traffic, traffic
+from aggbench.network.curve import Curve, load_of
+from aggbench.network.layout import Layout
+from aggbench.network.link import Link
+
+# A host that sends more than the fastest common adapter, of 400 Gbit/s, has several.
+_FASTEST_LINK_BYTES_PER_S = 50e9
+
+
+class Estimate(NamedTuple):
+    """A call's time on the wire and its time waiting.
+
+    `reach` is how far it lies from what was measured, in doublings. `least_s` and `most_s` bound
+    the time by what the measurements leave open altogether.
+    """
+
+    wire_s: float
+    wait_s: float
+    reach: float
+    least_s: float
+    most_s: float
+
+
+def _doublings(one: float, other: float) -> float:
+    return abs(math.log2(one / other))
+
+
+@dataclass(frozen=True)
+class Level:
+    """The curves that were measured between hosts, or those within one. There is at least one."""
+
+    curves: tuple[Curve, ...]
+
+    def _like(self, kind: str) -> Sequence[Curve]:
+        for wanted in (kind, "all_reduce"):
+            if found := [curve for curve in self.curves if curve.kind == wanted]:
+                return found
+        return self.curves
+
+    @property
+    def sources(self) -> str:
+        """The names of their files, or the first of many."""
+        first, *others = dict.fromkeys(curve.source or "a probe" for curve in self.curves)
+        if len(others) > 1:
+            return f"{first} and {len(others)} more files"
+        return " and ".join([first, *others])
+
+    @cached_property
+    def links(self) -> float:
+        """How many links a host has, by its bandwidth and how that grows with its ranks.
+
+        It is infinite if every rank that was added brought one.
+        """
+        if self.curves[0].layout.hosts == 1:
+            return math.inf
+        by_ranks = sorted((c.layout.per_host, 1 / c.byte_s) for c in self._like("all_reduce"))
+        (fewest, first_rate), (most, rate) = by_ranks[0], by_ranks[-1]
+        count = math.ceil(rate / _FASTEST_LINK_BYTES_PER_S)
+        if most > fewest and round(rate / first_rate) > 1:
+            count = max(count, round(fewest * rate / first_rate))
+        return math.inf if count >= most > 1 else min(count, most)
+
+    def link(self, ranks_per_host: int, inside_is_free: bool = True) -> Link:
+        """The link on which the nearest curve's smallest and largest calls take as long."""
+        curve = min(
+            self._like("all_reduce"),
+            key=lambda c: (_doublings(c.layout.per_host, ranks_per_host), -c.layout.hosts),
+        )
+        smallest = curve.payload_bytes[0]
+        hops = curve.load(smallest)[1]
+        if curve.layout.hosts == 1:
+            return Link(8 / curve.byte_s, curve.hop_s)
+        between = traffic(curve.transport, curve.kind, smallest, curve.layout).hops
+        rate = 8 / curve.byte_s / min(self.links, curve.layout.per_host)
+        latency_s = curve.hop_s * (hops / between if inside_is_free else 1)
+        return Link(rate, latency_s, None, int(min(self.links, ranks_per_host, 999)))
+
+    def estimate(self, kind: str, call: Traffic, layout: Layout, sharing: float) -> Estimate:
+        """The mean of what each curve says, in which the nearest count by far the most."""
+        each = [self._carry(curve, kind, call, layout, sharing) for curve in self._like(kind)]
+        weights = [1 / (estimate.reach + 1e-6) ** 2 for estimate in each]
+        mean = Estimate(*(fmean(values, weights) for values in zip(*each, strict=True)))
+        return mean._replace(reach=min(estimate.reach for estimate in each))
+
+    def _carry(
+        self, curve: Curve, kind: str, call: Traffic, layout: Layout, sharing: float
+    ) -> Estimate:
+        size, hops = load_of(call, layout)
+        if layout.hosts == 1:
+            senders, measured_senders, sharing = 1.0, 1, 1
+        else:
+            senders, measured_senders = sharing * layout.per_host, curve.layout.per_host
+        # The curve is read where it had as many bytes on each link.
+        carried = size * sharing * min(self.links, measured_senders) / min(self.links, senders)
+        payload = carried / curve.load(1)[0]
+        wire_s, growth = carried * curve.byte_s, hops / curve.load(payload)[1]
+        excess_s, worst_s = curve.excess_s(payload)
+        # The excess may be paid once or at every hop, so the geometric mean of the two is taken.
+        # A small group escapes it at some size by changing to a ring, and a large one cannot.
+        added_s = (worst_s if growth > 1 else excess_s) * (math.sqrt(growth) - 1)
+        total_s = max(wire_s + hops * curve.hop_s + excess_s + added_s, wire_s / 2)
+        wire_s = min(wire_s, total_s)
+        beyond = curve.doublings_beyond(payload)
+        reach = beyond + (kind != curve.kind) + _doublings(layout.hosts, curve.layout.hosts)
+        reach += _doublings(layout.per_host, curve.layout.per_host)
+        # Below a curve's first size, all that is known is that no byte is sent any faster.
+        least_s = total_s / 2**beyond if payload < curve.payload_bytes[0] else total_s
+        # Unless another curve shows it, each rank may have a link of its own, or all share one.
+        others = [other.layout.per_host for other in self.curves if other.kind == curve.kind]
+        shown = min(max(senders, min(others)), max(others)) if layout.hosts > 1 else senders
+        assumed = min(self.links, senders) / min(self.links, shown)
+        wires_s = [wire_s * assumed / gain for gain in (1, senders / shown)]
+        least_s *= 1 - (wire_s - min(wires_s)) / total_s if total_s else 1
+        return Estimate(wire_s, total_s - wire_s, reach, least_s, total_s - wire_s + max(wires_s))
