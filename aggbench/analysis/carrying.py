@@ -81,6 +81,11 @@ def _why_one_size_is_too_few(run: Measured) -> str | None:
     """What in its calls may follow the number of ranks in a way that one run does not show."""
     if _sends_by_own_rule(run):
         return "it sends to peers by a rule of its own"
+    if run.block_size > 1 and not run.blocks_are_hosts:
+        return (
+            f"its subgroups of {run.block_size} may be of another size on other ranks, and were "
+            "not the run's hosts (see --ranks-per-host)"
+        )
     for pattern in run.trace.patterns if run.trace and not run.is_hierarchical else ():
         roots = {c.peer for c in pattern.calls[0] if c.kind not in ("send", "recv")}
         if len(roots - {None}) > 1:
@@ -119,13 +124,14 @@ def _correction(values: dict[int, float], known: int, workers: int) -> float:
 
 def expected(run: Measured, workers: int, host_size: int) -> list[Flow]:
     """Its flows with that many workers, from this run alone."""
-    found, share = [], run.host_size / host_size
+    found, share = [], run.host_size / host_size if run.shares_work else 1
     for flow in run.flows:
         size, count = flow.bytes, flow.times
         if flow.group == HOST:
             # Unequal shards are shared by one broadcast from each rank.
-            size *= share if flow.kind in ("all_gather", "broadcast") else 1
-            count /= share if flow.kind == "broadcast" else 1
+            is_shard = flow.kind == "broadcast" and run.is_hierarchical
+            size *= share if is_shard or flow.kind == "all_gather" else 1
+            count /= share if is_shard else 1
         else:
             law = _expected_size(run, flow)
             size *= law(workers) / law(run.workers) * (share if flow.group == ACROSS else 1)
@@ -170,7 +176,25 @@ def _corrected(base: Measured, others: list[Measured], workers: int, host_size: 
     return Traffic(tuple(found), workers * host_size, host_size, rounds)
 
 
-def _require_carriable(base: Measured, others: list[Measured], size: int, host_size: int) -> None:
+def _require_known_blocks(base: Measured, runs: list[Measured], host_size: int) -> None:
+    """Two levels that were made by hand are known only from their calls."""
+    if any(run.block_size != base.block_size < run.size for run in runs):
+        raise NotCarriedError("its subgroups change size with the ranks. Run it on that many")
+    if host_size == base.host_size or base.shares_work:
+        return
+    kinds = {flow.kind for flow in base.flows if flow.group == HOST}
+    across = total_bytes(flow for flow in base.flows if flow.group == ACROSS)
+    if kinds - {"all_reduce", "reduce", "broadcast", "barrier"} or (
+        across > base.row.control_bytes and not base.is_the_model(across)
+    ):
+        raise NotCarriedError(
+            f"its messages may or may not be shards of a host's. Run it with --ranks-per-host "
+            f"{host_size}"
+        )
+
+
+def _require_carriable(base: Measured, others: list[Measured], size: int, here: int) -> None:
+    host_size = base.host_size_on(size, here)
     if base.is_hierarchical:
         remedy = "Run it with --world-size 4 --ranks-per-host 2"
         if base.workers == 1:
@@ -179,9 +203,11 @@ def _require_carriable(base: Measured, others: list[Measured], size: int, host_s
             raise NotCarriedError(f"it ran with one rank on each host. {remedy}")
         if size == host_size:
             raise NotCarriedError("on one host it is a plain all-reduce")
-        if size % host_size:
-            raise NotCarriedError(f"{size:,} ranks do not fill hosts of {host_size:,}")
-    if any(flow.group == OTHER for flow in base.flows):
+    if size % host_size:
+        raise NotCarriedError(f"{size:,} ranks do not fill its groups of {host_size:,}")
+    if size > here and here % host_size and host_size % here:
+        raise NotCarriedError(f"its groups of {host_size:,} would straddle hosts of {here:,}")
+    if base.has_unknown_groups:
         raise NotCarriedError(
             "it makes subgroups, which may be others on other ranks. Run it on that many"
         )
@@ -193,18 +219,20 @@ def _require_carriable(base: Measured, others: list[Measured], size: int, host_s
             raise NotCarriedError("its ranks wait for each other's sends. Run it on that many")
 
 
-def carry(runs: list[Measured], size: int, ranks_per_host: int) -> tuple[Traffic, list[str]]:
+def carry(runs: list[Measured], size: int, cluster: Cluster) -> tuple[Traffic, list[str]]:
     """The traffic there, from the first of the runs, and what is taken on trust.
 
     Raises:
         NotCarriedError: if the runs do not show what it would send.
     """
-    base, assumed, low, high = runs[0], [], 1.0, 1.0
+    base, ranks_per_host, assumed, low, high = runs[0], cluster.ranks_per_host, [], 1.0, 1.0
     host_size, here = base.host_size_on(size, ranks_per_host), min(size, ranks_per_host)
     workers, traffic = size // host_size, base.traffic
     others = [*{run.workers: run for run in runs if run.workers not in (1, base.workers)}.values()]
     if not base.is_of(size, ranks_per_host):
-        _require_carriable(base, others, size, host_size)
+        if base.block_size > 1:
+            _require_known_blocks(base, runs, host_size)
+        _require_carriable(base, others, size, here)
         traffic = _corrected(base, others, workers, host_size)
         if not others and workers != base.workers:
             assumed.append(
@@ -214,8 +242,15 @@ def carry(runs: list[Measured], size: int, ranks_per_host: int) -> tuple[Traffic
         if not others and _sends_by_own_rule(base):
             assumed.append("a rank sends to as many neighbours as in the run, which is a guess")
             high *= max(1, (workers - 1) / (base.workers - 1))
-        if base.is_hierarchical and host_size != base.host_size:
+        if base.shares_work and host_size != base.host_size:
             assumed.append("a host's ranks share its messages and its encoding equally")
+        if base.blocks_are_hosts and host_size == ranks_per_host:
+            assumed.append("its subgroups are the hosts, as they were in the run")
+        if base.blocks_are_hosts and host_size != base.host_size:
+            # They may instead be of a fixed size, which the range must cover.
+            fixed = _corrected(base, others, -(-size // base.host_size), base.host_size)
+            ratio = fixed.send(cluster).seconds / (traffic.send(cluster).seconds or math.inf)
+            low, high = min(low, ratio), max(high, ratio)
 
     senders: float = here
     if degree := _sends_leaving(base.topology, workers, 1):

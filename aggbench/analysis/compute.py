@@ -44,7 +44,7 @@ def carried(runs: list[Measured], decoded_in: Callable[[Measured], float], there
         )
         if abs(more) > decoded / 5 and more_s / more > 0:
             slope = more_s / more
-    shared_s = max(0, compute_s - slope * decoded)
+    shared_s = max(0, compute_s - slope * decoded) * base.shares_work
     changes_s = [
         slope * (there.decoded_bytes - decoded),
         shared_s * (base.host_size / there.host_size - 1),

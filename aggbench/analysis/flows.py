@@ -1,7 +1,7 @@
 """A step's calls, summed up by their kind and group, in a form that holds at any size."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -9,10 +9,11 @@ from typing import NamedTuple
 from aggbench.analysis.rows import Row
 from aggbench.network import CallCost, Cluster, Layout, call_cost
 from aggbench.network.replay import Bound, Replay
-from aggbench.network.trace import ROOTED, Trace
+from aggbench.network.trace import POINT_TO_POINT, ROOTED, Trace
 
-#: A call's group is all ranks, a host's ranks, one rank of each host, or none of those.
-WORLD, HOST, ACROSS, OTHER = "world", "host", "across", "other"
+#: A call's group is all ranks, a host's ranks, one rank of each host, or none of those. Every rank
+#: is in a group ACROSS the hosts, but only one rank of each host is among the LEADERS.
+WORLD, HOST, ACROSS, LEADERS, OTHER = "world", "host", "across", "leaders", "other"
 
 _TWO_HOSTS, _ONE_HOST = Layout(2, 2, 1), Layout(2, 1, 2)
 
@@ -31,23 +32,38 @@ def total_bytes(flows: Iterable[Flow]) -> float:
     return sum(flow.bytes * flow.times for flow in flows)
 
 
-def _groups_by_host(hosts: Sequence[int]) -> dict[tuple[int, ...], str]:
-    on_host, across = defaultdict[int, list[int]](list), defaultdict(list)
-    for rank, host in enumerate(hosts):
-        across[len(on_host[host])].append(rank)
-        on_host[host].append(rank)
-    return {(*ranks,): ACROSS for ranks in across.values()} | {
-        (*ranks,): HOST for ranks in on_host.values()
-    }
+def _named_groups(size: int, host_size: int) -> dict[tuple[int, ...], str]:
+    ranks = tuple(range(size))
+    across = {ranks[first::host_size]: ACROSS for first in ranks[:host_size]}
+    within = {ranks[first : first + host_size]: HOST for first in ranks[::host_size]}
+    return across | within | {ranks: WORLD}
 
 
-def of_trace(trace: Trace, hosts: Sequence[int] | None) -> list[Flow]:
-    """The calls of the rank that sends most, or of a mean rank if it groups them by `hosts`.
+def block_size(trace: Trace) -> int:
+    """The k for which all subgroups are blocks of k consecutive ranks, or go across those, or 1.
 
-    The ranks of a host then share out the work, and only its sum is the same on every host.
+    That is how a two-level all-reduce looks. One with sends, or with several roots in a block, may
+    make more calls in a larger block, and is not taken for one.
     """
-    named = {} if hosts is None else _groups_by_host(hosts)
-    named[*range(trace.world_size),] = WORLD
+    calls = {call for p in trace.patterns for calls in p.calls.values() for call in calls}
+    roots = defaultdict[tuple[int, ...], set[int | None]](set)
+    for call in calls:
+        roots[*sorted(call.ranks),] |= {call.peer} - {None}
+    is_plain = all(call.kind not in POINT_TO_POINT for call in calls)
+    blocks = (len(g) for g in roots if g[-1] == len(g) - 1 and 1 < len(g) < trace.world_size)
+    if is_plain and (size := next(blocks, None)) and trace.world_size % size == 0:
+        named = _named_groups(trace.world_size, size)
+        if all(group in named and len(roots[group]) <= 1 for group in roots):
+            return size
+    return 1
+
+
+def of_trace(trace: Trace, host_size: int) -> list[Flow]:
+    """The calls of a mean rank, on the host of the rank that sends most.
+
+    A host's ranks share out the work, and only its sum is the same on every host.
+    """
+    named = _named_groups(trace.world_size, host_size)
     counts = defaultdict[int, dict[Flow, float]](lambda: defaultdict(float))
     for pattern in trace.patterns:
         for rank, calls in pattern.calls.items():
@@ -56,12 +72,15 @@ def of_trace(trace: Trace, hosts: Sequence[int] | None) -> list[Flow]:
                     group = named.get(tuple(sorted(call.ranks)), OTHER)
                     flow = Flow(call.kind, call.bytes, 0, group, len(call.ranks) * (group == OTHER))
                     counts[rank][flow] += count * pattern.per_step
-    chosen = [max(counts, key=lambda r: sum(f.bytes * n for f, n in counts[r].items()), default=0)]
-    if hosts is not None:
-        chosen = [rank for rank, host in enumerate(hosts) if host == hosts[chosen[0]]]
+    busiest = max(counts, key=lambda r: sum(f.bytes * n for f, n in counts[r].items()), default=0)
+    host = range(first := busiest - busiest % host_size, first + host_size)
+    across = [[f for f in counts[rank] if f.group == ACROSS] for rank in host]
+    is_led = sum(map(bool, across)) == 1 and all(f.kind != "send" for fs in across for f in fs)
     return [
-        flow._replace(times=count / len(chosen))
-        for rank in chosen
+        flow._replace(group=LEADERS, times=count)
+        if is_led and flow.group == ACROSS
+        else flow._replace(times=count / host_size)
+        for rank in host
         for flow, count in counts[rank].items()
     ]
 
@@ -107,6 +126,7 @@ class Traffic:
             WORLD: (self.size, 1),
             HOST: (self.host_size, 1),
             ACROSS: (self.size, self.host_size),
+            LEADERS: (self.size, self.host_size),
             OTHER: (self.size, self.size // max(1, flow.ranks)),
         }
         end, step = ends[flow.group]
@@ -141,8 +161,15 @@ class Traffic:
         for flow in self.flows:
             if flow.kind != "send":
                 layout = layout_of(self.members(flow))
-                sharing = max(1, here // layout.per_host)
-                yield call_cost(cluster, flow.kind, flow.bytes, layout, sharing), flow.times
+                sharing = 1 if flow.group == LEADERS else max(1, here // layout.per_host)
+                # With different rates up and down, the root's host may not be the slowest.
+                costs = [
+                    call_cost(cluster, flow.kind, flow.bytes, layout, sharing, at_root)
+                    for at_root in (True, False)[: 1 + (flow.kind in ROOTED)]
+                ]
+                slowest = max(costs, key=lambda cost: cost.seconds)
+                up, down = costs[0].up_bytes, costs[0].down_bytes
+                yield replace(slowest, up_bytes=up, down_bytes=down), flow.times
         if self.send_rounds and (sent := total_bytes(f for f in self.flows if f.kind == "send")):
             yield self._one_round(cluster, sent / self.send_rounds), self.send_rounds
 

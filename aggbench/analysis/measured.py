@@ -1,5 +1,6 @@
 """One case of a run as the source of predictions: its calls, and how its ranks were grouped."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from aggbench import specs
 from aggbench.analysis import flows
-from aggbench.analysis.flows import ACROSS, HOST, WORLD, Flow, Traffic
+from aggbench.analysis.flows import ACROSS, HOST, OTHER, WORLD, Flow, Traffic, total_bytes
 from aggbench.analysis.rows import Row
 from aggbench.errors import InputError, fold
 from aggbench.network import Cluster
@@ -73,13 +74,23 @@ class Measured:
         }
         return named.pop() if len(named) == 1 else None
 
+    @cached_property
+    def block_size(self) -> int:
+        """The ranks in a group of the lower level, if it makes two levels by hand, or else 1."""
+        return flows.block_size(self.trace) if self.trace and not self.is_hierarchical else 1
+
+    @property
+    def blocks_are_hosts(self) -> bool:
+        return self.block_size == self.ranks_per_host > 1
+
     def host_size_on(self, size: int, ranks_per_host: int) -> int:
-        """How many ranks it would treat as one host. All but `hierarchical` treat each alone."""
+        """How many ranks it would treat as one host. A strategy of one level treats each alone."""
         for name, options in self._parts:
             if name == "hierarchical":
                 given = options.get("ranks_per_host")
                 return min(size, given if type(given) is int and given > 0 else ranks_per_host)
-        return 1
+        follows_hosts = self.blocks_are_hosts and size != self.size and 1 < ranks_per_host < size
+        return ranks_per_host if follows_hosts else self.block_size
 
     @cached_property
     def ranks_per_host(self) -> int:
@@ -92,7 +103,7 @@ class Measured:
 
     @property
     def workers(self) -> int:
-        """The ranks that exchange with each other, or under `hierarchical` the hosts."""
+        """The ranks that exchange with each other, or with two levels the hosts."""
         return -(-self.size // self.host_size)
 
     def is_of(self, size: int, ranks_per_host: int) -> bool:
@@ -103,8 +114,7 @@ class Measured:
     def flows(self) -> list[Flow]:
         if self.trace is None:
             return flows.of_operations(self.row)
-        hosts = [rank // self.host_size for rank in range(self.size)]
-        found = flows.of_trace(self.trace, hosts if self.is_hierarchical else None)
+        found = flows.of_trace(self.trace, self.host_size)
         if self.row["strategy"] != "hierarchical" or self.host_size > 1:
             return found
         # With one rank on each host it leaves out the calls within a host, which are known.
@@ -117,6 +127,24 @@ class Measured:
             else flow
             for flow in found
         ]
+
+    @property
+    def has_unknown_groups(self) -> bool:
+        """A group of one costs nothing in the run, and yet may have more members elsewhere."""
+        saved = self.row["trace"] if not self.is_hierarchical else None
+        has_lone_rank = saved is not None and any(len(group) == 1 for group in saved["groups"])
+        return has_lone_rank or any(flow.group == OTHER for flow in self.flows)
+
+    @cached_property
+    def shares_work(self) -> bool:
+        """Whether each of a host's ranks takes a shard to the other hosts, as it then gathers."""
+        gathered = (flow for flow in self.flows if (flow.kind, flow.group) == ("all_gather", HOST))
+        return self.is_hierarchical or self.is_the_model(self.host_size * total_bytes(gathered))
+
+    def is_the_model(self, size: float) -> bool:
+        """Whether these are the bytes of the model, as it is or widened to float32."""
+        whole = self.row.model_bytes, 4 * self.row["elements"]
+        return any(math.isclose(size * self.row["period"], each, rel_tol=0.05) for each in whole)
 
     @cached_property
     def traffic(self) -> Traffic:

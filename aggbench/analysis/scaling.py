@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from aggbench.analysis import carrying, compute
 from aggbench.analysis.carrying import NotCarriedError
 from aggbench.analysis.costs import Cost
-from aggbench.analysis.flows import OTHER, Traffic
+from aggbench.analysis.flows import OTHER, WORLD, Traffic
 from aggbench.analysis.measured import Measured
 from aggbench.analysis.rows import Row
 from aggbench.network import Cluster
@@ -103,12 +103,13 @@ class Scaling:
         """
         runs = _nearest(self.runs, size, cluster)
         base, timed = runs[0], self._timed_runs(size, cluster)
-        traffic, assumed = carrying.carry(runs, size, cluster.ranks_per_host)
+        traffic, assumed = carrying.carry(runs, size, cluster)
         send = cache(traffic.send)
         if base.replay and base.is_of(size, cluster.ranks_per_host) and _is_worth_replaying(base):
             send, assumed = cache(base.replay), []
             is_regrouped = base.ranks_per_host != min(size, cluster.ranks_per_host)
-            if is_regrouped and any(flow.group == OTHER for flow in base.flows):
+            has_subgroups = any(flow.group != WORLD for flow in base.flows)
+            if is_regrouped and has_subgroups and not base.is_hierarchical:
                 assumed.append("its subgroups do not depend on where the hosts are")
         if base.is_hierarchical and timed[0].workers == 1 < size // traffic.host_size:
             raise NotCarriedError("its compute time is from one host, where it encodes nothing")

@@ -3,6 +3,7 @@
 import json
 
 from aggbench.analysis import results
+from aggbench.network.trace import Pattern, Trace
 
 SHARED = {
     "model": "mlp",
@@ -48,3 +49,14 @@ def save(name, *cases, **more):
     with open(name, "w") as file:  # noqa: PTH123
         json.dump(document(*cases, **more), file)
     return name
+
+
+def traced(spec, calls_of, world_size=2, ranks_per_host=1, compute_ms=0, **more):
+    """`calls_of(rank, world_size, ranks_per_host)` gives a rank's calls in a step."""
+    calls = {rank: calls_of(rank, world_size, ranks_per_host) for rank in range(world_size)}
+    trace = Trace([Pattern(calls)], [rank // ranks_per_host for rank in range(world_size)])
+    sent = [(call.kind, call.bytes) for call in calls[0] if call.kind != "recv"]
+    name, _, between = spec.partition(":between=")
+    about = {"strategy": name, "options": {"between": between} if between else {}}
+    about |= {"trace": trace.to_json(), "send_rounds": int(any(k == "send" for k, _ in sent))}
+    return counted(spec, compute_ms, *sent, world_size=world_size) | about | more

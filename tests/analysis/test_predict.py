@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from aggbench import topology
+from aggbench.network.trace import Call
 from aggbench.topology.families import FAMILIES
-from tests.analysis.cases import counted, save
+from tests.analysis.cases import counted, save, traced
 
 EXACT = counted("allreduce", 2, ("all_reduce", 4e6))
 HALF = counted("fp16", 6, ("all_reduce", 2e6), relative_error=3e-4)
@@ -100,6 +101,11 @@ def test_a_topologys_sends_are_those_of_its_matrices(name, size):
         ("in.json --world-size 1", "2<=x"),
         ("in.json --step-time soon", "cannot read the time"),
         ("in.json --compute-scale -1", "at least 0"),
+        ("in.json --transport mpi", "nccl"),
+        ("in.json --device cuda", "run it again"),
+        ("in.json --memory-bandwidth 2000", "bits or in bytes"),
+        ("in.json --memory-bandwidth 0TB/s", "1GB/s to"),
+        ("in.json --memory-bandwidth 2TB/s --device cpu", "leave out"),
         ("in.json --compute-from one.json", "in common"),
         ("one.json", "two ranks or more"),
         ("lost.json", "cannot read lost.json"),
@@ -121,3 +127,114 @@ def test_what_failed_at_a_size_is_not_recommended_there(cli):
 def test_a_strategy_that_only_ties_with_an_absent_allreduce_wins_on_no_device(cli):
     found = predicted(cli, "--link 1gbit", GOSSIP)["recommendations"][0]
     assert (found["strategy"], found["depends_on_device"]) == ("allreduce", False)
+
+
+def all_reduce(size):
+    return lambda rank, ranks, here: [Call("all_reduce", size, tuple(range(ranks)))]
+
+
+def test_a_range_holds_its_prediction_and_widens_with_the_distance(cli):
+    widths = []
+    for size in (2, 16, 1024):
+        found = predicted(cli, f"--world-size {size} --link 100gbit", EXACT, SPARSE)["topk"]
+        assert found["step_low_s"] < found["step_s"] < found["step_high_s"]
+        widths.append(found["step_high_s"] / found["step_low_s"])
+    assert widths[0] < widths[1] < widths[2]
+
+
+def test_ranges_that_overlap_are_a_tie_and_the_more_faithful_is_recommended(cli):
+    near = counted("near", 2, ("all_reduce", 3.3e6), relative_error=0.01)
+    assert "A tie: near is predicted 1.2× faster" in flowing(cli, "--link 100mbit", EXACT, near)
+    (found,) = predicted(cli, "--link 100mbit", EXACT, near)["recommendations"]
+    assert (found["strategy"], found["tied_with"]) == ("allreduce", ["near"])
+    rough = counted("rough", 6, ("all_reduce", 1.7e6), relative_error=0.2)
+    (found,) = predicted(cli, "--link 100mbit", EXACT, HALF, rough)["recommendations"]
+    assert (found["strategy"], found["tied_with"]) == ("fp16", ["rough"])
+
+
+def test_the_ranking_is_end_to_end_with_the_overlap_that_a_strategy_has(cli):
+    options = "--link 500mbit --step-time 100ms"
+    found = predicted(cli, options, EXACT, SPARSE)
+    assert found["topk"]["step_s"] < found["allreduce"]["step_s"]
+    assert [each["spec"] for each in found["predictions"]] == ["allreduce", "topk"]
+    weights = EXACT | {"target": "weights"}
+    late = weights | {"strategy": "late", "spec": "late", "delay": 1}
+    found = predicted(cli, options, weights, late)
+    assert found["allreduce"]["overlapped_s"] == pytest.approx(0.166)
+    assert found["late"]["overlapped_s"] == pytest.approx(0.102)
+
+
+def test_the_bandwidth_that_keeps_gpus_busy_does(cli):
+    options = "--world-size 16 --ranks-per-host 4 --step-time 100ms --link"
+    found = predicted(cli, f"{options} 100mbit,0.1ms", EXACT, SPARSE)
+    rate = found["allreduce"]["busy_bits_per_s"]
+    there = predicted(cli, f"{options} {rate}bit,0.1ms", EXACT)["allreduce"]
+    assert there["overlapped_s"] == pytest.approx(0.1 / 0.9, rel=1e-3)
+    assert found["topk"]["busy_bits_per_s"] is None
+    assert "no bandwidth is enough for topk" in found["recommendations"][0]["busy"]
+    assert "because of encoding" in found["recommendations"][0]["busy"]
+    assert "pass of 43.7 ms or more" in flowing(cli, "--link 1gbit", EXACT)
+
+
+def test_why_two_hosts_are_slower_than_one(cli):
+    options = "--world-size 8 --ranks-per-host 4 --link 100mbit --step-time 90ms"
+    text = flowing(cli, options, EXACT)
+    assert "puts 7.00 MB on each host's link in every step, which takes 560 ms" in text
+    assert "from 92.0 ms to 592 ms: 0.31× the samples a second, so two hosts are slower" in text
+
+
+def test_stragglers_cost_less_when_ranks_meet_less_often(cli):
+    often = counted("often", 0, ("all_reduce", 8), target="weights")
+    seldom = often | {"strategy": "seldom", "spec": "seldom", "period": 100}
+    found = predicted(cli, "--world-size 64 --stragglers 20% --step-time 1", often, seldom)
+    draws = abs(np.random.default_rng(0).normal(size=(400, 100, 64)))
+    assert found["often"]["serial_s"] == pytest.approx(1 + 0.2 * draws.max(2).mean(), rel=0.01)
+    slowest = draws.mean(1).max(1).mean()
+    assert found["seldom"]["serial_s"] == pytest.approx(1 + 0.2 * slowest, rel=0.01)
+
+
+def test_a_gpus_encoding_is_estimated_from_passes_over_memory(cli):
+    large = SPARSE | {"elements": 10**9, "compute_s": 5.0, "copy_s": 1.0}
+    found = predicted(cli, "--device cuda --memory-bandwidth 1TB/s", large)
+    assert found["topk"]["compute_s"] == pytest.approx(5 * 8e9 / 1e12, rel=0.01)
+    assert (found["topk"]["compute_estimated"], found["topk"]["transport"]) == (True, "nccl")
+    assert found["topk"]["step_high_s"] > 2 * found["topk"]["step_s"]
+    assert "an estimate for a GPU" in flowing(cli, "--device cuda", large)
+    measured = predicted(cli, "--device cuda", large | {"device": "cuda"})["topk"]
+    assert (measured["compute_s"], measured["compute_estimated"]) == (5, False)
+
+
+def test_the_transport_is_the_one_that_will_be_used(cli):
+    new, options = traced("allreduce", all_reduce(8)), "--world-size 1024 --link 100gbit,1ms"
+    times = {
+        flags: predicted(cli, f"{options} {flags}", new)["allreduce"]["comm_s"]
+        for flags in ("", "--transport gloo", "--transport nccl", "--transport ring")
+    }
+    assert times[""] == times["--transport gloo"] > times["--transport ring"]
+    assert times["--transport nccl"] < times["--transport ring"] / 50
+    old = predicted(cli, options, counted("allreduce", 0, ("all_reduce", 8)))
+    assert old["allreduce"]["comm_s"] == times["--transport ring"]
+    assert "no trace" in str(old["assumptions"])
+
+
+def test_no_number_is_given_in_any_format(cli):
+    def in_turn(rank, ranks, here):
+        return [Call("broadcast", 4e6, tuple(range(ranks)), root) for root in range(ranks)]
+
+    mine, options = traced("mine", in_turn), "--world-size 8 --link 1gbit"
+    assert "mine ? " in flowing(cli, options, EXACT, mine)
+    assert "No number for mine: its calls have several roots" in flowing(cli, options, mine)
+    found = predicted(cli, options, EXACT, mine)
+    assert "mine" not in found
+    assert "No number for mine on 8 ranks" in found["warnings"][-1]
+    commas = cli(f"predict in.json {options} --format csv")
+    assert ("mine" in commas.stdout, "No number for mine" in commas.stderr) == (False, True)
+
+
+def test_a_run_of_between_alone_stands_in_for_hierarchical_on_one_host(cli):
+    alone = traced("hierarchical:between=fp16", all_reduce(4e6), ranks_per_host=2)
+    half = traced("fp16", all_reduce(2e6), ranks_per_host=2, relative_error=3e-4)
+    options = "--world-size 16 --ranks-per-host 8 --link 1gbit"
+    assert "it ran on one host" in flowing(cli, options, alone)
+    assert predicted(cli, options, alone, half)[alone["spec"]]["wire_bytes"] == 2e6
+    assert "was 0.0003" in flowing(cli, options, alone, half).replace("3e-4", "0.0003")

@@ -1,11 +1,13 @@
 """What cannot win, however fast it is, in every command that ranks."""
 
+import csv
 import json
 from pathlib import Path
 
 import pytest
 
 from aggbench.analysis import formats
+from aggbench.network import Cluster
 from tests.analysis.cases import counted, document, save
 
 SLOW = {"samples_s": [0.9, 1.0, 1.1], "median_s": 1.0, "link": "40mbit"}
@@ -78,3 +80,22 @@ def test_training_that_escapes_the_link_reaches_the_target_in_no_known_time():
     shown = words(formats.render(saved, "table"))
     assert "allreduce reached the target first" in shown
     assert "some traffic was not seen: odd" in shown
+
+
+def test_cases_on_different_clusters_are_never_mixed_up(cli):
+    shared = {"cluster": Cluster.parse("40mbit", 2).to_json(), "world_size": 4}
+    apart = {"world_size": 4}
+    odd = counted("odd", 1, ("all_reduce", 4e4), world_size=4) | FAST
+    plain = counted("allreduce", 2, ("all_reduce", 4e6), world_size=4)
+    cases = plain | SLOW | apart, plain | FAST | shared, odd | shared
+    table = words(formats.render(document(*cases), "table"))
+    assert "2 ranks on a host: allreduce and odd were about as fast" in table
+    assert "won" not in table
+    assert "Nothing is clearly faster" in cli(f"compare {save('in.json', *cases)}").stdout
+    files = save("a.json", cases[0]), save("b.json", cases[1])
+    assert "--across link" in cli(f"compare {' '.join(files)}", status=2).stderr
+    assert "2 ranks on a host" in words(cli(f"compare {' '.join(files)} --across link").stdout)
+    assert "2 ranks on a host" in cli("compare in.json --format csv").stdout
+    cli("report in.json --chart bandwidth --output lines.csv")
+    with Path("lines.csv").open() as file:
+        assert len({point["panel"] for point in csv.DictReader(file)}) == 2
