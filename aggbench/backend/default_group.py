@@ -77,10 +77,11 @@ def resolve(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
 
 def backend_of(process_group: dist.ProcessGroup | None = None) -> str:
-    """`shm`, `gloo` or `nccl`: what carries the group's tensors."""
+    """`shm`, `shm+gloo`, `gloo` or `nccl`: what carries the group's tensors."""
     resolved = resolve(process_group)
     if isinstance(resolved, group.Group):
-        alone = resolved.size() == 1 and group.preference != "gloo"
-        return "shm" if resolved.shares_memory or alone else "gloo"
+        if resolved._transport is not None:
+            return resolved._transport.name
+        return "gloo" if group.preference == "gloo" else "shm"
     config = dist.get_backend_config(resolved)
     return "nccl" if "nccl" in config else config.rpartition(":")[2]

@@ -75,6 +75,8 @@ class GlooTransport:
     a handle, or None if the operation has ended.
     """
 
+    name = "gloo"
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size, self._store = rank, size, store
         store = dist.PrefixStore("gloo", store)
@@ -89,6 +91,9 @@ class GlooTransport:
         other.group_timeout = self.group_timeout
         return other
 
+    def drain(self) -> None:
+        """Wait for the collectives in flight, which gloo does itself before it ends."""
+
     def close(self) -> None:
         """gloo ends its threads when the last reference to it goes."""
 
@@ -101,7 +106,6 @@ class GlooTransport:
 
     def all_reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any) -> Any:
         joined = outputs[0] if len(outputs) == 1 else torch.cat([t.view(-1) for t in outputs])
-        opts = self._opts(dist.AllreduceOptions, options, reduceOp=_SUM if op == _AVG else op)
 
         def after() -> None:
             if op == _AVG:
@@ -112,7 +116,11 @@ class GlooTransport:
                 ):
                     tensor.data.view(-1).copy_(part)
 
-        return Work(self.gloo.allreduce([joined], opts), outputs, after)
+        return Work(self._all_reduce(joined, options, _SUM if op == _AVG else op), outputs, after)
+
+    def _all_reduce(self, tensor: Tensor, options: CallOptions, op: Any) -> Any:
+        opts = self._opts(dist.AllreduceOptions, options, reduceOp=op)
+        return self.gloo.allreduce([tensor], opts)
 
     def sum_sparse(self, tensors: Tensors, options: CallOptions) -> Any:
         return self.gloo.allreduce(tensors, self._opts(dist.AllreduceOptions, options))
@@ -164,11 +172,14 @@ class GlooTransport:
         return self.gloo.recv(_bytes(outputs), peer, tag)
 
     def reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any, root: int) -> Any:
-        summed = _SUM if op == _AVG else op
-        opts = self._opts(dist.ReduceOptions, options, reduceOp=summed, rootRank=root)
+        job = self._reduce(outputs[0], options, _SUM if op == _AVG else op, root)
         divides = op == _AVG and self.rank == root
         after = partial(_divide, outputs[0].data, self.size) if divides else None
-        return Work(self.gloo.reduce(outputs, opts), outputs, after)
+        return Work(job, outputs, after)
+
+    def _reduce(self, tensor: Tensor, options: CallOptions, op: Any, root: int) -> Any:
+        opts = self._opts(dist.ReduceOptions, options, reduceOp=op, rootRank=root)
+        return self.gloo.reduce([tensor], opts)
 
     def gather(self, outputs: Tensors, inputs: Tensors, options: CallOptions, root: int) -> Any:
         opts = self._opts(dist.GatherOptions, options, rootRank=root)

@@ -17,7 +17,7 @@ from aggbench.backend.derived import DerivedCalls
 from aggbench.backend.gloo import GlooTransport
 from aggbench.backend.overloads import DEFAULTS
 from aggbench.backend.shm.mailbox import ANYONE
-from aggbench.backend.shm.segment import UnavailableError
+from aggbench.backend.shm.segment import UnavailableError, ranks_by_host
 from aggbench.backend.shm.transport import ShmTransport
 from aggbench.backend.staging import (
     After,
@@ -28,6 +28,7 @@ from aggbench.backend.staging import (
     share_storage,
     staged,
 )
+from aggbench.backend.two_level import TwoLevelTransport
 from aggbench.backend.work import CallOptions, Work
 from aggbench.errors import InputError
 
@@ -56,8 +57,14 @@ def _connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Glo
     # Under torchrun the store outlives a group, and a new group must not read the old one's keys.
     store = dist.PrefixStore(str(store.add(f"generation/{rank}", 1)), store)
     if preference != "gloo":
+        hosts = ranks_by_host(store, rank, size)
+        # To ask for shared memory is an error if no two of the job's ranks can have it.
+        insists = preference == "shm" and len(hosts) == size and not dist.is_initialized()
         try:
-            return ShmTransport(store, rank, size, timeout)
+            if len(hosts) == 1 or insists:
+                return ShmTransport(store, rank, size, timeout)
+            if len(hosts) < size:
+                return TwoLevelTransport(store, rank, size, timeout, hosts)
         except UnavailableError as error:
             if preference == "shm":
                 raise InputError(f"{error}. Use the backend gloo or auto") from None
@@ -106,8 +113,8 @@ class Group(DerivedCalls):
     def shutdown(self) -> None:
         """Collectives in flight end first, as on gloo, since another rank may wait for them."""
         self._emulator.drain()
-        if self._shm is not None:
-            self._shm.drain()
+        if self._transport is not None:
+            self._transport.drain()
         self.abort()
 
     def abort(self) -> None:

@@ -27,7 +27,7 @@ def local_rank() -> int:
 
 
 def backend(*, group: dist.ProcessGroup | None = None) -> str | None:
-    """`shm`, `gloo` or `nccl`: what carries the group's tensors. None with no process group."""
+    """`shm`, `shm+gloo`, `gloo` or `nccl`: what carries the group's tensors, if there is one."""
     return default_group.backend_of(group) if default_group.exists() else None
 
 

@@ -180,7 +180,7 @@ def place(call, draw):
     return outputs, inputs, (len(outputs) + len(inputs) + 3) * gap
 
 
-def compare(rank, calls, link):
+def compare(rank, calls, link, group=None):
     """gloo ignores strides and races on aliases, so it gets contiguous copies of the tensors."""
     n, own, kinds = dist.get_world_size(), random.Random(rank), set()
     values = torch.Generator().manual_seed(rank)
@@ -196,7 +196,8 @@ def compare(rank, calls, link):
             call.run(stock, *copies)
             for output, result in zip(outputs, copies[0], strict=True):
                 output.copy_(result)
-            call.run(dist.group.WORLD, *([ours.as_strided(*each) for each in s] for s in sides))
+            views = ([ours.as_strided(*each) for each in side] for side in sides)
+            call.run(group or dist.group.WORLD, *views)
             # gloo leaves partial sums with the ranks that are not a reduce's root.
             if (call.kind != "reduce" or call.is_root) and not ours.equal(expected):
                 what = f"seed {seed}: {call.kind} ({call.op}) of {call.dtype} at {sides}"

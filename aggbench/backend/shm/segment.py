@@ -17,6 +17,7 @@ import numpy as np
 import torch.distributed as dist
 
 _DIRECTORY = "/dev/shm"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _TOKEN_BYTES = 16
 _PAGE = 4096
 
@@ -97,7 +98,23 @@ class Segment:
             self._descriptor = -1
 
 
+def ranks_by_host(store: dist.Store, rank: int, world_size: int) -> list[list[int]]:
+    """The sets of ranks that may be able to share memory. All ranks call this together."""
+    store.set(f"shm/host/{rank}", _host())
+    hosts: dict[bytes, list[int]] = {}
+    for peer, host in enumerate(store.multi_get([f"shm/host/{r}" for r in range(world_size)])):
+        hosts.setdefault(host, []).append(peer)
+    return [*hosts.values()]
+
+
+def _host() -> str:
+    """Processes see each other in /proc if they have one kernel and one namespace of ids."""
+    try:
+        return f"{_BOOT_ID.read_text()} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:  # `Segment` will say why there is no shared memory.
+        return ""
+
+
 def _identity(path: str) -> list[Any]:
     status = Path(path).stat()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return [boot, status.st_dev, status.st_ino, status.st_size]
+    return [_BOOT_ID.read_text(), status.st_dev, status.st_ino, status.st_size]

@@ -51,6 +51,8 @@ def _pieces(tensor: Tensor, sizes: list[int]) -> list[Span]:
 class ShmTransport(GlooTransport):
     """Raises `UnavailableError` on every rank unless all of them can share memory."""
 
+    name = "shm"
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         rings_at = 2 * Collectives.bytes_needed(size)
         self._segment = Segment(store, rank, size, rings_at + Mailbox.bytes_needed(size))
@@ -69,6 +71,11 @@ class ShmTransport(GlooTransport):
 
     def drain(self) -> None:
         self._sequencer.drain()
+
+    def give_up(self, error: BaseException) -> None:
+        """Refuse all later calls, and end the other ranks' wait for this one."""
+        self._watch.give_up(error)
+        self._segment.leave()
 
     def close(self) -> None:
         self._watch.give_up(RuntimeError("it was destroyed"))
