@@ -98,6 +98,10 @@ class Cost:
     compute: Time
     send: Callable[[Cluster, Bound], Replay]
 
+    @classmethod
+    def nothing(cls, cluster: Cluster) -> "Cost":
+        return cls(cluster, Time(), lambda cluster, bound: Replay(0, 0))
+
     @property
     def comm(self) -> Time:
         bounds: list[Bound] = [None, "low", "high"]
@@ -139,6 +143,5 @@ class Cost:
 
     def bandwidth_for(self, comm_s: float) -> BreakEven:
         """The bandwidths at which its calls take less than this."""
-        return replace(self, compute=Time()).break_even(
-            Cost(self.cluster, Time(comm_s), lambda cluster, bound: Replay(0, 0))
-        )
+        limit = replace(Cost.nothing(self.cluster), compute=Time(comm_s))
+        return replace(self, compute=Time()).break_even(limit)

@@ -1,6 +1,7 @@
 """A trace at other sizes is right, as the replay of a trace made there shows, or has no number."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,7 +15,7 @@ from aggbench.network.trace import Call, Trace
 from tests.analysis.cases import counted, traced
 
 MODEL = 4e6
-SLOW = Cluster.parse("40mbit")
+SLOW = Cluster.parse("40mbit", transport="ring")
 
 
 def exact(rank, ranks, size):
@@ -145,7 +146,7 @@ def test_carried_calls_cost_what_the_trace_of_that_cluster_does(seed):
     ("calls", "here", "models"), [(pairs, 2, 2), (in_turn, 1, 4), (server, 1, 6)]
 )
 def test_odd_strategies_are_replayed_on_their_own_ranks(calls, here, models):
-    found = cost([flat(calls, 4)], 4, Cluster.parse("40mbit", here))
+    found = cost([flat(calls, 4)], 4, replace(SLOW, ranks_per_host=here))
     assert found.comm.seconds == pytest.approx(models * MODEL / 5e6, rel=0.01)
 
 

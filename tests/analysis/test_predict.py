@@ -1,9 +1,14 @@
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from aggbench import topology
+from aggbench.network import Layout
+from aggbench.network.curve import Curve
+from aggbench.network.curve_files import to_text
 from aggbench.network.trace import Call
 from aggbench.topology.families import FAMILIES
 from tests.analysis.cases import counted, save, traced
@@ -183,6 +188,13 @@ def test_why_two_hosts_are_slower_than_one(cli):
     assert "from 92.0 ms to 592 ms: 0.31× the samples a second, so two hosts are slower" in text
 
 
+@pytest.mark.parametrize("more", ["", "--host-link 300mbit", "--stragglers 20%"])
+def test_two_hosts_are_as_fast_as_one_with_the_passes_that_it_names(cli, more):
+    options = f"--world-size 8 --ranks-per-host 4 --link 100mbit {more}"
+    (limit,) = re.findall(r"passes take under (.*?) ms", flowing(cli, options, EXACT))
+    assert "1.00× the samples" in flowing(cli, f"{options} --step-time {limit}ms", EXACT)
+
+
 def test_stragglers_cost_less_when_ranks_meet_less_often(cli):
     often = counted("often", 0, ("all_reduce", 8), target="weights")
     seldom = often | {"strategy": "seldom", "spec": "seldom", "period": 100}
@@ -215,6 +227,31 @@ def test_the_transport_is_the_one_that_will_be_used(cli):
     old = predicted(cli, options, counted("allreduce", 0, ("all_reduce", 8)))
     assert old["allreduce"]["comm_s"] == times["--transport ring"]
     assert "no trace" in str(old["assumptions"])
+
+
+def measured(name, layout, latency_s, sizes=(8, 2**20, 2**30)):
+    times = tuple(latency_s + size / 1e9 for size in sizes)
+    Path(name).write_text(to_text([Curve("all_reduce", layout, "nccl", sizes, times)], {}))
+    return name
+
+
+def test_a_measured_network_gives_the_times_the_hosts_and_the_transport(cli):
+    options = f"--network {measured('net.json', Layout(16, 2, 8), 600e-6)}"
+    tiny, widths = traced("allreduce", all_reduce(8)), []
+    found = predicted(cli, options, tiny)["allreduce"]
+    assert (found["world_size"], found["ranks_per_host"], found["transport"]) == (16, 8, "nccl")
+    assert found["comm_s"] == pytest.approx(600e-6, rel=0.01)
+    for size in (16, 64, 65_536):
+        found = predicted(cli, f"{options} --world-size {size}", tiny)["allreduce"]
+        widths.append(found["step_high_s"] / found["step_low_s"])
+    assert widths[0] < widths[1] < widths[2]
+
+
+def test_a_log_of_one_host_says_nothing_about_two(cli):
+    options = f"--network {measured('one.json', Layout(8, 1, 8), 20e-6, (2**25, 2**30))}"
+    assert "sizes start at" in flowing(cli, options, EXACT)
+    assert "add a log of two hosts" in cli(f"predict in.json {options} --world-size 16", 2).stderr
+    assert predicted(cli, f"{options} --link 1gbit", EXACT)["allreduce"]["world_size"] == 16
 
 
 def test_no_number_is_given_in_any_format(cli):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from aggbench.analysis import findings
-from aggbench.analysis.costs import Time, rounded_rate
+from aggbench.analysis.costs import Cost, Time, rounded_rate
 from aggbench.analysis.findings import listed
 from aggbench.analysis.predict.forecast import Ranking
 from aggbench.analysis.predict.prediction import BUSY, Prediction, Step
@@ -124,36 +124,42 @@ def recommendation(ranking: Ranking, label: Label) -> str:
     return " ".join(sentences + refusals)
 
 
-def two_hosts(ranking: Ranking) -> str | None:
-    """Why all-reduce is slower on two hosts than on one."""
-    here = ranking.cluster.ranks_per_host
-    if ranking.cluster.between is None:
-        return None
-    two = ranking.allreduce_on(2 * here)
+def _traffic_of_two(one: Step, two: Step) -> str:
+    inside = f"on one host allreduce's traffic takes {format_seconds(one.cost.comm.seconds)}"
+    if one.cost.cluster.ranks_per_host == 1:
+        inside = "one rank alone sends nothing"
+    elif not one.cost.comm.seconds:
+        inside = "traffic within a host is taken to be free (see --host-link)"
     comm_s, waits_s = two.cost.comm.seconds, two.cost.unlimited.comm.seconds
-    one, inside = None, "One rank alone sends nothing"
-    if here > 1:
-        one = ranking.allreduce_on(here)
-        inside = "Within a host traffic is taken to be free (see --host-link)"
-        if one.cost.comm.seconds:
-            inside = (
-                f"On one host allreduce's traffic takes {format_seconds(one.cost.comm.seconds)}"
-            )
-    text = (
-        f"Why a second host costs time: {inside[0].lower()}{inside[1:]}. On two, allreduce puts "
-        f"{format_bytes(two.cost.link_bytes)} on each host's link in every step, which takes "
-        f"{format_seconds(comm_s)}"
+    return (
+        f"{inside}. On two, allreduce puts {format_bytes(two.cost.link_bytes)} on each host's "
+        f"link in every step, which takes {format_seconds(comm_s)}"
+        + f", and would take {format_seconds(waits_s)} with any bandwidth"
+        * (waits_s > comm_s / 2)
     )
-    if waits_s > comm_s / 2:
-        text += f", and would take {format_seconds(waits_s)} with any bandwidth"
+
+
+def two_hosts(ranking: Ranking) -> str | None:
+    """Whether all-reduce gets through fewer samples on two hosts than on one, and why."""
+    cluster = ranking.cluster
+    if cluster.between is None:
+        return None
+    two = ranking.allreduce_on(2 * cluster.ranks_per_host)
+    if cluster.ranks_per_host > 1:
+        one = ranking.allreduce_on(cluster.ranks_per_host)
+    else:
+        one = replace(two, cost=Cost.nothing(cluster), slowdown=cluster.slowest(1))
+    text = f"Why two hosts can be slower than one: {_traffic_of_two(one, two)}."
     if not two.passes_s:
-        return f"{text}."
-    one_s = one.total.seconds if one else two.passes_s * ranking.cluster.slowest(1)
-    gain = 2 * one_s / two.total.seconds
+        if limit_s := two.passes_to_halve(one):
+            return f"{text} They are slower if your passes take under {format_seconds(limit_s)}."
+        return f"{text} That is too little to make them slower here."
+    gain = 2 * one.total.seconds / two.total.seconds
     outcome = "so two hosts are slower than one" if gain < 1 else "of an ideal 2×"
     return (
-        f"{text}. A step goes from {format_seconds(one_s)} to {format_seconds(two.total.seconds)}: "
-        f"{findings.format_speed(gain)} the samples a second, {outcome}."
+        f"{text} A step goes from {format_seconds(one.total.seconds)} to "
+        f"{format_seconds(two.total.seconds)}: {findings.format_speed(gain)} the samples a second, "
+        f"{outcome}."
     )
 
 

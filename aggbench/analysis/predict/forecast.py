@@ -189,5 +189,6 @@ def forecast(
         if not keeps_transport:
             clusters = [replace(c, transport=_transport(strategies, scenario)) for c in clusters]
         for size, cluster in product(dict.fromkeys(scenario.world_sizes or sizes), clusters):
+            cluster.require_joins(size)
             rankings.append(Ranking(strategies, size, cluster, scenario))
     return rankings

@@ -11,6 +11,11 @@ from aggbench.analysis.rows import rows_of
 from aggbench.network import TRANSPORTS
 from aggbench.units import format_bytes
 
+_RINGS = (
+    " Ideal rings are what that release assumed: with a latency, gloo takes longer, and NCCL on "
+    "many hosts far less."
+)
+
 
 def _estimate(estimated: list[Prediction]) -> str:
     runs = {each.row["spec"]: each.carried.timed for each in estimated}
@@ -32,10 +37,16 @@ def assumptions(rankings: list[Ranking]) -> list[str]:
     found = [f"Calls are costed for {transports}; --transport chooses another."]
     if estimated := [each for each in predictions if each.is_estimated]:
         found.append(_estimate(estimated))
+    elif rankings[0].scenario.compute_scale == 1 and any(
+        each.carried.timed.row["device"] == "cpu" for each in predictions
+    ):
+        found[0] += " Compute times are a CPU's; --device cuda estimates a GPU's."
     if any(each.carried.run.trace is None for each in predictions):
         found.append(
             "This file is of an earlier release, and has the busiest rank's calls but no trace. "
             "Assumed: every rank makes those calls, one after another. Run again for a trace."
+            + _RINGS
+            * any(ranking.cluster.transport == "ring" for ranking in rankings)
         )
     by_text = defaultdict(list)
     for each in predictions:
@@ -64,7 +75,8 @@ def _left_out(rankings: list[Ranking], document: dict[str, Any]) -> list[str]:
 
 def warnings(rankings: list[Ranking], document: dict[str, Any]) -> list[str]:
     predictions = [each for ranking in rankings for each in ranking.predictions]
-    found, timed = [], [each.carried.timed.row for each in predictions]
+    found = [*dict.fromkeys(text for ranking in rankings for text in ranking.cluster.caveats())]
+    timed = [each.carried.timed.row for each in predictions]
     if crowded := [row["world_size"] for row in timed if row["oversubscribed"]]:
         found.append(
             f"The run on {listed(crowded)} ranks was oversubscribed, so its compute times are too "

@@ -10,6 +10,7 @@ from aggbench.analysis.predict import advice, notes
 from aggbench.analysis.predict.forecast import WORKLOAD, Ranking
 from aggbench.analysis.predict.prediction import BUSY, Prediction
 from aggbench.analysis.text import Table
+from aggbench.network import Link
 from aggbench.units import format_bytes, format_seconds
 
 _LEGEND = (
@@ -91,16 +92,19 @@ def _blocks(rankings: list[Ranking], label: advice.Label) -> list[Table | str]:
     found: list[Table | str] = [_heading(rankings, around)]
     told = set[str | None]([None])
     for ranking in rankings:
-        place = f"Predicted for {ranking.world_size:,} ranks, on {ranking.cluster.in_words()}"
+        cluster = f"on {ranking.cluster.in_words()}".removeprefix("on no link, ")
+        place = f"Predicted for {ranking.world_size:,} ranks, {cluster}"
         found += _tables(
             ranking, "; ".join(filter(None, [place, describe(ranking.row, around)])), label
         )
         found.append(advice.recommendation(ranking, label))
         # The first of the two answers is the same for every size.
         answers = advice.two_hosts(ranking), advice.busy(ranking, label)
-        found += filter(None, [" ".join(str(each) for each in answers if each not in told)])
+        found += [str(each) for each in answers if each not in told]
         told.add(answers[0])
-    return [*found, _LEGEND + _END_TO_END * bool(rankings[0].scenario.step_time_s)]
+    has_several = any((r.cluster.between or Link(1)).count > 1 for r in rankings)
+    legend = _LEGEND + _END_TO_END * bool(rankings[0].scenario.step_time_s)
+    return [*found, legend + " A bandwidth is that of each of a host's links." * has_several]
 
 
 def _place(ranking: Ranking) -> dict[str, Any]:

@@ -105,6 +105,16 @@ class Step:
         compute_s = self.cost.compute.seconds
         return max(compute_s / self._spare, self.cost.seconds / (self._spare + self.cover))
 
+    def passes_to_halve(self, other: "Step") -> float:
+        """The time of the passes below which this step takes over twice as long as the other."""
+        lost_s = self.cost.seconds - 2 * other.cost.compute.seconds
+        gained = 2 * other.slowdown - self.slowdown
+        # The other's traffic is either hidden behind the passes, or adds to its step.
+        limits_s = [lost_s / (gained + self.cover)]
+        if gained > self.cover:
+            limits_s += [(lost_s - 2 * other.cost.comm.seconds) / (gained - self.cover)]
+        return max(0, min(limits_s))
+
 
 @dataclass(frozen=True)
 class Prediction:
