@@ -213,6 +213,11 @@ def unboxed_group(boxed: Any) -> dist.ProcessGroup:
     return dist.ProcessGroup.unbox(boxed)
 
 
+def unboxed_work(boxed: Any) -> dist.Work | None:
+    """A handle as the dispatcher returns it. NCCL has none for a blocking call."""
+    return dist.Work.unbox(boxed)
+
+
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     return bool(scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED")
 

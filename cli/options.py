@@ -10,7 +10,7 @@ import click
 from aggbench.analysis.formats import FORMATS
 from aggbench.analysis.text import printable
 from aggbench.errors import InputError, choose, number_in
-from aggbench.network import LOCAL, Cluster, Link
+from aggbench.network import LOCAL, TRANSPORTS, Cluster, Link
 
 
 class Name(click.ParamType):
@@ -174,8 +174,14 @@ def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
             "links",
             type=LINK,
             multiple=True,
-            default=[LOCAL],
-            help="* A network to emulate: 1gbit, or with a one-way latency 100mbit,5ms.",
+            help="* A link between hosts to emulate: 1gbit, or with a one-way latency 100mbit,5ms. "
+            "By default local, which is none.",
+        ),
+        on_a_cluster,
+        click.option(
+            "--transport",
+            type=Name(TRANSPORTS),
+            help="Whose algorithms the emulated links carry. By default, the backend's.",
         ),
         click.option(
             "--threads",

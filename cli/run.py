@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from aggbench.network import Cluster
 from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, Number, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
 
@@ -114,7 +115,13 @@ _OPS = Name(
 )
 @measuring
 def run(
-    output: Path | None, force: bool, style: str, no_baseline: bool, repeat: int, **options: Any
+    output: Path | None,
+    force: bool,
+    style: str,
+    no_baseline: bool,
+    repeat: int,
+    cluster: Cluster,
+    **options: Any,
 ) -> None:
     """Measure strategies on real processes, print a table and save a result file.
 
@@ -123,5 +130,6 @@ def run(
     from aggbench.bench import cases, runner
 
     lists, shared = lists_and_settings(options)
-    plan = partial(cases.plan, **lists, settings=cases.Settings(**shared), baseline=not no_baseline)
+    lists["settings"] = cases.Settings(**shared)
+    plan = partial(cases.plan, **lists, baseline=not no_baseline, cluster=cluster)
     run_and_save("run", plan, partial(runner.run, launches=repeat), output, force, style, repeat)

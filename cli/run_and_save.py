@@ -20,7 +20,8 @@ Entries = Generator[dict[str, Any], None, None]
 def lists_and_settings(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options that can be repeated, and the others."""
     lists = {key: list(value) for key, value in options.items() if isinstance(value, tuple)}
-    return lists, {key: value for key, value in options.items() if key not in lists}
+    # The transport has become a part of the cluster.
+    return lists, {key: options[key] for key in options.keys() - {*lists, "transport"}}
 
 
 def run_and_save(

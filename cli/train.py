@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from aggbench.network import Cluster
 from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
 
@@ -76,6 +77,7 @@ def train(
     seed: int,
     seeds: int,
     target_loss: float | None,
+    cluster: Cluster,
     **options: Any,
 ) -> None:
     """Train one task from the same start with each strategy, and compare the time to a target.
@@ -88,5 +90,5 @@ def train(
 
     lists, shared = lists_and_settings(options)
     lists |= {"seeds": range(seed, seed + seeds), "settings": cases.Settings(**shared)}
-    plan = partial(cases.plan, **lists, baseline=not no_baseline)
+    plan = partial(cases.plan, **lists, baseline=not no_baseline, cluster=cluster)
     run_and_save("train", plan, runner.run, output, force, style, target_loss=target_loss)

@@ -1,4 +1,4 @@
-"""Holding operations until a rank's link would have finished them.
+"""Holding operations until a cluster's links would have finished them.
 
 The real operation starts at once, and a time stamp travels beside it. So an operation is timed
 from when its last rank joined, or its message was sent, whenever this rank gets to look. Stamps
@@ -7,91 +7,177 @@ are read off the wall clock, which hosts share roughly; none is believed to be i
 
 import threading
 import time
-from bisect import bisect_left
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from aggbench import network
+from aggbench import torch_private
 from aggbench.backend.gloo import GlooTransport
 from aggbench.backend.shm.sequencer import Sequencer
 from aggbench.backend.work import CallOptions, Job, Work
 from aggbench.errors import InputError, fold
-from aggbench.network import Link, Load
+from aggbench.network import Cluster, Link
+from aggbench.network.replay import Lane, Links
+from aggbench.network.trace import Call
 
-_REMEMBERED = 256
 _SPIN_S = 1e-4  # About what a sleep overshoots by.
 _STAMP_TAG = 1 << 29
 _ASYNC = CallOptions(blocking=False)
 
 
-class Lane:
-    """One direction of a link. Transfers take the earliest time that is free, in any order."""
+class SharedLane(Lane):
+    """A lane that a host's ranks share. It is kept in the store, wherever they really run."""
 
-    def __init__(self) -> None:
-        self._busy: list[tuple[float, float]] = []
-        self._lock = threading.Lock()
+    def __init__(self, host: int, direction: str) -> None:
+        super().__init__()
+        # A connection of its own, since another thread may be waiting on the group's.
+        self._store = torch_private.store_of(dist.group.WORLD).clone()  # type: ignore[attr-defined]
+        self._key, self._known = f"aggbench/lanes/{host}/{direction}", b""
+        self._rank, self._turn = dist.get_rank(), threading.Lock()
 
     def book(self, start: float, seconds: float) -> float:
-        """Take `seconds` of the lane from `start` on, and say when that ends."""
-        with self._lock:
-            first = last = bisect_left(self._busy, start, key=lambda span: span[1])
-            begin, end = start, start + seconds
-            while last < len(self._busy) and self._busy[last][0] < end:
-                since, until = self._busy[last]
-                begin, end, last = min(begin, since), end + until - max(since, start), last + 1
-            self._busy[first:last] = [(begin, end)]
-            del self._busy[:-_REMEMBERED]
-            return end
+        with self._turn:
+            while True:
+                times = array("d", self._known)
+                self.busy = list(zip(times[1::2], times[2::2], strict=True))
+                end = super().book(start, seconds)
+                # With the rank in it, another's equal booking cannot pass for this one.
+                wanted = array("d", [self._rank, *chain(*self.busy)]).tobytes()
+                self._known = self._store.compare_set(self._key, self._known, wanted)
+                if self._known == wanted:
+                    return end
+
+
+class Straggler:
+    """Stretches the time that this rank spends outside the backend, by a factor for each step."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._step = cluster, 0
+        self._computed_s, self._since = 0.0, time.time()
+
+    def resume(self) -> None:
+        """The time up to now was not spent computing."""
+        self._since = time.time()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._computed_s += time.time() - self._since
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def lag(self) -> None:
+        """Lose the time by which the computing so far would have taken longer."""
+        if self._cluster.stragglers:
+            with self.waiting():
+                computed_s, self._computed_s = self._computed_s, 0.0
+                slowdown = self._cluster.slowdown(dist.get_rank(), self._step)
+                _sleep_until(time.time() + computed_s * (slowdown - 1))
+
+    def end_step(self) -> None:
+        self.lag()
+        self._step += 1
 
 
 class Port:
-    """This process's end of a link, which all its groups share."""
+    """This process's place in a cluster, which all its groups share.
 
-    def __init__(self, link: Link) -> None:
-        self.link, self.up, self.down = link, Lane(), Lane()
+    Attributes:
+        sending_until: when the last message that it has sent will have left.
+    """
 
-    def seconds(self, size: float) -> float:
-        return self.link.seconds(Load(size))
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.rank = cluster, dist.get_rank()
+        self.links, self.straggler = Links(cluster, SharedLane), Straggler(cluster)
+        self.sending_until = 0.0
 
 
 #: What the backend's operations go through. All ranks must change it at the same point.
 active: Port | None = None
 
+# The cluster that the ranks are placed on, also while nothing is delayed.
+_placed: Port | None = None
 _emulators: "WeakSet[Emulator]" = WeakSet()
 
 
 def host() -> int | None:
-    """This rank's emulated host, if a cluster is emulated."""
-    return None if active is None else dist.get_rank()
+    """This rank's emulated host, if it is placed on a cluster that has hosts."""
+    if _placed is None or not (_placed.cluster.between or _placed.cluster.ranks_per_host > 1):
+        return None
+    return _placed.cluster.host_of(_placed.rank)
+
+
+def install(cluster: Cluster) -> None:
+    """Emulate a cluster from now on. For its stragglers, an optimizer's step ends a step."""
+    global active, _placed
+    _placed = Port(cluster)
+    active = None if cluster.is_free else _placed
+    if cluster.stragglers:
+        register_optimizer_step_post_hook(lambda *_: end_step())
 
 
 @contextmanager
-def over(link: Link | None) -> Iterator[None]:
-    """Run a block over a link, or over none. It ends when the collectives that it began have."""
-    global active
-    outer, active = active, Port(link) if link else None
+def placed_on(cluster: Cluster | None) -> Iterator[Port | None]:
+    """Put the ranks on a cluster's hosts for a block, without delaying anything."""
+    global _placed
+    outer = _placed
+    if cluster is not None and (outer is None or outer.cluster != cluster):
+        _placed = Port(cluster)
     try:
-        yield
-        for emulator in list(_emulators) if link else ():
-            emulator.drain()
+        yield _placed if cluster else None
     finally:
-        active = outer
+        _placed = outer
 
 
-def require_emulable(link: Link | None, backend: str) -> None:
-    if link is not None and fold(backend) == "nccl":
+@contextmanager
+def over(network: Cluster | Link | None) -> Iterator[None]:
+    """Run a block over a network, or with no delay. It ends when what it began has been sent."""
+    global active
+    outer = active
+    with placed_on(Cluster(network) if isinstance(network, Link) else network) as port:
+        active = None if port is None or port.cluster.is_free else port
+        try:
+            if active is not None:
+                active.straggler.resume()
+            yield
+            if active is not None:
+                for emulator in list(_emulators):
+                    emulator.drain()
+                _sleep_until(active.sending_until)
+        finally:
+            active = outer
+
+
+def end_step() -> None:
+    """A straggler has another speed in the next step."""
+    if active is not None:
+        active.straggler.end_step()
+
+
+def require_emulable(cluster: Cluster | None, backend: str) -> None:
+    if cluster is not None and not cluster.is_free and fold(backend) == "nccl":
         raise InputError(
             "a link cannot be emulated on NCCL: use the backend auto, shm or gloo, or measure "
             "without a link and use aggbench predict"
         )
+
+
+def on_backend(cluster: Cluster, backend: str) -> Cluster:
+    """The cluster with the costs of what will carry its calls, unless they were measured."""
+    is_plain_gloo = fold(backend) == "gloo" and cluster.transport == "shm" and not cluster.curves
+    return replace(cluster, transport="gloo") if is_plain_gloo else cluster
 
 
 def _sleep_until(deadline: float) -> None:
@@ -129,39 +215,47 @@ class Emulator:
         self._sequencer.close()
 
     def collective(
-        self, port: Port, call: tuple[str, int, int], begin: Callable[[], Any], options: CallOptions
-    ) -> Job | None:
-        """`call` is (kind, bytes, peers), and `begin` starts the real operation."""
+        self, port: Port, call: Call, begin: Callable[[], Any], options: CallOptions
+    ) -> "Job | Straggling | None":
+        """`begin` starts the real operation."""
         hold = partial(self._hold, port, call, begin, CallOptions(True, options), time.time())
-        return self._sequencer.start(hold, options.blocking)
+        with port.straggler.waiting():
+            job = self._sequencer.start(hold, options.blocking)
+        return Straggling(job, port.straggler) if job and port.cluster.stragglers else job
+
+    def _latest(self, options: CallOptions, *values: float) -> list[float]:
+        """The largest of each value on the group's ranks."""
+        stamp = _stamp(*values)
+        _finish(self._transport.all_reduce([stamp], [stamp], options, dist.ReduceOp.MAX))
+        return stamp.tolist()
 
     def _hold(
         self,
         port: Port,
-        call: tuple[str, int, int],
+        call: Call,
         begin: Callable[[], Any],
         options: CallOptions,
         called_at: float,
     ) -> None:
-        kind, size, peers = call
-        stamp = _stamp(max(called_at, self._free_at), size)
-        _finish(self._transport.all_reduce([stamp], [stamp], options, dist.ReduceOp.MAX))
-        joined_at, largest = stamp.tolist()
-        start, load = min(joined_at, time.time()), network.load(kind, largest, peers)
-        ends = [lane.book(start, port.seconds(load.bytes)) for lane in (port.up, port.down)]
-        self._free_at = max(ends) + load.hops * port.link.latency_s
+        joined_at, largest = self._latest(options, max(called_at, self._free_at), call.bytes)
+        start = min(joined_at, time.time())
+        end = port.links.collective(port.rank, call._replace(bytes=largest), start)
+        if port.cluster.ranks_per_host > 1 or call.peer is not None:
+            # Only one of a host's ranks has booked its link, and a root's is the busiest.
+            end = start + self._latest(options, end - start)[0]
+        self._free_at = end
         _finish(begin())
-        _sleep_until(self._free_at)
+        _sleep_until(end)
 
-    def send(self, port: Port, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
+    def send(self, port: Port, call: Call, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
         """It ends when the last byte has left."""
-        now = time.time()
-        end = port.up.book(now, port.seconds(tensor.nbytes))
-        stamp = _stamp(now, end - now)
+        now, job = time.time(), self._transport.send([], [tensor], _ASYNC, peer, tag)
+        end = port.links.send(port.rank, call, now)
+        port.sending_until, stamp = max(port.sending_until, end), _stamp(now, end - now)
         notice = Work(self._transport.send([], [stamp], _ASYNC, peer, tag ^ _STAMP_TAG), [stamp])
-        return Held(self._transport.send([], [tensor], _ASYNC, peer, tag), [notice], lambda: end)
+        return Held(job, [notice], lambda: end, port.straggler)
 
-    def recv(self, port: Port, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
+    def recv(self, port: Port, call: Call, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
         """It ends when the last byte has left the sender and has come through this rank's link."""
         posted_at, stamp = time.time(), _stamp(0, 0)
 
@@ -172,21 +266,41 @@ class Emulator:
         job = self._transport.recv([tensor], [], _ASYNC, peer, tag)
 
         def deadline() -> float:
+            source = peer if notices else job._source_rank()
             if not notices:
-                listen(job._source_rank()).result()
+                listen(source).result()
             sent_at, sending_s = stamp.tolist()
-            first = min(sent_at, time.time()) + port.link.latency_s
-            through = port.down.book(max(first, posted_at), port.seconds(tensor.nbytes))
-            return float(max(through, first + sending_s))
+            sent_at, known = min(sent_at, time.time()), call._replace(peer=call.ranks[source])
+            return port.links.recv(port.rank, known, posted_at, sent_at, sent_at + sending_s)
 
-        return Held(job, notices, deadline)
+        return Held(job, notices, deadline, port.straggler)
+
+
+class Straggling:
+    """A collective's job, which tells a straggler's waiting from its computing."""
+
+    def __init__(self, job: Job, straggler: Straggler) -> None:
+        self._job, self._straggler, self.is_completed = job, straggler, job.is_completed
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        with self._straggler.waiting():
+            return self._job.wait(timeout)
+
+    def get_future(self) -> Future[bool]:
+        """DDP waits for it out of sight, so all the time until it ends is taken for waiting."""
+        future = self._job.get_future()
+        future.add_done_callback(lambda _: self._straggler.resume())
+        return future
 
 
 class Held:
     """A send or a receive, with the methods of gloo's handles."""
 
-    def __init__(self, job: Any, notices: list[Work], deadline: Callable[[], float]) -> None:
+    def __init__(
+        self, job: Any, notices: list[Work], deadline: Callable[[], float], straggler: Straggler
+    ) -> None:
         self._works, self._find_deadline = [Work(job, []), *notices], deadline
+        self._straggler = straggler
 
     @cached_property
     def _deadline(self) -> float:
@@ -194,9 +308,10 @@ class Held:
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = time.time() + timeout.total_seconds() if timeout else float("inf")
-        for work in self._works:
-            work._settle(timeout)
-        _sleep_until(min(self._deadline, limit))
+        with self._straggler.waiting():
+            for work in self._works:
+                work._settle(timeout)
+            _sleep_until(min(self._deadline, limit))
         if limit < self._deadline:
             raise dist.DistBackendError(f"timed out after {timeout}: the operation goes on")
         return True

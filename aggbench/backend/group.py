@@ -31,6 +31,7 @@ from aggbench.backend.staging import (
 from aggbench.backend.two_level import TwoLevelTransport
 from aggbench.backend.work import CallOptions, Work
 from aggbench.errors import InputError
+from aggbench.network.trace import POINT_TO_POINT, ROOTED, Call
 
 #: `auto`, `shm` or `gloo`, for the groups that this process makes from now on.
 preference = "auto"
@@ -77,6 +78,11 @@ def _both(first: After | None, second: After) -> None:
     if first is not None:
         first()
     second()
+
+
+def _report_end(counter: meter.Meter, index: int, call: Call, work: Work) -> None:
+    is_from_anyone = call.kind == "recv" and call.peer is None
+    counter.end(index, call.kind, work._source_rank() if is_from_anyone else None)
 
 
 def _is_detached_scalar(tensor: Tensor) -> bool:
@@ -130,48 +136,85 @@ class Group(DerivedCalls):
         inputs: list[Tensor],
         opts: Any,
         *arguments: Any,
-        counted: tuple[str, int, int] | None = None,
         after: After | None = None,
         result: list[Tensor] | None = None,
     ) -> Work:
         """Count an operation, put its tensors where a transport can reach them, and start it."""
-        if (counter := meter.active) is not None:
+        counter, port = meter.active, emulation.active
+        if port is not None:
+            port.straggler.lag()
+        if counter is not None:
             counter.end_decoding()
-        start = counter.now() if counter else 0
+            start = counter.now()
         options = CallOptions(opts is not None and not opts.asyncOp, opts)
         if outputs and inputs:
             checks.one_dtype(operation, outputs if inputs is outputs else [*outputs, *inputs])
+        if counter is not None or port is not None:
+            call, payload = self._describe(operation, outputs, inputs, arguments)
         if self._transport is None:
             job, after = None, self._copy_to_itself(operation, outputs, inputs, after)
         else:
-            call = counted or (operation, sum([t.nbytes for t in inputs]), self._size - 1)
-            if counter is not None and operation != "recv":
-                counter.count(call, self._name)
             targets, sources = self._stage(outputs, inputs)
             if targets is not outputs:
                 after = partial(copy_back, outputs, targets, after)
-            begin, port = getattr(self._transport, operation), emulation.active
+            begin = getattr(self._transport, operation)
             if port is None:
                 job = begin(targets, sources, options, *arguments)
-            elif operation in ("send", "recv"):
-                job = getattr(self._emulator, operation)(port, *targets, *sources, *arguments)
+            elif operation in POINT_TO_POINT:
+                job = getattr(self._emulator, operation)(port, call, *targets, *sources, *arguments)
             else:
                 begin = partial(begin, targets, sources, CallOptions(True, opts), *arguments)
                 job = self._emulator.collective(port, call, begin, options)
-        if counter is not None and operation == "send":
-            counter.begin_send()
-            after = counter.end_send
-        elif counter is not None and operation in ("all_gather", "gather", "recv"):
+        if counter is not None and operation in ("all_gather", "gather", "recv"):
             after = partial(_both, after, counter.arrive)
         work = Work(job, result := outputs if result is None else result, after)
         if options.blocking or job is None:
-            work.result()
+            work._settle()
         elif torch_private.graphs_take_unfinished_results():
             for tensor in result:
                 torch_private.register_work(tensor, work)
         if counter is not None:
+            self._count(counter, call, payload, None if options.blocking else work)
             counter.unblock(start)
         return work
+
+    @cached_property
+    def _members(self) -> tuple[tuple[int, ...], int]:
+        """Its ranks in the default group and its stream, both as a trace has them."""
+        if self._size == 1:
+            return (dist.get_rank(),), 0
+        ranks = dist.get_process_group_ranks(torch_private.named_group(self._name))
+        return tuple(ranks), meter.stream_of(self._name, is_control=self._store is None)
+
+    def _call(self, kind: str, size: int, peer: int = ANYONE, tag: int = 0) -> Call:
+        ranks, stream = self._members
+        # The transport refuses a peer that is not in the group.
+        known = ranks[peer] if 0 <= peer < self._size else None
+        return Call(kind, size, ranks, known, 0, stream, tag)
+
+    def _describe(
+        self, operation: str, outputs: list[Tensor], inputs: list[Tensor], arguments: Any
+    ) -> tuple[Call, int | None]:
+        """The call that a transport's arguments amount to, and the payload of an all-to-all."""
+        sizes = [tensor.nbytes for tensor in inputs or outputs]
+        if operation == "all_to_all":
+            arriving, leaving = (meter.evened(parts, self._rank) for parts in arguments)
+            return self._call(operation, max(arriving, leaving)), leaving
+        if operation == "reduce_scatter":
+            return self._call(operation, meter.evened(sizes, self._rank)), None
+        if operation in POINT_TO_POINT:
+            return self._call(operation, sizes[0], *arguments), None
+        size = outputs[0].nbytes * self._size if operation == "scatter" else sum(sizes)
+        root = arguments[-1] if operation in ROOTED else ANYONE
+        return self._call(operation.removeprefix("monitored_"), size, root), None
+
+    def _count(
+        self, counter: meter.Meter, call: Call, payload: int | None, in_flight: Work | None
+    ) -> None:
+        index = counter.count(call, call.ranks[self._rank], self._name, payload)
+        if in_flight is not None:
+            counter.launch(index, call.kind, in_flight)
+            in_flight.report_end = partial(_report_end, counter, index, call)
 
     def _stage(
         self, outputs: list[Tensor], inputs: list[Tensor]
@@ -277,7 +320,7 @@ class Group(DerivedCalls):
         counter.end_decoding()
         start = counter.now()
         if (size := self._shm.reduce_now(tensors, op, opts)) is not None:
-            counter.count(("all_reduce", size, self._size - 1), self._name)
+            self._count(counter, self._call("all_reduce", size), None, None)
             counter.unblock(start)
         return size is not None
 
@@ -287,13 +330,15 @@ class Group(DerivedCalls):
         if self._transport is None:
             return Work(None, tensors)
         coalesced = tensors[0].coalesce()
-        call = "all_gather", coalesced.indices().nbytes + coalesced.values().nbytes, self._size - 1
-        if meter.active is not None:
-            meter.active.count(call, self._name)
+        size = coalesced.indices().nbytes + coalesced.values().nbytes
         begin, port = partial(self._transport.sum_sparse, tensors, options), emulation.active
-        return Work(
-            self._emulator.collective(port, call, begin, options) if port else begin(), tensors
-        )
+        if port is not None:
+            call = self._call("all_gather", size)
+            begin = partial(self._emulator.collective, port, call, begin, options)
+        work = Work(begin(), tensors)
+        if meter.active is not None:
+            self._count(meter.active, self._call("all_gather", size), None, work)
+        return work
 
     @overloads.also(overloads.allgather)
     def allgather(
@@ -320,11 +365,6 @@ class Group(DerivedCalls):
         outputs, inputs = ([], tensors) if root == self._rank else (tensors, [])
         return self._start("broadcast", outputs, inputs, opts, root, result=tensors)
 
-    def _personal(self, kind: str, sends: list[int]) -> tuple[str, int, int]:
-        """The cost model takes equal parts, so count the size with as much leaving this rank."""
-        leaving = sum(sends) - sends[self._rank]
-        return kind, leaving * self._size // max(self._size - 1, 1), self._size - 1
-
     def _all_to_all(
         self,
         output: Tensor,
@@ -338,8 +378,7 @@ class Group(DerivedCalls):
         receives = checks.split_bytes(output, output_rows, self._size)
         sends = checks.split_bytes(input, input_rows, self._size)
         arguments = "all_to_all", [output], [input], opts, receives, sends
-        counted = self._personal("all_to_all", sends)
-        return self._start(*arguments, counted=counted, after=after, result=result)
+        return self._start(*arguments, after=after, result=result)
 
     @overloads.also(overloads.reduce_scatter)
     def reduce_scatter(
@@ -349,28 +388,23 @@ class Group(DerivedCalls):
         checks.one_for_each_rank("reduce_scatter", parts := input_tensors[0], self._size)
         checks.same_size("reduce_scatter", output_tensors[0], parts[self._rank])
         checks.reducible(output_tensors[0], op := opts.reduceOp.op)
-        counted = self._personal("reduce_scatter", [part.nbytes for part in parts])
-        return self._start("reduce_scatter", output_tensors, parts, opts, op, counted=counted)
-
-    def _to_root(self, kind: str, inputs: list[Tensor], root: int) -> tuple[str, int, int]:
-        """The root's own part goes nowhere."""
-        checks.one_tensor(kind, inputs)
-        checks.rank_exists(root, self._size)
-        return kind, 0 if root == self._rank else inputs[0].nbytes, self._size - 1
+        return self._start("reduce_scatter", output_tensors, parts, opts, op)
 
     @overloads.also(overloads.reduce)
     def reduce(self, tensors: list[Tensor], opts: Any = DEFAULTS) -> Work:
-        counted = self._to_root("reduce", tensors, root := opts.rootRank)
+        checks.one_tensor("reduce", tensors)
+        checks.rank_exists(root := opts.rootRank, self._size)
         checks.reducible(tensors[0], op := opts.reduceOp.op)
-        return self._start("reduce", tensors, tensors, opts, op, root, counted=counted)
+        return self._start("reduce", tensors, tensors, opts, op, root)
 
     @overloads.also(overloads.gather)
     def gather(
         self, output_tensors: list[list[Tensor]], input_tensors: list[Tensor], opts: Any = DEFAULTS
     ) -> Work:
-        counted = self._to_root("gather", input_tensors, root := opts.rootRank)
+        checks.one_tensor("gather", input_tensors)
+        checks.rank_exists(root := opts.rootRank, self._size)
         parts = self._parts_at_root("gather", output_tensors, root)
-        return self._start("gather", parts, input_tensors, opts, root, counted=counted)
+        return self._start("gather", parts, input_tensors, opts, root)
 
     @overloads.also(overloads.scatter)
     def scatter(
@@ -394,14 +428,13 @@ class Group(DerivedCalls):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        opts, counted = overloads.options(timeout), ("barrier", 0, self._size - 1)
+        opts = overloads.options(timeout)
         opts.asyncOp = False
-        self._start("monitored_barrier", [], [], opts, timeout, wait_all_ranks, counted=counted)
+        self._start("monitored_barrier", [], [], opts, timeout, wait_all_ranks)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         checks.one_tensor("send", tensors)
-        counted = ("send", tensors[0].nbytes, 1)
-        return self._start("send", [], tensors, None, dstRank, tag, counted=counted)
+        return self._start("send", [], tensors, None, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
         checks.one_tensor("recv", tensors)

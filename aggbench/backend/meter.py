@@ -1,14 +1,40 @@
 """Counts what this process hands to the backend, and how its time there is spent."""
 
+import threading
+import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter
+from time import perf_counter, thread_time
+from typing import Any
 
 import torch
 
 from aggbench.network import wire_bytes
+from aggbench.network.trace import POINT_TO_POINT, Call
+
+# Less work than this between two looks at a handle is the polling loop's own.
+_POLLING_S = 1e-4
+
+
+def stream_of(group_name: str, is_control: bool = False) -> int:
+    """A group's number in a trace, which is the same on all its ranks."""
+    return 2 * zlib.crc32(group_name.encode()) + is_control
+
+
+def evened(parts: list[int], rank: int) -> int:
+    """The size of the even all-to-all that moves as many bytes between a rank and the others."""
+    if len(parts) == 1:
+        return parts[0]
+    return (sum(parts) - parts[rank]) * len(parts) // (len(parts) - 1)
+
+
+def _handed_over(call: Call, rank: int) -> int:
+    """A rank that only receives hands nothing over, and a root's own part goes nowhere."""
+    if call.kind in ("broadcast", "scatter"):
+        return int(call.bytes) * (call.peer == rank)
+    return int(call.bytes) * (call.kind not in ("reduce", "gather") or call.peer != rank)
 
 
 @dataclass
@@ -17,22 +43,29 @@ class Meter:
 
     Attributes:
         device: a GPU that is waited for whenever the time is read.
-        operations: counts (kind, bytes, peers).
+        calls: if it is a list, each call is added to it, for a trace.
+        operations: counts (kind, bytes handed over, peers).
         groups: the names of those that they were on.
         decode_s: the time from the end of a gather or a receive to the next call, or to the end
             of the bucket. It is the work that grows with the number of messages.
         send_rounds: sends that began with no other in flight. The rest hide their latency.
+        unseen: the way by which traffic has bypassed the meter, if it is known to have.
     """
 
     device: torch.device | None = None
+    calls: list[Call] | None = None
     operations: Counter[tuple[str, int, int]] = field(default_factory=Counter)
     groups: set[str] = field(default_factory=set)
     blocked_s: float = 0.0
     decode_s: float = 0.0
     send_rounds: int = 0
+    unseen: str | None = None
+    _in_flight: dict[int, Any] = field(default_factory=dict)
     _sending: int = 0
     _has_arrived: bool = False
     _decoding_since: float | None = None
+    _blocked_until: float = 0.0
+    _waiting_since: tuple[int, float, float] | None = None
 
     @property
     def payload_bytes(self) -> int:
@@ -47,34 +80,99 @@ class Meter:
             torch.cuda.synchronize(self.device)
         return perf_counter()
 
-    def count(self, call: tuple[str, int, int], group: str) -> None:
-        self.operations[call] += 1
-        self.groups.add(group)
+    def count(self, call: Call, rank: int, group: str, payload: int | None = None) -> int:
+        """Count a call of this rank, and give its place in `calls`.
 
-    def begin_send(self) -> None:
-        self.send_rounds += not self._sending
-        self._sending += 1
+        `payload` is for an uneven all-to-all, in which a rank may hand over less than it gets.
+        """
+        if len(call.ranks) > 1 and call.kind != "recv":
+            peers = 1 if call.kind == "send" else len(call.ranks) - 1
+            size = _handed_over(call, rank) if payload is None else payload
+            self.operations[call.kind, size, peers] += 1
+            self.groups.add(group)
+        if self.calls is None:
+            return 0
+        self.calls.append(call)
+        return len(self.calls) - 1
 
-    def end_send(self) -> None:
-        self._sending -= 1
+    def launch(self, index: int, kind: str, work: Any) -> None:
+        """The caller goes on while a call is in flight, until `end`."""
+        if kind == "send":
+            self.send_rounds += not self._sending
+            self._sending += 1
+        if self.calls is not None:
+            self._in_flight[index] = work
+
+    def end(self, index: int, kind: str, source: int | None = None) -> None:
+        """The caller has seen a call end. `source` is the sender, if it took any rank's message."""
+        self._sending -= kind == "send"
+        if self.calls is not None and index in self._in_flight:
+            del self._in_flight[index]
+            call, later = self.calls[index], len(self.calls) - 1 - index
+            peer = call.peer if source is None else call.ranks[source]
+            self.calls[index] = call._replace(in_flight=later, peer=peer)
+
+    def finish(self) -> None:
+        """Wait for the collectives in flight, so that a time covers their bytes.
+
+        A send or a receive is left in flight, since its other half may come in a later step.
+        """
+        for index, work in list(self._in_flight.items()):
+            assert self.calls is not None
+            if work is not None and self.calls[index].kind not in POINT_TO_POINT:
+                work.wait()
+            if index in self._in_flight:
+                self.end(index, "")
 
     def arrive(self) -> None:
         """Messages have come, so decoding begins when the caller is no longer blocked."""
         self._has_arrived = True
 
+    def block(self) -> float:
+        """The caller enters the backend. It gives the time to pass to `unblock`."""
+        self._end_waiting()
+        return self.now()
+
     def unblock(self, since: float) -> None:
         now = self.now()
-        self.blocked_s += now - since
+        # Two threads may be blocked at once.
+        seconds, self._blocked_until = max(0.0, now - max(since, self._blocked_until)), now
+        self.blocked_s += seconds
         if self._decoding_since is not None:
-            self._decoding_since += now - since
+            self._decoding_since += seconds
         elif self._has_arrived:
             self._decoding_since = now
         self._has_arrived = False
 
+    def expect_waiting(self) -> None:
+        """The caller may now wait out of sight, by polling or on a future.
+
+        Until it is next seen, the time in which its thread does no work counts as blocked.
+        """
+        self._end_waiting()
+        self._waiting_since = threading.get_ident(), perf_counter(), thread_time()
+
+    def _end_waiting(self) -> None:
+        if (waiting := self._waiting_since) is not None and waiting[0] == threading.get_ident():
+            self._waiting_since, worked_s = None, thread_time() - waiting[2]
+            self.unblock(waiting[1] + worked_s * (worked_s > _POLLING_S))
+
     def end_decoding(self) -> None:
+        self._end_waiting()
         if self._decoding_since is not None:
             self.decode_s += self.now() - self._decoding_since
             self._decoding_since = None
+
+
+def total(meters: Iterable[Meter]) -> Meter:
+    """A meter with the counts of several, without their lists of calls."""
+    summed = Meter()
+    for each in meters:
+        summed.operations.update(each.operations)
+        summed.decode_s += each.decode_s
+        summed.send_rounds += each.send_rounds
+        summed.unseen = summed.unseen or each.unseen
+    return summed
 
 
 #: The meter that the backend reports to. With none, counting costs nothing.

@@ -6,61 +6,107 @@ That slows every torch op, so it is for steps that are not timed.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private, trees
 from aggbench.backend import meter
 from aggbench.backend.group import Group
+from aggbench.network.trace import POINT_TO_POINT, Call
 
 _KINDS = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
     "alltoall": "all_to_all",
     "reduce_scatter": "reduce_scatter",
-    **{name: name for name in ("reduce", "broadcast", "gather", "scatter", "send", "barrier")},
+    "monitored_barrier": "barrier",
+    **{name: name for name in ("reduce", "broadcast", "gather", "scatter", "barrier")},
+    **{name: name for name in POINT_TO_POINT},
 }
 _INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input", "tensors")
+_OUTPUTS = ("output_tensors", "output")
 
 
-def _call(kind: str, named: dict[str, Any], rank: int, size: int) -> tuple[str, int, int]:
-    """As the backend counts it."""
-    given: Any = next((named[name] for name in _INPUTS if name in named), [])
-    sizes = [leaf.nbytes for _, leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
-    payload, is_root = sum(sizes), named.get("root_rank") == rank
-    if (kind == "broadcast" and not is_root) or (kind in ("reduce", "gather") and is_root):
-        payload = 0
-    if kind == "all_to_all" or (kind == "reduce_scatter" and "input_tensors" in named):
-        parts = named.get("input_split_sizes", sizes) or [1] * size
-        payload = (payload - payload * parts[rank] // max(1, sum(parts))) * size // max(1, size - 1)
-    return kind, payload, 1 if kind == "send" else size - 1
+def _sizes(named: dict[str, Any], names: tuple[str, ...]) -> list[int]:
+    given: Any = next((named[name] for name in names if name in named), [])
+    return [leaf.nbytes for _, leaf in trees.leaves(given) if isinstance(leaf, Tensor)]
+
+
+def _evened(sizes: list[int], rows: list[int] | None, group: dist.ProcessGroup) -> int:
+    """Of one tensor for each rank, or of one tensor that is split by rows."""
+    if rows is not None:
+        rows = rows or [1] * group.size()
+        sizes = [sum(sizes) * count // max(1, sum(rows)) for count in rows]
+    return meter.evened(sizes, group.rank())
+
+
+def _call(kind: str, named: dict[str, Any], group: dist.ProcessGroup) -> tuple[Call, int | None]:
+    """The call as the backend describes it, and the payload of an all-to-all."""
+    inputs, outputs = _sizes(named, _INPUTS), _sizes(named, _OUTPUTS)
+    size, payload = sum(outputs) * group.size() if kind == "scatter" else sum(inputs), None
+    if kind == "reduce_scatter" and "input_tensors" in named:
+        size = _evened(inputs, None, group)
+    elif kind == "all_to_all":
+        payload = _evened(inputs, named.get("input_split_sizes"), group)
+        size = max(payload, _evened(outputs, named.get("output_split_sizes"), group))
+    ranks = tuple(dist.get_process_group_ranks(group))
+    peer = next((ranks[named[key]] for key in ("root_rank", "dst", "src") if key in named), None)
+    stream = meter.stream_of(group.group_name)
+    return Call(kind, size, ranks, peer, 0, stream, named.get("tag", 0)), payload
 
 
 class _Watcher(torch_private.DispatchMode):
     def __init__(self, counter: meter.Meter) -> None:
         super().__init__()
         self._counter = counter
+        self._in_flight: list[tuple[dist.Work | None, int, Call]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.__name__.lstrip("_") if op.namespace == "c10d" else ""
         kind = next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)
         if kind is None:
+            if op.namespace == "_c10d_functional" and is_needed():
+                self._counter.unseen = "a functional collective on a stock backend"
             return op(*args, **kwargs or {})
         named = torch_private.named_arguments(op, args) | (kwargs or {})
         group = torch_private.unboxed_group(named["process_group"])
-        call = _call(kind, named, group.rank(), group.size())
-        start, result = self._counter.now(), op(*args, **kwargs or {})
+        call, payload = _call(kind, named, group)
+        start, result = self._counter.block(), op(*args, **kwargs or {})
         self._counter.unblock(start)
-        if call[2]:
-            self._counter.count(call, group.group_name)
+        index = self._counter.count(call, dist.get_rank(), group.group_name, payload)
+        if result is not None:  # Also a blocking call on gloo returns a handle, and waits for it.
+            work = torch_private.unboxed_work(result[-1] if isinstance(result, tuple) else result)
+            self._counter.launch(index, kind, work)
+            self._in_flight.append((work, index, call))
+            if not named.get("async_op", True):
+                self._counter.end(index, kind)
         return result
+
+    def waited_for(self, work: dist.Work) -> None:
+        """NCCL gives one handle, which no op has returned, for a batch of sends and receives."""
+        ended = [each for each in self._in_flight if each[0] is work]
+        for each in ended or [e for e in self._in_flight if e[2].kind in POINT_TO_POINT]:
+            self._in_flight.remove(each)
+            _, index, call = each
+            is_from_anyone = call.kind == "recv" and call.peer is None
+            self._counter.end(index, call.kind, work._source_rank() if is_from_anyone else None)
 
 
 @contextmanager
 def recording(counter: meter.Meter) -> Iterator[None]:
     """Count the calls in a block on every backend, this package's included."""
-    with meter.recording(counter), _Watcher(counter):
+    watcher, stock_wait = _Watcher(counter), dist.Work.wait
+
+    def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        start, result = counter.block(), stock_wait(work, *args, **kwargs)
+        counter.unblock(start)
+        watcher.waited_for(work)
+        return result
+
+    with meter.recording(counter), watcher, patch.object(dist.Work, "wait", wait):
         yield
 
 

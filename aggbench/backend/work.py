@@ -1,6 +1,7 @@
 """The options of an operation, and its handle while it is in flight."""
 
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -66,6 +67,8 @@ class Job:
         return True
 
     def is_completed(self) -> bool:
+        if not self.done:
+            time.sleep(0)  # A loop that polls would keep the GIL from the thread that does the job.
         return self.done
 
     def get_future(self) -> Future[bool]:
@@ -84,6 +87,9 @@ class Job:
 @torch_private.never_compiled
 class Work(dist.Work):
     """What the backend returns: a job or a gloo handle, and what is left to do when it ends."""
+
+    #: Tells a meter, once, that the caller has seen the operation end.
+    report_end: "Callable[[Work], None] | None" = None
 
     def __init__(
         self, job: Any, result: list[torch.Tensor], after: Callable[[], None] | None = None
@@ -108,20 +114,31 @@ class Work(dist.Work):
         return self._result
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self._settled and self._after is None:
+        if self._settled and self._after is None and self.report_end is None:
             return True
         counter = meter.active
-        start = counter.now() if counter else 0
+        start = counter.block() if counter else 0
         self._settle(timeout)
+        self._seen_to_end()
         if counter is not None:
             counter.unblock(start)
         return True
 
+    def _seen_to_end(self) -> None:
+        if self.report_end is not None and (report := vars(self).pop("report_end", None)):
+            report(self)
+
     def is_completed(self) -> bool:
-        if not self._settled and not self._job.is_completed():
-            return False
-        self._settle()
-        return True
+        counter = meter.active
+        start = counter.block() if counter else 0
+        if is_done := self._settled or self._job.is_completed():
+            self._settle()
+            self._seen_to_end()
+        if counter is not None:
+            counter.unblock(start)
+            if not is_done:
+                counter.expect_waiting()
+        return bool(is_done)
 
     def exception(self) -> Exception | None:
         """What the operation failed with, if it has."""
@@ -135,7 +152,9 @@ class Work(dist.Work):
         return self.exception() is None
 
     def result(self) -> list[torch.Tensor]:
-        return self._settle()
+        self._settle()
+        self._seen_to_end()
+        return self._result
 
     def get_future(self) -> Future[list[torch.Tensor]]:
         if self._job is None:
@@ -149,7 +168,7 @@ class Work(dist.Work):
         # gloo's `wait` would not return until this callback has.
         ended.value()
         self._settled = True
-        return self._settle()
+        return self.result()
 
     def _source_rank(self) -> int:
         return int(self._job._source_rank())
@@ -168,7 +187,7 @@ def joined(works: list[Work], result: list[torch.Tensor]) -> Work:
 
 
 class _TimedFuture(Future[Any]):
-    """A future whose `wait` counts as time blocked in communication."""
+    """A future whose `wait` and `done` count as time blocked in communication."""
 
     @classmethod
     def wrap(cls, future: Future[Any]) -> Future[Any]:
@@ -176,6 +195,7 @@ class _TimedFuture(Future[Any]):
             return future
         timed = cls()
         future.add_done_callback(timed._follow)
+        meter.active.expect_waiting()  # `torch.futures.wait_all` goes round the methods below.
         return timed
 
     def _follow(self, future: Future[Any]) -> None:
@@ -184,9 +204,17 @@ class _TimedFuture(Future[Any]):
         except RuntimeError as error:
             self.set_exception(error)
 
+    def then(self, callback: Callable[[Future[Any]], Any]) -> Future[Any]:
+        return self.wrap(super().then(callback))
+
+    def done(self) -> bool:
+        if not (is_done := super().done()) and meter.active is not None:
+            meter.active.expect_waiting()
+        return is_done
+
     def wait(self) -> Any:
         counter = meter.active
-        start = counter.now() if counter else 0
+        start = counter.block() if counter else 0
         value = super().wait()
         if counter is not None:
             counter.unblock(start)

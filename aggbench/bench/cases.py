@@ -9,11 +9,12 @@ import torch
 
 from aggbench import units
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import capacity, choices
+from aggbench.backend import emulation
+from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
 from aggbench.bench.workloads import Workload
 from aggbench.errors import InputError
-from aggbench.network import LOCAL
+from aggbench.network import Cluster
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "powersgd")
 DEFAULT_MODEL = "resnet18"
@@ -53,12 +54,12 @@ class Case:
     backend: str
     settings: Settings
     skip: str | None = None
-    link: str = LOCAL
+    cluster: Cluster | None = None
     threads: int = 1
 
     def __str__(self) -> str:
         what = f"{self.workload.name} {self.target}, {self.layout}, {self.world_size} ranks"
-        return f"{self.recipe} on {what}" + f", {self.link} emulated" * (self.link != LOCAL)
+        return f"{self.recipe} on {what}" + clusters.suffix(self.cluster)
 
     def fingerprint(self) -> str:
         """What must be the same on every host."""
@@ -77,7 +78,7 @@ class Case:
             "device": self.device,
             "backend": self.backend,
             "dtype": self.dtype,
-            "link": self.link,
+            **clusters.keys_of(self.cluster),
             "sample": self.workload.sample,
             "kernels": self.settings.kernels,
             "bucket_mb": self.settings.bucket_mb if self.layout == "bucketed" else None,
@@ -109,14 +110,18 @@ def plan(
     links: list[str],
     settings: Settings,
     baseline: bool = True,
+    cluster: Cluster | None = None,
 ) -> list[Case]:
     """The product of the lists, ordered so that processes and gradients are reused."""
-    if settings.sample is not None and (sizes or set(links) != {LOCAL}):
+    networks = clusters.listed(cluster or Cluster(), links)
+    if settings.sample is not None and (sizes or not all(n.is_free for n in networks if n)):
         raise InputError(
             "--sample scales up the local times of a model: leave out --size and --link, and give "
-            "the link to aggbench predict"
+            "the network to aggbench predict"
         )
     world_sizes = site.world_sizes(world_sizes)
+    if site.is_leader:
+        clusters.warn_of_unused_links(networks, world_sizes)
     size_list = [size for text in sizes for size in units.parse_sizes(text)]
     aimed = choices.aim(strategies or DEFAULT_STRATEGIES, world_sizes, settings.target, settings.op)
     targets = list(dict.fromkeys(target for _, target, skip in aimed if skip is None))
@@ -132,7 +137,7 @@ def plan(
         Workload.of_model(text, settings.sample) for text in models or [DEFAULT_MODEL] * (not sizes)
     ]
     workloads = [*described, *size_list]
-    choices.require_few(world_sizes, devices, backends, dtypes, workloads, links, aimed, layouts)
+    choices.require_few(world_sizes, devices, backends, dtypes, workloads, networks, aimed, layouts)
 
     cases: dict[str, Case] = {}
     for world_size, device, asked, dtype in product(world_sizes, devices, backends, dtypes):
@@ -143,8 +148,10 @@ def plan(
             choices.require_names(
                 (each[0] for each in aimed), world_size, workload.name, workload.names
             )
-            for link, (recipe, target, skip), layout in product(links, aimed, layouts):
-                place = world_size, dtype, device, site.backend(asked, device, world_size, link)
-                case = Case(recipe, workload, layout, target, *place, settings, skip, link, threads)
+            for network, (recipe, target, skip), layout in product(networks, aimed, layouts):
+                backend = site.backend(asked, device, world_size, network)
+                on = network and emulation.on_backend(network, backend)
+                place = world_size, dtype, device, backend
+                case = Case(recipe, workload, layout, target, *place, settings, skip, on, threads)
                 cases.setdefault(json.dumps(case.identity(), sort_keys=True), case)
     return list(cases.values())

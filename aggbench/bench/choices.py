@@ -18,7 +18,7 @@ from aggbench.backend import emulation
 from aggbench.backend.group import Group
 from aggbench.errors import InputError
 from aggbench.launcher import placement, rendezvous
-from aggbench.network import Link
+from aggbench.network import Cluster
 
 BASELINE = "allreduce"
 LAYOUTS = ("layer", "packed", "bucketed")
@@ -112,7 +112,7 @@ def choose_carrier(
     device: str,
     world_size: int,
     ranks_on_host: int,
-    link: Link | None,
+    cluster: Cluster | None,
     gpus: int,
     has_nccl: bool,
 ) -> str:
@@ -120,7 +120,7 @@ def choose_carrier(
 
     One rank communicates nothing, so it needs no NCCL and gets its decoding timed without it.
     """
-    emulation.require_emulable(link, asked)
+    emulation.require_emulable(cluster, asked)
     if device == "cuda" and not gpus:
         raise InputError("--device cuda needs a GPU, and torch finds none: use --device cpu")
     if device == "cpu" and asked == "nccl":
@@ -128,13 +128,13 @@ def choose_carrier(
     if asked == "nccl" and not has_nccl:
         raise InputError("this build of torch has no NCCL: use the backend auto")
     usable = device == "cuda" and has_nccl and (world_size > 1 or asked == "nccl")
-    return rendezvous.choose_backend(asked, ranks_on_host, gpus * usable, link)
+    return rendezvous.choose_backend(asked, ranks_on_host, gpus * usable, cluster)
 
 
-def backend(asked: str, device: str, world_size: int, ranks_on_host: int, link: str) -> str:
+def backend(asked: str, device: str, world_size: int, ranks_on_host: int) -> str:
     """On this host."""
     machine = torch.cuda.device_count(), dist.is_nccl_available()
-    return choose_carrier(asked, device, world_size, ranks_on_host, Link.parse(link), *machine)
+    return choose_carrier(asked, device, world_size, ranks_on_host, None, *machine)
 
 
 def device_of(kind: str) -> torch.device:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from aggbench.aggregators import schedule
+from aggbench.backend import emulation, hosts
 from aggbench.bench import accuracy, choices, memory, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
@@ -61,7 +62,7 @@ def _peak_memory(subject: Subject, case: Case) -> dict[str, int | None]:
 def _working_on(rank: int, case: Case) -> Iterator[Subject]:
     (subject,) = _subjects.values()
     torch.manual_seed(case.settings.seed * 65_537 + rank)
-    with dispatch.using(case.settings.kernels):
+    with dispatch.using(case.settings.kernels), emulation.placed_on(case.cluster):
         yield subject
     subject.model.zero_grad()
     gc.collect()
@@ -71,13 +72,14 @@ def _working_on(rank: int, case: Case) -> Iterator[Subject]:
 
 def measure(rank: int, case: Case) -> Measurement:
     """Errors, memory and time, each with a new strategy."""
-    key = repr(case.identity() | {"link": None})
     with _working_on(rank, case) as subject:
+        key = repr(case.identity() | {"link": None, "cluster": hosts.of_ranks(None)})
         if key not in _untimed:
             judge = accuracy.Judge(subject, case, choices.reference_group())
             shared = accuracy.errors(subject, case, judge)
             if shared.pop("neighbors_only") and case.settings.op == "avg":
                 shared["consensus"] = accuracy.consensus(subject, case, judge)
+            shared["copy_s"] = subject.time_one_pass()
             _untimed[key] = shared, _peak_memory(subject, case)
         return Measurement(timing.time_steps(subject, case), *_untimed[key])
 

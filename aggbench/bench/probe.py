@@ -84,7 +84,7 @@ def probe(
 ) -> Finding:
     if world_size < 2:
         raise InputError("one rank has no link to measure: use two ranks or more")
-    emulation.require_emulable(emulated, backend)
+    emulation.require_emulable(network.Cluster(emulated), backend)
     here = site.ranks_here(world_size)
     site.together(lambda: capacity.require("probe", here, here * _MOST_BYTES, "use fewer ranks"))
 

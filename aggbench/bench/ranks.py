@@ -11,7 +11,6 @@ from aggbench.bench.compiling import compile_kernels
 from aggbench.bench.site import Site
 from aggbench.bench.suspension import undisturbed
 from aggbench.launcher.pool import Pool, RankError
-from aggbench.network import LOCAL
 
 # A collective's own timeout says more than the parent's, so it should come first.
 _MARGIN_S = 3
@@ -113,7 +112,7 @@ class Ranks:
             "staged": identity["device"] == "cuda"
             and case.backend != "nccl"
             and case.world_size > 1,
-            "emulated": case.link != LOCAL,
+            "emulated": case.cluster is not None,
         }
 
     def close(self) -> None:

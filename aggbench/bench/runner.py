@@ -72,11 +72,11 @@ def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _timed(case: Case, timings: list[timing.Timing]) -> dict[str, Any]:
-    return summarize(timings) | {"status": "ok", "elements": case.workload.built_elements}
+    return summarize(timings, case) | {"status": "ok", "elements": case.workload.built_elements}
 
 
 def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
-    outcome = summarize([rank.timing for rank in ranks]) | ranks[0].shared
+    outcome = summarize([rank.timing for rank in ranks], case) | ranks[0].shared
     for key, first in ranks[0].peaks.items():
         outcome[key] = None if first is None else max(rank.peaks[key] or 0 for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.

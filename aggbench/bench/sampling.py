@@ -7,7 +7,7 @@ from typing import Any
 Shape = tuple[int, ...]
 
 _TOTALS = (
-    *("median_s", "compute_s", "decode_s", "comm_s"),
+    *("median_s", "compute_s", "decode_s", "comm_s", "copy_s", "host_link_bytes"),
     *("payload_bytes", "wire_bytes", "peak_memory_bytes", "peak_device_memory_bytes"),
 )
 
@@ -30,6 +30,13 @@ def representatives(shapes: Sequence[Shape], share: float) -> tuple[Shape, ...]:
     return tuple(chosen)
 
 
+def _scaled_trace(saved: dict[str, Any], factor: float, grows: str) -> dict[str, Any]:
+    if grows == "bytes":
+        return saved | {"calls": [[c[0], c[1] * factor, *c[2:]] for c in saved["calls"]]}
+    patterns = [each | {"per_step": each["per_step"] * factor} for each in saved["patterns"]]
+    return saved | {"patterns": patterns}
+
+
 def scaled_up(outcome: dict[str, Any], tensors: int, elements: int, layout: str) -> dict[str, Any]:
     """A packed model has larger messages than its sample, and any other has more of them."""
     factor, grows = elements / outcome["elements"], "bytes" if layout == "packed" else "count"
@@ -38,4 +45,6 @@ def scaled_up(outcome: dict[str, Any], tensors: int, elements: int, layout: str)
     scaled["samples_s"] = [sample * factor for sample in outcome["samples_s"]]
     if outcome.get("operations") is not None:
         scaled["operations"] = [o | {grows: o[grows] * factor} for o in outcome["operations"]]
+    if outcome.get("trace") is not None:
+        scaled["trace"] = _scaled_trace(outcome["trace"], factor, grows)
     return outcome | scaled | {"tensors": tensors, "elements": elements}

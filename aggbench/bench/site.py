@@ -11,7 +11,7 @@ from aggbench.bench import choices, machine
 from aggbench.errors import InputError
 from aggbench.launcher import job, placement, resources, supervisor
 from aggbench.launcher.pool import Pool
-from aggbench.network import Link
+from aggbench.network import Cluster
 
 T = TypeVar("T")
 
@@ -43,11 +43,9 @@ class Site:
         """Those that the ranks can share out."""
         return torch.cuda.device_count()
 
-    def backend(self, asked: str, device: str, world_size: int, link: str) -> str:
+    def backend(self, asked: str, device: str, world_size: int, cluster: Cluster | None) -> str:
         hardware = self.gpus(), dist.is_nccl_available()
-        return choices.choose_carrier(
-            asked, device, world_size, world_size, Link.parse(link), *hardware
-        )
+        return choices.choose_carrier(asked, device, world_size, world_size, cluster, *hardware)
 
     def pool(self, *args: Any, **options: Any) -> Pool:
         return Pool(*args, **options)

@@ -1,5 +1,7 @@
 """A rank's copy of a workload: the model, its gradients on a few batches, and calls on them."""
 
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -98,6 +100,19 @@ class Subject:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def time_one_pass(self) -> float:
+        """The seconds in which all ranks at once read and write their gradients."""
+        samples = []
+        for batch in self.batches:
+            dist.barrier()
+            start = time.perf_counter()
+            for grad in batch:
+                if grad is not None:
+                    grad.mul_(1)
+            self.synchronize()
+            samples.append(time.perf_counter() - start)
+        return statistics.median(samples)
 
     def strategy(self, case: Case) -> tuple[Aggregation, Callable[[], object]]:
         """A new strategy, and one step of it."""

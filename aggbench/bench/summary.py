@@ -1,20 +1,27 @@
 """From all ranks' timings to the keys of a result."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
 from aggbench.backend import meter
+from aggbench.bench import tracing
+from aggbench.bench.cases import Case
 from aggbench.bench.timing import Timing
+from aggbench.network import Cluster
+from aggbench.network.replay import replay
+from aggbench.network.trace import ROOTED
 
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_COVERED = 0.05
 
 
 def _operations(counted: meter.Meter, timing: Timing) -> list[dict[str, Any]]:
     """Calls per step. Sizes that vary from step to step are pooled with those near them."""
     pools: defaultdict[object, Counter[int]] = defaultdict(Counter)
     for (kind, size, peers), count in counted.operations.items():
-        pools[kind, peers, size if count >= timing.periods else -size.bit_length()][size] += count
+        is_steady = count >= len(timing.calls)
+        pools[kind, peers, size if is_steady else -size.bit_length()][size] += count
     operations = []
     for (kind, peers, _), sizes in pools.items():  # type: ignore[misc]
         mean = sum(size * count for size, count in sizes.items()) / sizes.total()
@@ -29,13 +36,13 @@ def _whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def _split(timings: list[Timing], median_s: float) -> dict[str, Any]:
+def _split(timings: list[Timing], span: int, median_s: float) -> dict[str, Any]:
     """The rank that computes longest sets the pace, and the others' wait for it is not traffic."""
     working = [
         [max(0.0, e - b) for e, b in zip(t.elapsed_s, t.blocked_s or (), strict=True)]
         for t in timings
     ]
-    compute_s = statistics.median(max(sample) for sample in zip(*working, strict=True))
+    compute_s = statistics.median(_samples(working, span))
     decoding = [min(compute_s, t.decode_s) for t in timings if t.decode_s is not None]
     return {
         "compute_s": compute_s,
@@ -44,24 +51,55 @@ def _split(timings: list[Timing], median_s: float) -> dict[str, Any]:
     }
 
 
-def summarize(timings: list[Timing]) -> dict[str, Any]:
+def _samples(ranks_seconds: list[list[float]], span: int) -> list[float]:
+    """The slowest rank's seconds in each period, averaged over `span` periods at a time."""
+    return tracing.means([max(period) for period in zip(*ranks_seconds, strict=True)], span)
+
+
+def _span(periods: list[tracing.Period], timing: Timing) -> int:
+    """The periods in a sample, so that the median sample has the mean bytes.
+
+    Where the bytes follow no cycle that leaves two samples, whose median is their mean.
+    """
+    sizes = tracing.means([tracing.bytes_in(period) for period in periods], timing.cycle)
+    if math.isclose(statistics.median(sizes), statistics.fmean(sizes), rel_tol=_COVERED):
+        return timing.cycle
+    count = len(timing.elapsed_s)
+    return count if count % 2 else count // 2
+
+
+def _traced(periods: list[tracing.Period], timing: Timing, case: Case) -> dict[str, Any]:
+    if (trace := tracing.trace_of(periods, timing.steps, timing.hosts)) is None:
+        return {}
+    ranks_per_host, host_link_bytes = timing.hosts.count(0), None
+    in_order = [rank // ranks_per_host for rank in range(case.world_size)]
+    if timing.hosts == in_order and in_order[-1] > 0:
+        cluster = case.cluster or Cluster(ranks_per_host=ranks_per_host)
+        host_link_bytes = _whole(round(replay(trace, cluster).host_link_bytes, 3))
+    return {"trace": trace.to_json(), "host_link_bytes": host_link_bytes}
+
+
+def summarize(timings: list[Timing], case: Case) -> dict[str, Any]:
     """The result keys from all ranks' timings."""
-    samples = [max(sample) for sample in zip(*(t.elapsed_s for t in timings), strict=True)]
+    first, meters = timings[0], [timing.counted for timing in timings]
+    periods = list(zip(*(timing.calls for timing in timings), strict=True))
+    span = _span(periods, first)
+    samples = _samples([timing.elapsed_s for timing in timings], span)
     result: dict[str, Any] = {"samples_s": samples, "median_s": statistics.median(samples)}
     pace_s = max(timing.yardstick_s for timing in timings)
     result["launches"] = [{"samples": len(samples), "yardstick_s": pace_s}]
-    meters = [timing.counted for timing in timings if timing.counted is not None]
-    if len(meters) < len(timings):
-        return result
+    result |= {"sample_steps": span * first.period, "delay": first.delay}
+    if way := next(filter(None, (each.unseen for each in meters)), None):
+        return result | {"unseen": way}
     if all(timing.blocked_s is not None for timing in timings):
-        result |= _split(timings, result["median_s"])
-    busiest, steps = max(meters, key=lambda m: (m.wire_bytes, m.payload_bytes)), timings[0].steps
+        result |= _split(timings, span, result["median_s"])
+    busiest = max(meters, key=lambda m: (m.wire_bytes, m.payload_bytes))
     totals = ("send_rounds", "payload_bytes", "wire_bytes")
-    result |= {key: _whole(getattr(busiest, key) / steps) for key in totals}
-    operations = [o for o in _operations(busiest, timings[0]) if o["kind"] not in _ROOTED]
-    everyones = [_operations(each, timings[0]) for each in meters]
-    for kind in _ROOTED:
+    result |= {key: _whole(getattr(busiest, key) / first.steps) for key in totals}
+    operations = [o for o in _operations(busiest, first) if o["kind"] not in ROOTED]
+    everyones = [_operations(each, first) for each in meters]
+    for kind in ROOTED:
         # One end of such a call hands nothing over, and yet its link carries all of it.
         calls = ([o for o in each if o["kind"] == kind] for each in everyones)
         operations += max(calls, key=lambda some: sum(o["bytes"] * o["count"] for o in some))
-    return result | {"operations": operations}
+    return result | {"operations": operations} | _traced(periods, first, case)

@@ -160,7 +160,7 @@ def _warn_of_idle_launcher() -> None:
         )
 
 
-def _is_loopback(address: str) -> bool:
+def is_loopback(address: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(address).is_loopback
     return address == "localhost"
@@ -171,7 +171,7 @@ def _with_address(job: Job) -> Job:
     if job.launcher in ("mpirun", "srun"):
         address = address or (LOOPBACK if job.is_on_one_host else job.address)
         port = port or _PORTS[zlib.crc32(job.id.encode()) % len(_PORTS)]
-    if not address or (job.is_on_one_host is False and _is_loopback(address)):
+    if not address or (job.is_on_one_host is False and is_loopback(address)):
         passing = " (Open MPI passes it on with -x MASTER_ADDR)" * (job.launcher == "mpirun")
         raise InputError(
             f"{job.launcher} has started {job.world_size} ranks, and MASTER_ADDR is "

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from aggbench.launcher.pool import Pool
 from aggbench.launcher.rendezvous import DEFAULT_TIMEOUT_S
-from aggbench.network import Link
+from aggbench.network import Cluster
+from aggbench.network.cluster import Paths
 
 T = TypeVar("T")
 
@@ -17,6 +18,11 @@ def launch(
     backend: str = "auto",
     link: str | None = None,
     timeout: float = DEFAULT_TIMEOUT_S,
+    ranks_per_host: int | None = None,
+    host_link: str | None = None,
+    network: Paths | None = None,
+    stragglers: str | float = 0.0,
+    seed: int = 0,
 ) -> list[T]:
     """Run `fn(local_rank, *args)` in `world_size` processes that form a process group.
 
@@ -24,8 +30,10 @@ def launch(
 
     Args:
         backend: `shm`, `gloo`, `nccl` or `auto`.
-        link: a network to emulate for each rank, such as `1gbit` or `100mbit,5ms`.
+        link: a link between hosts to emulate, such as `1gbit` or `100mbit,5ms`.
         timeout: seconds that a collective may wait for another rank.
+        ranks_per_host, host_link, network, stragglers, seed: the rest of the emulated cluster, as
+            for `init`.
 
     Returns:
         What `fn` returned on each rank, in rank order.
@@ -33,5 +41,6 @@ def launch(
     Raises:
         The first failure, with that rank's traceback. The other ranks are ended.
     """
-    with Pool(world_size, backend, timeout, link=Link.parse(link)) as pool:
+    cluster = Cluster.parse(link, ranks_per_host, host_link, network, stragglers, seed)
+    with Pool(world_size, backend, timeout, cluster=cluster) as pool:
         return pool.run(fn, *args)

@@ -43,12 +43,12 @@ def visible_gpus() -> list[str]:
 
 def meet(job: Job, timeout_s: float, gpus: list[str]) -> Meeting:
     """Wait for all of the job's ranks. `gpus` are those that this one could use."""
-    attendee = _Attendee(job, timeout_s)
+    client = _RendezvousClient(job, timeout_s)
     try:
-        store, address = attendee.connect()
+        store, address = client.connect()
         host = os.environ.get("GROUP_RANK", socket.gethostname())
         member = Member(host, job.local_rank, gpus, Cpus.here(), address)
-        return attendee.attend(store, member)
+        return client.register(store, member)
     except RuntimeError as error:
         raise InputError(
             f"cannot join the job at {job.address}:{job.port} "
@@ -71,7 +71,9 @@ def _serve(port: int, is_private: bool) -> dist.Store:
         ) from None
 
 
-class _Attendee:
+class _RendezvousClient:
+    """One rank's side of the meeting."""
+
     def __init__(self, job: Job, timeout_s: float) -> None:
         self._job, self._timeout_s, self._began = job, timeout_s, clock.now()
         self._has_warned = False
@@ -111,7 +113,7 @@ class _Attendee:
         store.set_timeout(timeout)
         return store, found[0]
 
-    def attend(self, store: dist.Store, member: Member) -> Meeting:
+    def register(self, store: dist.Store, member: Member) -> Meeting:
         """Under torchrun the store outlives the ranks, so its latest meeting may be an old one.
 
         A rank signs up for each that it sees, until one answers to a name that only it has.

@@ -1,6 +1,5 @@
 """Each rank's local rank, GPU, cores and network interface, from what all ranks can see."""
 
-import ipaddress
 import os
 import socket
 from collections import Counter
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from aggbench.launcher.job import is_loopback
 from aggbench.launcher.resources import Cpus, cores_per_rank
 
 
@@ -52,10 +52,6 @@ def gpu_index(local_rank: int, visible: int) -> int:
     return local_rank % visible
 
 
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
 def place(members: Sequence[Member]) -> list[Placement]:
     """The placement of each rank."""
     on_host, local_ranks = Counter[str](), []
@@ -66,7 +62,7 @@ def place(members: Sequence[Member]) -> list[Placement]:
     chosen = {m.gpus[gpu_index(local, len(m.gpus))] if m.gpus else None for m, local in pairs}
     gpus, cores = 0 if None in chosen else len(chosen), cores_per_rank([m.cpus for m in members])
     # Debian resolves a host's own name to 127.0.1.1, so the master's host reaches it by loopback.
-    outside = next((m.address for m in members if not _is_loopback(m.address)), "127.0.0.1")
+    outside = next((m.address for m in members if not is_loopback(m.address)), "127.0.0.1")
     return [
         Placement(
             m.host,
@@ -74,7 +70,7 @@ def place(members: Sequence[Member]) -> list[Placement]:
             on_host[m.host],
             gpus,
             cores,
-            outside if _is_loopback(m.address) else m.address,
+            outside if is_loopback(m.address) else m.address,
         )
         for m, local in pairs
     ]

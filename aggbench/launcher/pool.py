@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from aggbench.errors import InputError, number_in, whole_number
 from aggbench.launcher import clock, job, rendezvous, resources, worker
-from aggbench.network import Link
+from aggbench.network import Cluster
 
 # How long to look for a rank that died, before blaming one that only noticed it.
 _GRACE_S = 0.1
@@ -107,7 +107,7 @@ class Pool:
         threads: int | None = None,
         quiet_stdout: bool = False,
         use_gpus: bool = True,
-        link: Link | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         self.world_size = whole_number("world_size", world_size, 1)
         timeout_s = number_in("timeout", timeout_s, rendezvous.TIMEOUTS)
@@ -117,7 +117,7 @@ class Pool:
         self._lifelines: list[Connection] = []
         address, ranks, gpus, cores = self._host()
         usable = gpus if use_gpus and dist.is_nccl_available() else 0
-        backend = rendezvous.choose_backend(backend, world_size, usable, link)
+        backend = rendezvous.choose_backend(backend, world_size, usable, cluster)
         outputs = [Connection(os.dup(number)) for number in (2 if quiet_stdout else 1, 2)]
         threads = threads or resources.default_threads(cores)
         setup = worker.Setup(world_size, address, threads, dict(os.environ), outputs)
@@ -126,7 +126,7 @@ class Pool:
                 for index in ranks:
                     self._spawn(index, setup)
             self._joined = False
-            self.run(worker.join, world_size, backend, link, timeout_s, address)
+            self.run(worker.join, world_size, backend, cluster, timeout_s, address)
             self._joined = True
         except BaseException:
             self.kill()

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from aggbench.errors import summarize
 from aggbench.launcher import rendezvous
-from aggbench.network import Link
+from aggbench.network import Cluster
 
 _START_TIMEOUT = timedelta(minutes=5)
 _REPORT_PERIOD_S = 0.5
@@ -129,7 +129,7 @@ def join(
     rank: int,
     world_size: int,
     backend: str,
-    link: Link | None,
+    cluster: Cluster | None,
     timeout_s: float,
     address: StoreAddress,
 ) -> None:
@@ -140,7 +140,7 @@ def join(
     # Meet first, so that a short timeout for collectives is not spent on a peer's start-up.
     store.set(f"started/{rank}", "")
     store.wait([f"started/{peer}" for peer in range(world_size)])
-    rendezvous.join(backend, link, timeout_s, store=store, rank=rank, world_size=world_size)
+    rendezvous.join(backend, cluster, timeout_s, store=store, rank=rank, world_size=world_size)
 
 
 def _prepare_process(rank: int, setup: Setup) -> None:

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import aggbench
 from aggbench.backend import emulation
 from aggbench.network import Link
+from aggbench.network.replay import Lane
 from tests.training.loops import flat, loss_of, network
 
 # 10,000 floats take 20 ms.
@@ -22,7 +23,7 @@ backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 8)), min_size=1, max_size=8))
 def test_a_lane_gives_each_transfer_the_first_free_slots(transfers):
-    lane, taken = emulation.Lane(), set()
+    lane, taken = Lane(), set()
     for start, length in transfers:
         slots = [slot for slot in range(start, 200) if slot not in taken][:length]
         taken.update(slots)

@@ -66,4 +66,4 @@ def test_a_model_that_cannot_be_loaded_is_extrapolated_over_several_launches(cli
 def test_a_servers_link_carries_what_it_gathers(cli):
     cli(f"run --size 4kB {QUICK} --strategy mine.py:Server --no-baseline --output server.json")
     output = cli("predict server.json --world-size 100 --link 1gbit --format json").stdout
-    assert json.loads(output)["predictions"][0]["wire_bytes"] == pytest.approx(100 * 4000, 0.001)
+    assert json.loads(output)["predictions"][0]["wire_bytes"] == pytest.approx(99 * 4000, 0.001)

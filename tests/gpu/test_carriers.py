@@ -7,7 +7,7 @@ import torch.distributed as dist
 from aggbench.backend import group, meter, staging, stock_meter
 from aggbench.bench import cases, choices, measure, summary
 from aggbench.bench.site import Site
-from aggbench.network import Link
+from aggbench.network import Cluster, Link
 
 
 @pytest.mark.parametrize(
@@ -16,13 +16,13 @@ from aggbench.network import Link
         ("auto", "cuda", 4, 4, None, "nccl"),
         ("auto", "cuda", 4, 2, None, "auto"),
         ("auto", "cuda", 1, 1, None, "auto"),
-        ("auto", "cuda", 2, 2, Link(1e9), "auto"),
+        ("auto", "cuda", 2, 2, Cluster(Link(1e9)), "auto"),
         ("auto", "cpu", 2, 8, None, "auto"),
         ("gloo", "cuda", 2, 2, None, "gloo"),
         ("nccl", "cuda", 1, 1, None, "nccl"),
         ("auto", "cuda", 2, 0, None, "needs a GPU, and torch finds none"),
         ("nccl", "cuda", 4, 2, None, "each of the 4 ranks, and they have 2"),
-        ("nccl", "cuda", 2, 2, Link(1e9), "cannot be emulated on NCCL"),
+        ("nccl", "cuda", 2, 2, Cluster(Link(1e9)), "cannot be emulated on NCCL"),
         ("nccl", "cpu", 2, 2, None, "add --device cuda"),
     ],
 )
@@ -112,6 +112,8 @@ def test_a_case_on_a_stock_backend_has_its_bytes(ranks):
         found = []
         for backend in ("shm", "stock"):
             ranks(2, measure.prepare, case, backend=backend)
-            found.append(summary.summarize(ranks(2, measure.time_again, case, backend=backend)))
+            found.append(
+                summary.summarize(ranks(2, measure.time_again, case, backend=backend), case)
+            )
         assert found[0]["operations"] == found[1]["operations"]
         assert ("compute_s" in found[1]) == (case.target == "grads")

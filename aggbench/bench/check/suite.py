@@ -16,7 +16,6 @@ from aggbench.bench.check.findings import FAILED, NOT_APPLICABLE, NOT_RUN, PASSE
 from aggbench.bench.check.ranks import HangError, Ranks
 from aggbench.errors import InputError, choose, number_in, whole_number
 from aggbench.launcher.pool import Pool, RankError
-from aggbench.network import LOCAL
 
 DEFAULT_TIMEOUT_S = 10.0
 _COMPILING_S = 30
@@ -85,7 +84,7 @@ class Suite:
         world_size: int | Iterable[int] | None = None,
     ) -> None:
         self._device = choose("device", device, ("cpu", "cuda"))
-        choices.backend("auto", self._device, 2, 2, LOCAL)
+        choices.backend("auto", self._device, 2, 2)
         # A GPU compiles kernels during the trials.
         timeout_s = number_in("timeout", timeout_s, "(0, inf)")
         timeout_s += _COMPILING_S * (self._device == "cuda")

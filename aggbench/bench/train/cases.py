@@ -4,7 +4,7 @@ import hashlib
 import json
 import random
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ import torch
 
 from aggbench import files, trees
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench import capacity, choices
+from aggbench.backend import emulation
+from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
 from aggbench.bench.train import batches, images, text
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
-from aggbench.network import LOCAL
+from aggbench.network import Cluster
 from aggbench.packing.model import unwrap
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd:bits=4", "powersgd:rank=2")
@@ -57,12 +58,12 @@ class Case:
     seed: int
     settings: Settings
     about: dict[str, Any]
-    link: str = LOCAL
+    cluster: Cluster | None = None
     threads: int = 1
 
     def __str__(self) -> str:
         what = f"{self.recipe}, lr {self.lr:g}, seed {self.seed}, {self.world_size} ranks"
-        return what + f", {self.link} emulated" * (self.link != LOCAL)
+        return what + clusters.suffix(self.cluster)
 
     def fingerprint(self) -> str:
         """What must be the same on every host."""
@@ -78,7 +79,7 @@ class Case:
             "world_size": self.world_size,
             "device": self.settings.device,
             "backend": self.backend,
-            "link": self.link,
+            **clusters.keys_of(self.cluster),
             "skew": self.settings.skew,
             "seed": self.seed,
             **self.about,
@@ -183,15 +184,19 @@ def plan(
     seeds: range,
     settings: Settings,
     baseline: bool = True,
+    cluster: Cluster | None = None,
 ) -> list[Case]:
     """The product of the lists, with the baseline first."""
+    networks = clusters.listed(cluster or Cluster(), links)
     world_sizes = site.world_sizes(world_sizes)
+    if site.is_leader:
+        clusters.warn_of_unused_links(networks, world_sizes)
     texts = [choices.BASELINE] * baseline + (strategies or list(DEFAULT_STRATEGIES))
     aimed = choices.aim(texts, world_sizes, None, "avg")
     for recipe, _, skip in aimed:
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
-    choices.require_few(world_sizes, backends, links, aimed, rates or [None], seeds)
+    choices.require_few(world_sizes, backends, networks, aimed, rates or [None], seeds)
     about, cases = _describe(settings, [each[0] for each in aimed], max(world_sizes), seeds[0]), {}
     for recipe, _, _ in aimed if site.is_leader else ():
         if (needed := choices.steps_to_settle(recipe.preview())) > about["steps"]:
@@ -204,14 +209,13 @@ def plan(
     copies = _COPIES if settings.device == "cpu" else 1
     needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
     capacity.require(about["model"], here, needed, "use fewer ranks or a smaller model")
-    for world_size, asked, link, (recipe, target, _) in product(
-        world_sizes, backends, links, aimed
+    for world_size, asked, network, (recipe, target, _) in product(
+        world_sizes, backends, networks, aimed
     ):
-        backend = site.backend(asked, settings.device, world_size, link)
+        backend = site.backend(asked, settings.device, world_size, network)
         threads = site.threads(settings.threads, world_size)
         for lr, seed in product(rates or [about["lr"]], seeds):
-            case = Case(
-                recipe, target, world_size, backend, lr, seed, settings, about, link, threads
-            )
+            on = network and emulation.on_backend(replace(network, seed=seed), backend)
+            case = Case(recipe, target, world_size, backend, lr, seed, settings, about, on, threads)
             cases[json.dumps(case.identity(), sort_keys=True)] = case
     return list(cases.values())

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from aggbench import comm
 from aggbench.aggregators.schedule import cycle
 from aggbench.backend import emulation, meter, routes, stock_meter
-from aggbench.bench import choices
+from aggbench.bench import choices, unseen
 from aggbench.bench.train import batches
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.evaluation import evaluate
@@ -22,7 +22,6 @@ from aggbench.bench.train.task import Task
 from aggbench.errors import InputError
 from aggbench.feedback import MomentumCorrection
 from aggbench.launcher.worker import report
-from aggbench.network import Link
 from aggbench.training import AggregatingOptimizer
 
 _POINTS = 20
@@ -116,7 +115,17 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
 
 
 def train(rank: int, case: Case) -> dict[str, Any]:
-    """The measured keys of the run's entry. The clock and the meter stop for evaluations."""
+    """The measured keys of the run's entry."""
+    with emulation.placed_on(case.cluster), unseen.watching() as way_round:
+        outcome = _train(rank, case)
+        ways = routes.gather_objects(way_round(), None)
+    if way := next(filter(None, ways), None):
+        outcome["curve"] = [point | {"wire_bytes": None} for point in outcome["curve"]]
+    return outcome | {"unseen": way}
+
+
+def _train(rank: int, case: Case) -> dict[str, Any]:
+    """The clock and the meter stop for evaluations."""
     (task, digest), steps = _built[case.seed], case.about["steps"]
     device = choices.device_of(case.settings.device)
     watched = _warm_up(task, case, device)
@@ -139,13 +148,14 @@ def train(rank: int, case: Case) -> dict[str, Any]:
     for stop in sorted({steps * point // _POINTS for point in range(_POINTS + 1)}):
         dist.barrier()
         start = now()
-        with meter.recording(counted), emulation.over(Link.parse(case.link)):
+        with meter.recording(counted), emulation.over(case.cluster):
             for step in range(done, stop):
                 inputs, targets = batches.fetch(task.train_data, next(stream), device)
                 optimizer.zero_grad()
                 task.loss(model(inputs), targets).backward()
                 optimizer.step()
                 schedule.step()
+                emulation.end_step()
                 report(
                     f"step {step + 1} of {steps}, validation loss {curve[-1]['loss']:.4g}"
                     if rank == 0
@@ -168,12 +178,11 @@ def train(rank: int, case: Case) -> dict[str, Any]:
         if curve and not scores["loss"] < _RUNAWAY * max(1, abs(curve[0]["loss"])):
             error = f"its validation loss was {scores['loss']:.3g} at step {stop}"
             return {"status": "diverged", "error": error, "curve": curve, "data_sha256": digest}
-        known = watched is not None or choices.all_counted()
         curve.append(
             {
                 "step": stop,
                 "seconds": max(seconds),
-                "wire_bytes": max(sent) if known else None,
+                "wire_bytes": max(sent),
                 **scores,
             }
         )
