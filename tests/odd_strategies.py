@@ -1,6 +1,8 @@
 """Correct strategies whose traffic is easy to miscount, as `tests/odd_strategies.py:TwoLevel`."""
 
 import pickle
+import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -72,6 +74,25 @@ class ThroughTheStore(Mean):
         parts = [store.get(f"part/{turn}/{peer}") for peer in range(dist.get_world_size())]
         data.copy_(sum(torch.from_numpy(pickle.loads(part)) for part in parts))
         store.delete_key(f"part/{turn - 1}/{rank}")
+
+
+class ThroughFiles(Mean):
+    """Its ranks meet in a folder, where nothing of torch's can see them."""
+
+    calls = 0
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = Path(folder)
+
+    def _sum(self, data):
+        ThroughFiles.calls += 1
+        paths = [self.folder / f"{self.calls}-{peer}" for peer in range(dist.get_world_size())]
+        torch.save(data.clone(), partial := paths[dist.get_rank()].with_suffix(".part"))
+        partial.rename(paths[dist.get_rank()])
+        while not all(path.exists() for path in paths):
+            time.sleep(1e-3)
+        data.copy_(sum(map(torch.load, paths)))
 
 
 class SometimesDense(Aggregation):

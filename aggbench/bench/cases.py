@@ -120,8 +120,7 @@ def plan(
             "the network to aggbench predict"
         )
     world_sizes = site.world_sizes(world_sizes)
-    if site.is_leader:
-        clusters.warn_of_unused_links(networks, world_sizes)
+    clusters.check_sizes(networks, world_sizes, warns=site.is_leader)
     size_list = [size for text in sizes for size in units.parse_sizes(text)]
     aimed = choices.aim(strategies or DEFAULT_STRATEGIES, world_sizes, settings.target, settings.op)
     targets = list(dict.fromkeys(target for _, target, skip in aimed if skip is None))

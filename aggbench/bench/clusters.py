@@ -21,8 +21,13 @@ def listed(described: Cluster, links: Sequence[str]) -> list[Cluster | None]:
     ]
 
 
-def warn_of_unused_links(clusters: Sequence[Cluster | None], world_sizes: Sequence[int]) -> None:
-    size = min((size for size in world_sizes if size > 1), default=None)
+def check_sizes(
+    clusters: Sequence[Cluster | None], world_sizes: Sequence[int], warns: bool
+) -> None:
+    """Refuse hosts that nothing joins, and warn of a link that joins none."""
+    for cluster in filter(None, clusters):
+        cluster.require_joins(max(world_sizes))
+    size = min((size for size in world_sizes if size > 1), default=0) * warns
     if size and any(each and each.between and each.ranks_per_host >= size for each in clusters):
         warnings.warn(
             f"all {size} ranks are on one host, so nothing crosses the link between hosts: raise "

@@ -1,16 +1,17 @@
 """The tasks that a rank runs for `aggbench run`."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from aggbench.aggregators import schedule
 from aggbench.backend import emulation, hosts
-from aggbench.bench import accuracy, choices, memory, timing
+from aggbench.bench import accuracy, choices, memory, sampling, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.subject import Subject
 from aggbench.kernels import dispatch
@@ -58,6 +59,18 @@ def _peak_memory(subject: Subject, case: Case) -> dict[str, int | None]:
     return {"peak_memory_bytes": total, "peak_device_memory_bytes": on_device}
 
 
+def _bytes_per_edge(case: Case) -> float:
+    """What a step hands over for each row or column of a matrix, beyond what its size explains."""
+    sent, names = [], case.workload.names
+    for shape in (sampling.SQUARE, sampling.OBLONG):
+        shapes = (*[(1,)] * (len(names) - 1), shape)
+        trial = replace(case, workload=replace(case.workload, stand_ins=shapes))
+        sent.append(timing.payload_bytes(Subject(trial, choices.reference_group()), trial))
+    if math.isclose(*sent, rel_tol=0.1):
+        return 0.0
+    return (sent[1] - sent[0]) / (sum(sampling.OBLONG) - sum(sampling.SQUARE))
+
+
 @contextmanager
 def _working_on(rank: int, case: Case) -> Iterator[Subject]:
     (subject,) = _subjects.values()
@@ -80,6 +93,8 @@ def measure(rank: int, case: Case) -> Measurement:
             if shared.pop("neighbors_only") and case.settings.op == "avg":
                 shared["consensus"] = accuracy.consensus(subject, case, judge)
             shared["copy_s"] = subject.time_one_pass()
+            if case.workload.sample is not None:
+                shared["bytes_per_edge"] = _bytes_per_edge(case)
             _untimed[key] = shared, _peak_memory(subject, case)
         return Measurement(timing.time_steps(subject, case), *_untimed[key])
 

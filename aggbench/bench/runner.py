@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from aggbench.analysis.results import MEASURED_KEYS
+from aggbench.analysis.rows import Row
 from aggbench.bench import measure, sampling, timing
 from aggbench.bench.cases import Case
 from aggbench.bench.ranks import Ranks
@@ -17,6 +18,10 @@ from aggbench.bench.site import Site
 from aggbench.bench.summary import summarize
 
 _ABOUT_WORKLOAD = ("tensors", "elements", "synthetic", "size_bytes")
+_COUNTED = (
+    *("compute_s", "decode_s", "comm_s", "operations", "send_rounds", "trace"),
+    *("payload_bytes", "wire_bytes", "host_link_bytes"),
+)
 
 
 def run(
@@ -49,7 +54,7 @@ def _attempt(ranks: Ranks, case: Case, work: Any, judge: Any, on_progress: Any) 
     built, workload = (case.workload, case.dtype, case.device), case.workload
     outcome = ranks.attempt(case, built, measure.prepare, work, partial(judge, case), on_progress)
     if "samples_s" in outcome and workload.sample is not None:
-        return sampling.scaled_up(outcome, workload.tensors, workload.elements, case.layout)
+        return sampling.scaled_up(outcome, workload, case.layout)
     return outcome
 
 
@@ -80,7 +85,11 @@ def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
     for key, first in ranks[0].peaks.items():
         outcome[key] = None if first is None else max(rank.peaks[key] or 0 for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.
-    apart = (outcome["disagreement"] or 0) > (outcome.pop("starting_disagreement") or math.inf) / 2
+    apart = (outcome["disagreement"] or 0) > (outcome["starting_disagreement"] or math.inf) / 2
+    if case.world_size > 1 and _agrees_in_silence(case, outcome):
+        way = "its ranks agree on a mean without sending it through the backend"
+        outcome |= dict.fromkeys(_COUNTED) | {"unseen": way}
+    del outcome["starting_disagreement"]
     not_finite = [
         key for key, value in outcome.items() if isinstance(value, float) and math.isnan(value)
     ]
@@ -96,6 +105,18 @@ def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
         | dict.fromkeys(not_finite)
         | {"status": "failed" if error else "ok", "error": error}
     )
+
+
+def _agrees_in_silence(case: Case, outcome: dict[str, Any]) -> bool:
+    """Whether only traffic that nothing watches, as on a socket or in a file, explains a result."""
+    keys = ("payload_bytes", "relative_error", "disagreement")
+    sent, error, disagreement = map(outcome.get, keys)
+    if sent is None or error is None or disagreement is None:
+        return False
+    is_silent = sent * outcome["period"] <= Row(outcome).control_bytes < outcome["elements"] / 100
+    # What the error would be if each rank kept its own values, or returned zeros.
+    idle = 1 if case.target == "grads" else outcome["starting_disagreement"] or 0
+    return bool(is_silent and error < idle / 10 and disagreement <= _rounding(case))
 
 
 def _rounding(case: Case) -> float:

@@ -3,14 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.aggregators import schedule
+from aggbench.aggregators import schedule, workers
 from aggbench.aggregators.base import Aggregation
 from aggbench.bench import choices
 from aggbench.bench.cases import Case
@@ -121,7 +121,23 @@ class Subject:
         buckets = case.layout == "bucketed"
         options: dict[str, Any] = {"bucket_mb": case.settings.bucket_mb} if buckets else {}
         aggregate = bind(case.layout == "layer", **options)
-        return strategy, partial(aggregate, self.model, case.settings.op, denominator(case))
+        step = partial(aggregate, self.model, case.settings.op, denominator(case))
+        if not workers.are_hosts(strategy):
+            return strategy, step
+        average, grads = strategy.agg_grad(case.layout == "layer", **options), self._spare_grads
+
+        def step_of_a_host() -> None:
+            """Its ranks are one worker, so they average their gradients in every step too."""
+            for parameter, grad in zip(self.parameters, grads, strict=True):
+                parameter.grad = grad
+            average(self.model)
+            step()
+
+        return strategy, step_of_a_host
+
+    @cached_property
+    def _spare_grads(self) -> list[Tensor | None]:
+        return [self.input("grads", 0, index) for index in range(len(self.parameters))]
 
     def warm_up(self, case: Case, strategy: Aggregation, step: Callable[[], object]) -> None:
         """Bring a strategy to its first ordinary exchange, on inputs that leave no residual."""

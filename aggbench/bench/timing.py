@@ -134,6 +134,14 @@ class _Stopwatch:
         return comm.all_reduce(max(_FEWEST_CYCLES, max(fewest, fitting) // cycle), "min")
 
 
+def payload_bytes(subject: Subject, case: Case) -> float:
+    """What the busiest rank hands over in a mean step of a new strategy's second period."""
+    watch, counter = _Stopwatch(subject, case), Meter()
+    watch.warm_up(1)
+    watch.time(None, counter)
+    return comm.all_reduce(counter.payload_bytes, "max") / watch.period
+
+
 def time_steps(subject: Subject, case: Case) -> Timing:
     """On a GPU, counting would make the host wait in every call, so it gets steps of its own."""
     watch, is_stock = _Stopwatch(subject, case), stock_meter.is_needed()

@@ -26,7 +26,8 @@ class Workload:
 
     `synthetic` says that the gradients are random numbers, for want of a loss. `frozen` counts
     the elements that are not trained, which `elements` leaves out. With a `sample`, only layers of
-    the shapes `stand_ins` are built. `names` are those of the parameters that are built.
+    the shapes `stand_ins` are built, and `edges` counts the whole model's rows and columns. `names`
+    are those of the parameters that are built.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Workload:
     sample: float | None = None
     stand_ins: tuple[sampling.Shape, ...] = ()
     names: tuple[str, ...] = field(default=(), repr=False)
+    edges: int = 0
 
     @property
     def built_elements(self) -> int:
@@ -76,7 +78,8 @@ class Workload:
         if sample is not None:
             stand_ins = sampling.representatives(shapes, sample)
             names = tuple(f"layer{i}" for i in range(len(stand_ins)))
-            return cls(*size, True, sample=sample, stand_ins=stand_ins, names=names)
+            edges = sampling.edges(shapes)
+            return cls(*size, True, sample=sample, stand_ins=stand_ins, names=names, edges=edges)
         frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
         return cls(
             *size, synthetic, frozen=frozen, names=tuple(dict(unwrap(model).named_parameters()))

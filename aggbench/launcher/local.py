@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from aggbench.errors import whole_number
 from aggbench.launcher.pool import Pool
 from aggbench.launcher.rendezvous import DEFAULT_TIMEOUT_S
 from aggbench.network import Cluster
@@ -42,5 +43,6 @@ def launch(
         The first failure, with that rank's traceback. The other ranks are ended.
     """
     cluster = Cluster.parse(link, ranks_per_host, host_link, network, stragglers, seed)
+    cluster.require_joins(whole_number("world_size", world_size, 1))
     with Pool(world_size, backend, timeout, cluster=cluster) as pool:
         return pool.run(fn, *args)

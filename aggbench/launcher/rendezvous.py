@@ -94,6 +94,7 @@ def init(
         backend = choose_backend(backend, 1, usable_gpus(), emulated)
         join(backend, emulated, timeout, store=dist.HashStore(), rank=0, world_size=1)
     else:
+        emulated.require_joins(found.world_size)
         met = meeting.meet(found, timeout, meeting.visible_gpus() if wants_gpu else [])
         backend = choose_backend(backend, found.world_size, met.placement.gpus, emulated)
         placement.export(met.placement, found.rank, found.world_size)

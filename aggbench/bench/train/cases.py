@@ -189,8 +189,7 @@ def plan(
     """The product of the lists, with the baseline first."""
     networks = clusters.listed(cluster or Cluster(), links)
     world_sizes = site.world_sizes(world_sizes)
-    if site.is_leader:
-        clusters.warn_of_unused_links(networks, world_sizes)
+    clusters.check_sizes(networks, world_sizes, warns=site.is_leader)
     texts = [choices.BASELINE] * baseline + (strategies or list(DEFAULT_STRATEGIES))
     aimed = choices.aim(texts, world_sizes, None, "avg")
     for recipe, _, skip in aimed:
