@@ -61,6 +61,11 @@ def test_other_options_pass(pools, spec):
     assert not failures(findings(spec, pools, world_size=2))
 
 
+@pytest.mark.parametrize("between", ["powersgd", "(diloco:period=2,inner=qsgd)"])
+def test_strategies_pass_between_two_hosts(pools, between):
+    assert not failures(findings(f"hierarchical:between={between}", pools))
+
+
 @pytest.mark.parametrize("name", zoo.RIGHT)
 def test_an_unusual_strategy_passes(pools, name):
     cls, size = zoo.RIGHT[name]

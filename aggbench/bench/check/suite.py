@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from aggbench.aggregators import children
 from aggbench.aggregators.registry import Recipe, claims_of
 from aggbench.bench import capacity, choices
 from aggbench.bench.check import claims, groups, models, names, operations, state, training, values
@@ -38,8 +39,10 @@ _NO_MEAN_HINT = (
 
 
 def _usual_sizes(strategy: Any) -> list[int]:
-    """A graph of the user's own fits only one size."""
+    """A graph of the user's own fits only one size. What runs between hosts needs two of them."""
     usual, fitting = [2, 3, 4, 5] if strategy.neighbors_only else [2, 3, 4], []
+    if hosts := [each._agg_hosts for each in children.family(strategy) if each._agg_hosts]:
+        usual = [2 * (hosts[0].ranks_per_host or 2)]
     for size in range(2, 17):
         with suppress(InputError):
             choices.require_fit(strategy, size)

@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from aggbench.aggregators import schedule
+from aggbench.aggregators import schedule, workers
 from aggbench.aggregators.registry import Recipe
 from aggbench.backend import emulation, routes
 from aggbench.bench.check.checker import (
@@ -98,6 +98,8 @@ def _weights_under_sgd(rank: int, recipe: Recipe, trial: Trial, wrapped: bool) -
             replica.call()
             optimizer.step()
         else:
+            if workers.are_hosts(replica.strategy):
+                replica.strategy.agg_grad()(model)
             optimizer.step()
             replica.call()
         if index % replica.period == 0:
