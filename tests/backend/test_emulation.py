@@ -11,8 +11,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import aggbench
-from aggbench.backend import emulation
-from aggbench.network import Link
+from aggbench.backend import emulation, hosts
+from aggbench.network import Cluster, Link
 from aggbench.network.replay import Lane
 from tests.training.loops import flat, loss_of, network
 
@@ -120,3 +120,19 @@ def test_launch_takes_a_link_but_not_with_nccl():
         aggbench.launch(work, 2, backend="nccl", link="1gbit")
     with pytest.raises(ValueError, match="100mbit, or 100MB/s"):
         aggbench.init(link="100mb")
+
+
+def test_a_hosts_ranks_share_its_link_on_different_groups(ranks):
+    def work(rank):
+        across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+        with emulation.over(Cluster(Link(16e6), ranks_per_host=2)):
+            found = hosts.of_ranks(None)
+            start = time.time()
+            dist.all_reduce(torch.ones(SIZE), group=across)
+            end = time.time()
+        dist.destroy_process_group(across)
+        return found, start, end
+
+    found, starts, ends = zip(*ranks(4, work), strict=True)
+    assert found[0] == [0, 0, 1, 1]
+    assert max(ends) - min(starts) > 0.999 * 2 * TRANSFER_S

@@ -8,6 +8,7 @@ import pytest
 from aggbench.bench import sampling
 from aggbench.bench.workloads import Workload
 from aggbench.network import Link
+from tests import odd_strategies
 
 QUICK = "--iters 2 --warmup 1"
 
@@ -31,8 +32,13 @@ def test_a_link_holds_every_strategy_and_predictions_have_the_counted_bytes(cli)
 
 
 def test_training_over_a_link(cli):
-    result = cli("train --task mine.py:task --steps 4 --strategy allreduce --link 1gbit,5ms")
-    assert result.cases[0]["curve"][-1]["seconds"] > 4 * 4 * 0.005
+    strategy = f"--strategy {odd_strategies.__file__}:ThroughTheStore"
+    line = f"train --task mine.py:task --steps 4 {strategy}"
+    result = cli(f"{line} --link 1gbit,5ms --stragglers 10% --seed 3")
+    baseline, unseen = result.cases
+    assert baseline["curve"][-1]["seconds"] > 4 * 4 * 0.005
+    assert (baseline["unseen"], unseen["curve"][-1]["wire_bytes"]) == (None, None)
+    assert (baseline["cluster"]["stragglers"], baseline["cluster"]["seed"]) == (0.1, 3)
     assert "emulated" in result.stdout
 
 
