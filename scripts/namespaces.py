@@ -79,8 +79,9 @@ def _relay(cables: list[tuple[int, int]], latency_s: float) -> None:
 @contextmanager
 def hosts(count: int, bits_per_s: float, latency_s: float = 0.0) -> Iterator[None]:
     """The hosts `h0`, `h1`, … at 10.0.0.1 and on. Each has a full-duplex link to the bridge."""
-    # A burst of a millisecond is too small to hide a message, and large enough for the timer.
-    shape = f"root tbf rate {bits_per_s:.0f}bit burst {bits_per_s / 8000:.0f} latency 200ms"
+    # A burst goes at no cost in time, so it is no larger than two frames and the timer need.
+    burst_bytes = max(3100, round(bits_per_s / 8 * 250e-6))
+    shape = f"root tbf rate {bits_per_s:.0f}bit burst {burst_bytes} latency 200ms"
     with ExitStack() as stack:
         _sh("ip link add br0 type bridge; ip link set br0 up")
         stack.callback(_sh, "ip link delete br0")

@@ -15,6 +15,7 @@ class Traffic:
 
     `up` and `down` are the bytes on the host's links, and `inside` those that its busiest rank
     exchanges with the others there. `hops` and `inside_hops` are one-way latencies in a row.
+    The share `pipelined` of the hops pass while the second of two segments is on the wire.
     """
 
     up: float = 0.0
@@ -22,6 +23,11 @@ class Traffic:
     hops: float = 0.0
     inside: float = 0.0
     inside_hops: float = 0.0
+    pipelined: float = 0.0
+
+    def hidden_s(self, wire_s: float, waiting_s: float) -> float:
+        """How much of the time of its hops passes behind its time on the wire."""
+        return self.pipelined * min(waiting_s, wire_s / 2)
 
 
 def _depth(count: int) -> int:
@@ -73,7 +79,10 @@ def _gloo(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
     }.get(kind, 1)
     if layout.hosts == 1:
         return replace(ring, inside_hops=2 * round_trips)
-    return replace(ring, hops=2 * round_trips, inside_hops=0)
+    # Two ranks have one connection, on which each "ready" waits behind the data.
+    phases = {"all_reduce": 2, "all_gather": 1}.get(kind) if ranks > 2 else None
+    pipelined = 1 - phases / round_trips if phases else 0
+    return replace(ring, hops=2 * round_trips, inside_hops=0, pipelined=pipelined)
 
 
 def _two_levels(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
@@ -97,7 +106,8 @@ def _two_levels(kind: str, size: float, layout: Layout, at_root: bool) -> Traffi
     senders, part = parts[kind]
     across = _gloo(kind, part, Layout(hosts, hosts, 1), at_root)
     inside *= hosts if kind == "all_gather" else 1
-    return Traffic(senders * across.up, senders * across.down, across.hops, inside, phases)
+    up, down = senders * across.up, senders * across.down
+    return replace(across, up=up, down=down, inside=inside, inside_hops=phases)
 
 
 def _nccl(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:

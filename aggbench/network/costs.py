@@ -84,12 +84,11 @@ def _on_link(
     if link is None:
         return cost
     bits = 8 * sharing / min(link.count, sharing * layout.per_host)
-    return replace(
-        cost,
-        up_s=bits * call.up / link.bits_per_s,
-        down_s=bits * call.down / (link.down_bits_per_s or link.bits_per_s),
-        latency_s=cost.latency_s + call.hops * link.latency_s,
-    )
+    up_s = bits * call.up / link.bits_per_s
+    down_s = bits * call.down / (link.down_bits_per_s or link.bits_per_s)
+    waiting_s = call.hops * link.latency_s
+    waiting_s -= call.hidden_s(max(up_s, down_s), waiting_s)
+    return replace(cost, up_s=up_s, down_s=down_s, latency_s=cost.latency_s + waiting_s)
 
 
 def _as_measured(cost: CallCost, found: Estimate, layout: Layout) -> CallCost:

@@ -5,24 +5,34 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from aggbench.errors import InputError, choose, number_in, whole_number
 from aggbench.network.algorithms import ALGORITHMS, Traffic, traffic
 from aggbench.network.layout import Layout
 from aggbench.network.trace import KINDS
 
-MOST_SIZES = 4096
-_MOST_RANKS = 2**20
+_MOST_SIZES = 4096
+_MOST_RANKS, _MOST_BYTES = 2**20, 10**14
 # NCCL's own tuning table has 1 µs for a hop within a host, and 5 µs for one between hosts.
 _INSIDE_HOP = 0.2
 
 
-def load_of(call: Traffic, layout: Layout) -> tuple[float, float]:
+class Load(NamedTuple):
     """A call's bytes and latencies at the level that bounds it: between its hosts, if several."""
-    if layout.hosts == 1:
-        return call.inside, call.inside_hops
-    return max(call.up, call.down), call.hops + _INSIDE_HOP * call.inside_hops
+
+    bytes: float
+    hops: float
+    call: Traffic
+
+    @classmethod
+    def of(cls, call: Traffic, layout: Layout) -> "Load":
+        if layout.hosts == 1:
+            return cls(call.inside, call.inside_hops, call)
+        return cls(max(call.up, call.down), call.hops + _INSIDE_HOP * call.inside_hops, call)
+
+    def waiting_s(self, wire_s: float, hop_s: float) -> float:
+        return self.hops * hop_s - self.call.hidden_s(wire_s, self.hops * hop_s)
 
 
 @dataclass(frozen=True)
@@ -39,24 +49,22 @@ class Curve:
     seconds: tuple[float, ...]
     source: str = ""
 
-    def load(self, payload_bytes: float) -> tuple[float, float]:
-        """The bytes on the link and the latencies in a row, for a payload."""
-        return load_of(traffic(self.transport, self.kind, payload_bytes, self.layout), self.layout)
+    def load(self, payload_bytes: float) -> Load:
+        return Load.of(traffic(self.transport, self.kind, payload_bytes, self.layout), self.layout)
 
     @cached_property
     def _line(self) -> tuple[float, float]:
         """The seconds for a byte and for a hop that explain the smallest and the largest sizes."""
         sizes, times = self.payload_bytes, self.seconds
         lower = max(0, bisect_right(sizes, sizes[-1] / 4) - 1)
-        (few, first_hops), (some, hops), (most, last_hops) = (
-            self.load(sizes[i]) for i in (0, lower, -1)
-        )
-        first_s, byte_s = min(times), 0.0
-        for _ in range(3):  # Each of the two is a small correction to the other.
-            hop_s = max(0, first_s - few * byte_s) / first_hops
-            slope = (times[-1] - times[lower] - hop_s * (last_hops - hops)) / (most - some)
+        first, some, most = (self.load(sizes[i]) for i in (0, lower, -1))
+        byte_s, slowest_s = 0.0, times[-1] / most.bytes
+        for _ in range(12):  # Each of the two is a correction to the other.
+            hop_s = max(0, min(times) - first.bytes * byte_s) / first.hops
+            early_s, late_s = (load.waiting_s(load.bytes * byte_s, hop_s) for load in (some, most))
+            slope = (times[-1] - late_s - times[lower] + early_s) / (most.bytes - some.bytes)
             # Noise must not make the link slower than it was seen to be, or endlessly fast.
-            byte_s = min(max(slope, times[-1] / most / 10), times[-1] / most)
+            byte_s = min(max(slope, slowest_s / 10), slowest_s)
         return byte_s, hop_s
 
     @property
@@ -69,8 +77,8 @@ class Curve:
 
     def straight_s(self, payload_bytes: float) -> float:
         """The time by bandwidth and latency alone."""
-        size, hops = self.load(payload_bytes)
-        return size * self.byte_s + hops * self.hop_s
+        load = self.load(payload_bytes)
+        return load.bytes * self.byte_s + load.waiting_s(load.bytes * self.byte_s, self.hop_s)
 
     @cached_property
     def _excesses_s(self) -> list[float]:
@@ -125,7 +133,8 @@ class Curve:
             raise InputError("a measured curve must have lists of payloads and seconds") from None
         if not max(2, hosts + here - 1) <= ranks <= min(hosts * here, _MOST_RANKS):
             raise InputError(f"{ranks} ranks cannot have been on {hosts} hosts of {here}")
-        if not 2 <= len(sizes) == len(times) <= MOST_SIZES or [*sizes] != sorted({*sizes}):
-            raise InputError(f"a curve needs a time for each of 2 to {MOST_SIZES} rising payloads")
-        number_in("a payload", min(sizes[-1], 2**51), "[1, 1e15]")
+        if not 2 <= len(sizes) == len(times) <= _MOST_SIZES or [*sizes] != sorted({*sizes}):
+            raise InputError(f"a curve needs a time for each of 2 to {_MOST_SIZES} rising payloads")
+        if sizes[-1] > _MOST_BYTES:
+            raise InputError(f"a curve's payloads may have at most {_MOST_BYTES:,} bytes")
         return cls(kind, Layout(ranks, hosts, here), transport, sizes, times, source)

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from aggbench.network.algorithms import Traffic, traffic
-from aggbench.network.curve import Curve, load_of
+from aggbench.network.curve import Curve, Load
 from aggbench.network.layout import Layout
 from aggbench.network.link import Link
 
@@ -76,7 +76,7 @@ class Level:
             key=lambda c: (_doublings(c.layout.per_host, ranks_per_host), -c.layout.hosts),
         )
         smallest = curve.payload_bytes[0]
-        hops = curve.load(smallest)[1]
+        hops = curve.load(smallest).hops
         if curve.layout.hosts == 1:
             return Link(8 / curve.byte_s, curve.hop_s)
         between = traffic(curve.transport, curve.kind, smallest, curve.layout).hops
@@ -94,30 +94,35 @@ class Level:
     def _carry(
         self, curve: Curve, kind: str, call: Traffic, layout: Layout, sharing: float
     ) -> Estimate:
-        size, hops = load_of(call, layout)
-        if layout.hosts == 1:
-            senders, measured_senders, sharing = 1.0, 1, 1
-        else:
-            senders, measured_senders = sharing * layout.per_host, curve.layout.per_host
-        # The curve is read where it had as many bytes on each link.
-        carried = size * sharing * min(self.links, measured_senders) / min(self.links, senders)
-        payload = carried / curve.load(1)[0]
-        wire_s, growth = carried * curve.byte_s, hops / curve.load(payload)[1]
+        load, is_across = Load.of(call, layout), layout.hosts > 1
+        senders = sharing * layout.per_host
+        # The curve is read at the payload that put as many bytes on each link.
+        carried = load.bytes
+        if is_across:
+            carried *= sharing * min(self.links, curve.layout.per_host) / min(self.links, senders)
+        payload = carried / curve.load(1).bytes
+        wire_s, growth = carried * curve.byte_s, load.hops / curve.load(payload).hops
         excess_s, worst_s = curve.excess_s(payload)
         # The excess may be paid once or at every hop, so the geometric mean of the two is taken.
         # A small group escapes it at some size by changing to a ring, and a large one cannot.
-        added_s = (worst_s if growth > 1 else excess_s) * (math.sqrt(growth) - 1)
-        total_s = max(wire_s + hops * curve.hop_s + excess_s + added_s, wire_s / 2)
+        excess_s += (worst_s if growth > 1 else excess_s) * (math.sqrt(growth) - 1)
+        total_s = max(wire_s + load.waiting_s(wire_s, curve.hop_s) + excess_s, wire_s / 2)
         wire_s = min(wire_s, total_s)
         beyond = curve.doublings_beyond(payload)
         reach = beyond + (kind != curve.kind) + _doublings(layout.hosts, curve.layout.hosts)
         reach += _doublings(layout.per_host, curve.layout.per_host)
-        # Below a curve's first size, all that is known is that no byte is sent any faster.
-        least_s = total_s / 2**beyond if payload < curve.payload_bytes[0] else total_s
-        # Unless another curve shows it, each rank may have a link of its own, or all share one.
-        others = [other.layout.per_host for other in self.curves if other.kind == curve.kind]
-        shown = min(max(senders, min(others)), max(others)) if layout.hosts > 1 else senders
-        assumed = min(self.links, senders) / min(self.links, shown)
-        wires_s = [wire_s * assumed / gain for gain in (1, senders / shown)]
-        least_s *= 1 - (wire_s - min(wires_s)) / total_s if total_s else 1
-        return Estimate(wire_s, total_s - wire_s, reach, least_s, total_s - wire_s + max(wires_s))
+        factors = self._wire_factors(curve.kind, senders) if is_across else [1.0]
+        least_s, most_s = (total_s + wire_s * (pick(factors) - 1) for pick in (min, max))
+        if payload < curve.payload_bytes[0]:  # All that is known is that no byte goes faster.
+            least_s /= 2**beyond
+        return Estimate(wire_s, total_s - wire_s, reach, least_s, most_s)
+
+    def _wire_factors(self, kind: str, senders: float) -> list[float]:
+        """Factors on the time on the wire, if a host's senders share links or each have one.
+
+        Both are 1 if curves with as few and as many ranks on a host show which it is.
+        """
+        measured = [curve.layout.per_host for curve in self.curves if curve.kind == kind]
+        nearest = min(max(senders, min(measured)), max(measured))
+        assumed = min(self.links, senders) / min(self.links, nearest)
+        return [assumed, assumed * nearest / senders]
