@@ -1,10 +1,10 @@
 """Clusters, and what communication costs on them. Nothing here imports torch."""
 
+from aggbench.network.algorithms import wire_bytes
 from aggbench.network.cluster import MEASURED, TRANSPORTS, Cluster
-from aggbench.network.collectives import load, wire_bytes
 from aggbench.network.costs import CallCost, call_cost
 from aggbench.network.layout import Layout
-from aggbench.network.link import LOCAL, Link, Load
+from aggbench.network.link import LOCAL, Link
 
 __all__ = [
     "LOCAL",
@@ -14,8 +14,6 @@ __all__ = [
     "Cluster",
     "Layout",
     "Link",
-    "Load",
     "call_cost",
-    "load",
     "wire_bytes",
 ]

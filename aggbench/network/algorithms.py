@@ -16,6 +16,7 @@ class Traffic:
     `up` and `down` are the bytes on the host's links, and `inside` those that its busiest rank
     exchanges with the others there. `hops` and `inside_hops` are one-way latencies in a row.
     The share `pipelined` of the hops pass while the second of two segments is on the wire.
+    Another algorithm that the transport may pick sends `at_worst` times as much.
     """
 
     up: float = 0.0
@@ -24,6 +25,7 @@ class Traffic:
     inside: float = 0.0
     inside_hops: float = 0.0
     pipelined: float = 0.0
+    at_worst: float = 1.0
 
     def hidden_s(self, wire_s: float, waiting_s: float) -> float:
         """How much of the time of its hops passes behind its time on the wire."""
@@ -111,13 +113,16 @@ def _two_levels(kind: str, size: float, layout: Layout, at_root: bool) -> Traffi
 
 
 def _nccl(kind: str, size: float, layout: Layout, at_root: bool) -> Traffic:
-    """An all-reduce goes along a chain in each host, and up and down two trees of the hosts.
+    """An all-reduce has the latency of NCCL's trees and the bytes of its ring, the best of each.
 
-    The trees carry half each, so a link has no more to carry than in a ring.
+    The trees are a chain in each host and two binary trees of the hosts, which carry half each. A
+    host in the middle of one sends twice the payload, where a ring sends a little less.
     """
     ring = _ring(kind, size, layout, at_root)
     if kind in ("all_reduce", "barrier"):
-        return replace(ring, hops=2 * math.log2(layout.hosts), inside_hops=2 * layout.per_host - 2)
+        hops, inside_hops = 2 * math.log2(layout.hosts), 2 * layout.per_host - 2
+        at_worst = layout.ranks / (layout.ranks - 1) if layout.hosts > 2 else 1
+        return replace(ring, hops=hops, inside_hops=inside_hops, at_worst=at_worst)
     if kind in ("all_to_all", "gather", "scatter"):
         return replace(ring, hops=1, inside_hops=layout.hosts == 1)
     return ring
@@ -139,3 +144,13 @@ def traffic(
     if layout.hosts == 1:
         found = replace(found, up=0, down=0, hops=0)
     return found if layout.per_host > 1 else replace(found, inside=0, inside_hops=0)
+
+
+def wire_bytes(kind: str, payload_bytes: int, peers: int) -> float:
+    """Bytes that a rank sends to carry out one call with `peers` other ranks, by ideal rings.
+
+    `payload_bytes` is what the rank hands over to be sent, so it is zero on a rank that only
+    receives a broadcast. In a gather or a reduce, it is the others that send to the root.
+    """
+    layout = Layout(peers + 1, peers + 1, 1)
+    return traffic("ring", kind, payload_bytes, layout, kind not in ("gather", "reduce")).up

@@ -72,7 +72,8 @@ def call_cost(
         reach, bounds_s = found.reach, [found.least_s, found.most_s]
     else:
         cost = _on_link(replace(cost, latency_s=inside_s), cluster.link, call, layout, sharing)
-        reach, bounds_s = math.log2(max(2, layout.hosts)), []
+        reach = math.log2(max(2, layout.hosts))
+        bounds_s = [cost.seconds + (call.at_worst - 1) * max(cost.up_s, cost.down_s)]
     if kind == "send" and cluster.transport in ("shm", "gloo"):
         cost = replace(cost, ready_s=cost.latency_s / 2)
     return _with_range(cost, reach, bounds_s)

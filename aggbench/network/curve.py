@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from statistics import median
 from typing import Any, NamedTuple
 
 from aggbench.errors import InputError, choose, number_in, whole_number
@@ -13,6 +14,7 @@ from aggbench.network.layout import Layout
 from aggbench.network.trace import KINDS
 
 _MOST_SIZES = 4096
+_TINY_BYTES = 64
 _MOST_RANKS, _MOST_BYTES = 2**20, 10**14
 # NCCL's own tuning table has 1 µs for a hop within a host, and 5 µs for one between hosts.
 _INSIDE_HOP = 0.2
@@ -58,9 +60,10 @@ class Curve:
         sizes, times = self.payload_bytes, self.seconds
         lower = max(0, bisect_right(sizes, sizes[-1] / 4) - 1)
         first, some, most = (self.load(sizes[i]) for i in (0, lower, -1))
+        first_s = median(times[: max(1, bisect_right(sizes, _TINY_BYTES))])
         byte_s, slowest_s = 0.0, times[-1] / most.bytes
         for _ in range(12):  # Each of the two is a correction to the other.
-            hop_s = max(0, min(times) - first.bytes * byte_s) / first.hops
+            hop_s = max(0, first_s - first.bytes * byte_s) / first.hops
             early_s, late_s = (load.waiting_s(load.bytes * byte_s, hop_s) for load in (some, most))
             slope = (times[-1] - late_s - times[lower] + early_s) / (most.bytes - some.bytes)
             # Noise must not make the link slower than it was seen to be, or endlessly fast.

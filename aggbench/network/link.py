@@ -113,20 +113,3 @@ class Link:
         if self.count > 1:
             words = f"{self.count} × {words}"
         return words + (f" and {self.latency_s * 1e3:.3g} ms" if self.latency_s else "")
-
-    def seconds(self, load: "Load") -> float:
-        return 8 * load.bytes / self.bits_per_s + load.hops * self.latency_s
-
-
-@dataclass(frozen=True)
-class Load:
-    """The bytes that cross the busiest link in one direction, and the latencies that add up."""
-
-    bytes: float = 0.0
-    hops: float = 0.0
-
-    def __add__(self, other: "Load") -> "Load":
-        return Load(self.bytes + other.bytes, self.hops + other.hops)
-
-    def __mul__(self, count: float) -> "Load":
-        return Load(self.bytes * count, self.hops * count)

@@ -76,7 +76,7 @@ def test_the_link_behind_a_curve_is_found_again(transport):
     times = [call_cost(real, "all_reduce", size, on(2, 8)).seconds for size in sizes]
     curves = (Curve("all_reduce", on(2, 8), transport, (*sizes,), (*times,)),)
     found = replace(real, link=None, curves=curves).between
-    assert (found.bits_per_s, found.latency_s) == pytest.approx((1e9, 2e-3), 1e-3)
+    assert (found.bits_per_s, found.latency_s) == pytest.approx((1e9, 2e-3), 5e-3)
 
 
 def test_more_hosts_add_a_trees_depth_and_widen_the_range():
@@ -110,7 +110,7 @@ def test_what_the_logs_leave_open_is_in_the_range_or_said():
         inside.require_joins(8)
     (joined,) = inside.with_links(["1000tbit"])
     joined.require_joins(8)
-    assert call_cost(joined, "all_reduce", 1e9, on(2, 4)).seconds == pytest.approx(0.15, 0.01)
+    assert call_cost(joined, "all_reduce", 1e9, on(2, 4)).seconds == pytest.approx(0.175, 0.01)
 
 
 def test_any_call_has_a_time_inside_its_range_that_grows_with_its_size():

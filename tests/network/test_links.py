@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from aggbench import network, specs, units
 from aggbench.analysis.compare.gate import Limit
 from aggbench.errors import InputError
-from aggbench.network import Link, Load
+from aggbench.network import Link
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,8 @@ def test_parsers_give_a_value_or_a_clear_error(text):
         assert link is None or str(Link.parse(str(link))) == str(link)
 
 
-def test_ring_costs():
-    assert network.load("all_reduce", 800, 7) == Load(1400, 14)
-    assert network.load("all_gather", 800, 7) == Load(5600, 7)
-    assert network.load("all_to_all", 800, 7) == Load(700, 7)
-    assert Link(8000, 0.01).seconds(Load(1400, 14)) == pytest.approx(1.54)
-    # Two hosts of four: the ring leaves each once, and sixteen parts of an all-to-all do.
-    kinds = ("all_reduce", "all_gather", "all_to_all")
-    assert [network.load(kind, 800, 7, 4).bytes for kind in kinds] == [1400, 5600, 1600]
-    assert {network.load(kind, 800, 7, 8) for kind in kinds} == {Load()}
+def test_the_bytes_that_a_rank_sends_in_ideal_rings():
+    sent = {"all_reduce": 1400, "all_gather": 5600, "all_to_all": 700, "reduce_scatter": 700}
+    sent |= {"scatter": 700, "gather": 800, "broadcast": 800, "reduce": 800, "barrier": 0}
+    assert {kind: network.wire_bytes(kind, 800, 7) for kind in sent} == sent
+    assert {network.wire_bytes(kind, 800, 0) for kind in sent} == {0}
