@@ -21,7 +21,7 @@ from aggbench.backend.group import Group
 from aggbench.backend.subgroups import Subgroup
 from aggbench.errors import InputError, whole_number
 from aggbench.packing.layout import Entry, Pack
-from aggbench.packing.shards import Shards, owners, parameter_of
+from aggbench.packing.shards import Shards, owners
 
 if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
@@ -204,7 +204,8 @@ class Hosts:
             if strategy.target == "weights":
                 raise InputError(f"{problem}: {remedy}, or start afresh")
             warnings.warn(f"{problem}, so its residuals are dropped: {remedy}", stacklevel=2)
-            state.drop_loaded(lambda key: bool(parameter_of(key)[1]) and key.endswith(then))
+            # A rank that was alone on its host has plain keys, as a parent's own state does.
+            state.drop_loaded(lambda key: not path or key.endswith(then))
         state.shards[path] = now
 
 

@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 import aggbench
 from aggbench import Aggregation, HierarchicalAggregation, create, torch_private
-from aggbench.backend import meter
+from aggbench.backend import emulation, meter
 from aggbench.bench import choices
 from aggbench.errors import InputError
+from aggbench.network import Cluster, wire_bytes
 from aggbench.packing.shards import owners
 from aggbench.training import AggregatingOptimizer, attach
 from tests.aggregators.models import LAYOUTS, get, make, near, noise, put, stacked, step
@@ -194,22 +195,15 @@ def test_four_bits_put_an_eighth_of_the_model_on_a_host_s_link(ranks):
     shapes = {"embedding": (3001, 256), "weight": (256, 256), "bias": (255,)}
 
     def work(rank):
-        strategy, model = create(two_by_two("qsgd:bits=4")), make(shapes)
-        step(strategy, model, noise(model, rank))
-        put(model, noise(model, rank))
-        crossing, count = [], meter.Meter.count
-
-        def note(self, call, group, *others, **more):
-            members = dist.get_process_group_ranks(torch_private.named_group(group))
-            if len({member // 2 for member in members}) > 1:
-                crossing.append(aggbench.network.wire_bytes(*call))
-            count(self, call, group, *others, **more)
-
-        with mock.patch.object(meter.Meter, "count", note), meter.recording():
-            strategy.agg_grad()(model)
+        strategy, model = create("hierarchical:between=(qsgd:bits=4)"), make(shapes)
+        with emulation.over(Cluster.parse("100gbit", ranks_per_host=2)):
+            step(strategy, model, noise(model, rank))
+            with meter.recording(meter.Meter(calls=[])) as counted:
+                step(strategy, model, noise(model, rank))
+        crossing = [call for call in counted.calls if len({r // 2 for r in call.ranks}) > 1]
         true = stacked(model).mean(0)
         assert (get(model) - true).norm() < 0.3 * true.norm()
-        return sum(crossing)
+        return sum(wire_bytes(call.kind, call.bytes, len(call.ranks) - 1) for call in crossing)
 
     elements = sum(torch.Size(shape).numel() for shape in shapes.values())
     sent, scales, control = ranks(4, work), 4 * elements / 512, 200
@@ -227,6 +221,21 @@ def test_the_hook_gives_what_the_explicit_call_gives(ranks, between):
         with group_of(range(4)) as group:  # Its child must not stay behind on this one.
             given = Loop("hook", create(two_by_two(between), group=group), process_group=group)
             assert given.run(range(4)).equal(hook)
+
+    ranks(4, work)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_one_rank_s_overflow_in_one_shard_skips_the_step_on_all(ranks, way):
+    def work(rank):
+        scaler = torch.amp.GradScaler("cpu", init_scale=4)
+        loop = Loop(way, two_by_two("powersgd"), scaler=scaler)
+        before = loop.run([0])
+        hook = loop.model[5].weight.register_hook(lambda grad: grad / (rank != 3))
+        assert (loop.run([1]).equal(before), scaler.get_scale()) == (True, 2)
+        hook.remove()
+        after = loop.run([2])
+        assert (after.isfinite().all(), after.equal(before), all(alike(after))) == (1, 0, 1)
 
     ranks(4, work)
 
@@ -373,6 +382,10 @@ def test_a_state_from_another_place_on_the_host_is_not_taken_for_this_one_s(rank
                 with pytest.warns(UserWarning, match="residuals are dropped"):
                     step(loader, model, noise(model, rank))
                 assert elements_kept(loader) == 847
+                (back := create(two_by_two(between))).load_state_dict(loader.state_dict())
+                with pytest.warns(UserWarning, match="residuals are dropped"):
+                    step(back, model, noise(model, rank))
+                assert elements_kept(back) == elements_kept(saver)
                 (loader := create(two_by_two(between))).load_state_dict(saver.state_dict())
                 with pytest.raises(InputError, match="'matrix' that this model lacks or has in"):
                     step(loader, other := make({"matrix": (20, 30)}), noise(other, rank))
