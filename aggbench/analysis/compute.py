@@ -44,10 +44,14 @@ def carried(runs: list[Measured], decoded_in: Callable[[Measured], float], there
         )
         if abs(more) > decoded / 5 and more_s / more > 0:
             slope = more_s / more
-    shared_s = max(0, compute_s - slope * decoded) * base.shares_work
+    # Every rank copies the whole model to its host's shards and back, however many share it.
+    copies_s = 2 * (row["copy_s"] or 0) / row["period"] * base.is_hierarchical
+    had_copies, has_copies = base.host_size > 1, there.host_size > 1
+    shared_s = max(0, compute_s - slope * decoded - copies_s * had_copies) * base.shares_work
     changes_s = [
         slope * (there.decoded_bytes - decoded),
         shared_s * (base.host_size / there.host_size - 1),
+        copies_s * (has_copies - had_copies),
     ]
     seconds = max(0, compute_s + sum(changes_s))
     doubt_s = _EXTRAPOLATED * sum(map(abs, changes_s))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from aggbench.analysis.conditions import grouped
 from aggbench.analysis.rows import ROUNDING, Row
 
+NOT_RANKED = "not ranked"
+
 
 def format_error(error: float | None) -> str:
     if error is None:
@@ -32,6 +34,11 @@ def _with_error(row: Row) -> str:
     return f", at {error_kind(row)} of {format_error(row.error)}" if lossy else ""
 
 
+def _saving(row: Row) -> float:
+    theirs = row.baseline and row.baseline.sent_bytes
+    return theirs / row.sent_bytes if theirs and row.sent_bytes else 0
+
+
 def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = True) -> str | None:
     """What won among cases on the same workload."""
     sound = (row for row in rows if row.ok and not row.flaw)
@@ -49,17 +56,12 @@ def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = Tru
         )
     else:
         sentence = f"{label(best)} and {label(rival)} were about as fast."
-    counted = [
-        row for row in ranked if row["wire_bytes"] and row.baseline and row.baseline["wire_bytes"]
-    ]
-    lightest = min(counted, key=lambda row: row["wire_bytes"], default=None)
-    if with_bytes and lightest and lightest.baseline:
-        saving = lightest.baseline["wire_bytes"] / lightest["wire_bytes"]
-        if saving > 1.15:
-            sentence += (
-                f" {label(lightest)} sent the fewest bytes, {times(saving)} fewer than allreduce"
-                f"{_with_error(lightest)}."
-            )
+    lightest = max(ranked, key=_saving)
+    if with_bytes and _saving(lightest) > 1.15:
+        sentence += (
+            f" {label(lightest)} sent the fewest bytes{' between hosts' * lightest.shares_links}, "
+            f"{times(_saving(lightest))} fewer than allreduce{_with_error(lightest)}."
+        )
     return sentence
 
 
@@ -85,6 +87,14 @@ def about_ranks(rows: list[Row]) -> list[str]:
         "buffers. Give each rank a GPU, or use --world-size 1 and aggbench predict --compute-from."
     )
     return [note] * bool(crowded) + [staged] * any(row["staged"] for row in rows)
+
+
+def about_hosts(rows: list[Row]) -> list[str]:
+    note = (
+        "Where hosts have several ranks, the bytes sent are those on the busiest host's link, and "
+        "leave out what stays within a host."
+    )
+    return [note] * any(row.shares_links for row in rows)
 
 
 def about_workloads(rows: list[Row]) -> list[str]:
@@ -122,7 +132,7 @@ def cautions(rows: list[Row]) -> list[str]:
     """Each with its remedy, where there is one."""
     rows = [row for row in rows if row.ok]
     notes = about_workloads(rows)
-    notes += about_ranks(rows)
+    notes += about_ranks(rows) + about_hosts(rows)
     if found := [
         row
         for row in rows

@@ -22,8 +22,8 @@ SMALLEST_CHANGE = 1.05
 #: Below this, an error is rounding in float32.
 ROUNDING = 1e-6
 
-# A result of all zeros has an error of 1.
-_USELESS_ERROR = 0.99
+# A result of all zeros has an error of 1. On random values, a sound low-rank one comes near that.
+_USELESS_ERROR, _USELESS_SYNTHETIC_ERROR = 0.99, 0.9999
 # The ranks' agreement takes a byte for each tensor, and less than this on top.
 _CONTROL_BYTES = 64
 
@@ -96,6 +96,18 @@ class Row:
         return self.is_unseen and self.is_emulated
 
     @property
+    def shares_links(self) -> bool:
+        """Whether it ran on several hosts of several ranks, with the bytes between them known."""
+        is_known = self["host_link_bytes"] is not None and self["trace"]
+        return bool(is_known and self["trace"]["hosts"].count(0) > 1)
+
+    @property
+    def sent_bytes(self) -> float | None:
+        """On the busiest link. What stays within a host is left out if there are several."""
+        sent: float | None = self["host_link_bytes" if self.shares_links else "wire_bytes"]
+        return sent
+
+    @property
     def control_bytes(self) -> int:
         """The most that the ranks' agreement before a call hands over."""
         return int(self["tensors"] + _CONTROL_BYTES)
@@ -108,7 +120,7 @@ class Row:
             return None
         if self.is_unseen:
             return "some traffic was not seen"
-        if (self.error or 0) >= _USELESS_ERROR:
+        if (self.error or 0) >= (_USELESS_SYNTHETIC_ERROR if self["synthetic"] else _USELESS_ERROR):
             return "the result is no closer to the true one than zeros are"
         is_silent = self["payload_bytes"] is not None and (
             self["payload_bytes"] * self["period"] <= self.control_bytes < self["elements"] / 100

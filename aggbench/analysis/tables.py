@@ -44,11 +44,11 @@ def _cells(row: Row, sweep: bool) -> dict[str, str]:
         },
         "compute": _known(row["compute_s"], format_seconds),
         "comm": _known(row["comm_s"], format_seconds),
-        "sent": _known(row["wire_bytes"], format_bytes),
+        "sent": _known(row.sent_bytes, format_bytes),
         "error": findings.format_error(row["relative_error"]),
         **(accumulated if row["target"] == "grads" else {}),
         "disagr.": findings.format_error(row["disagreement"]),
-        "break-even": "" if sweep else str(break_even(row) or ""),
+        "break-even": "" if sweep else str(break_even(row) or findings.NOT_RANKED * bool(row.flaw)),
     }
 
 
@@ -74,7 +74,7 @@ def _consensus(rows: list[Row], label: Callable[[Row], str]) -> list[Table]:
                 cut = findings.times(curve["disagreement"][0] / curve["disagreement"][-1])
                 body.append([label(row), f"stopped at {cut} in {rounds:,}"])
             else:
-                sent = _known(row["wire_bytes"] and row["wire_bytes"] * steps, format_bytes)
+                sent = _known(row.sent_bytes and row.sent_bytes * steps, format_bytes)
                 body.append(
                     [label(row), f"{rounds:,}", format_seconds(row["median_s"] * steps), sent]
                 )
@@ -141,6 +141,7 @@ def _record(row: Row) -> dict[str, Any]:
         },
         "break_even_bits_per_s": getattr(break_even(row), "bits_per_s", None),
         "rounds_to_cut": curve["rounds"][-1] if curve.get("steps_to_cut") else None,
+        "host_link_bytes": row["host_link_bytes"],
     }
 
 

@@ -136,8 +136,9 @@ def test_carried_calls_cost_what_the_trace_of_that_cluster_does(seed):
     found = cost([make(calls, measured, measured_here)], size, cluster)
     expected = replay(Trace.from_json(make(calls, size, here)["trace"]), cluster)
     # In a replay a host's groups drift apart, and one's latency or way down hides behind another.
-    drift = 1.6 if make is hierarchical and here > 1 and calls in (mixed, served) else 1.05
-    assert 0.95 < found.comm.seconds / expected.seconds < drift
+    drifts = make is hierarchical and here > 1 and calls in (sharded, mixed, served)
+    least, most = (0.9, 1.6) if drifts else (0.95, 1.05)
+    assert least < found.comm.seconds / expected.seconds < most
     assert found.link_bytes == pytest.approx(expected.host_link_bytes, rel=0.01)
     assert found.comm.low_s < found.comm.seconds < found.comm.high_s
 
@@ -227,6 +228,9 @@ def test_hierarchical_keeps_the_hosts_that_its_spec_gives():
 def test_a_hosts_ranks_share_the_encoding():
     found = cost([hierarchical(exact, 4, 2, compute_ms=40)], 16, Cluster.parse("1gbit", 8)).compute
     assert found.seconds < 0.02 < found.high_s
+    copying = hierarchical(exact, 4, 2, compute_ms=40, copy_s=0.004)
+    found = cost([copying], 16, Cluster.parse("1gbit", 8)).compute
+    assert found.seconds == pytest.approx(0.008 + 0.032 / 4)
 
 
 def test_an_old_file_does_not_hide_traffic_in_subgroups_or_in_others_broadcasts():

@@ -138,6 +138,13 @@ def all_reduce(size):
     return lambda rank, ranks, here: [Call("all_reduce", size, tuple(range(ranks)))]
 
 
+def test_a_16_bit_all_reduce_that_was_not_run_pays_for_the_ranks_agreement_too(cli):
+    exact = counted("allreduce", 0, ("all_reduce", 22), ("all_reduce", 4e6))
+    sparse = counted("topk", 10, ("all_reduce", 22), ("all_reduce", 4e4))
+    found = predicted(cli, "--link 1gbit,50ms", exact, sparse)["topk"]
+    assert found["break_even_16_bit_bits_per_s"] == pytest.approx(8 * 1.96e6 / 0.01)
+
+
 def test_a_range_holds_its_prediction_and_widens_with_the_distance(cli):
     widths = []
     for size in (2, 16, 1024):

@@ -8,7 +8,8 @@ import pytest
 
 from aggbench.analysis import formats
 from aggbench.network import Cluster
-from tests.analysis.cases import counted, document, save
+from aggbench.network.trace import Call
+from tests.analysis.cases import counted, document, save, traced
 
 SLOW = {"samples_s": [0.9, 1.0, 1.1], "median_s": 1.0, "link": "40mbit"}
 FAST = {"samples_s": [0.009, 0.01, 0.011], "median_s": 0.01, "link": "40mbit"}
@@ -51,6 +52,28 @@ def test_a_flawed_strategy_wins_in_no_command(cli, reason):
 def test_a_late_or_lossy_result_can_still_win():
     late = counted("late", 1, ("all_reduce", 4e4), relative_error=1, accumulated_error=0.03)
     assert "late won" in formats.render(document(EXACT, late | FAST), "table")
+
+
+def test_low_rank_on_random_values_is_not_taken_for_zeros():
+    rough = counted("powersgd", 1, ("all_reduce", 4e4), accumulated_error=0.997, synthetic=True)
+    assert "powersgd won" in formats.render(document(EXACT, rough | FAST), "table")
+
+
+def test_on_hosts_of_several_ranks_the_bytes_are_those_between_hosts(cli):
+    def on_hosts(spec, wire_bytes, host_link_bytes):
+        about = {"cluster": Cluster.parse("40mbit", 2).to_json(), "relative_error": 0.1}
+        about |= {"wire_bytes": wire_bytes, "host_link_bytes": host_link_bytes}
+        calls = [Call("all_reduce", host_link_bytes, (0, 1, 2, 3))]
+        return traced(spec, lambda *_: calls, 4, 2) | SLOW | about
+
+    cases = on_hosts("allreduce", 6e6, 4e6), on_hosts("flat", 2e6, 2e6), on_hosts("two", 5e6, 5e5)
+    table = words(formats.render(document(*cases), "table"))
+    assert "two sent the fewest bytes between hosts, 8.0× fewer" in table
+    cli(f"report {save('in.json', *cases)} --output page.html")
+    for shown in (table, cli("compare in.json").stdout, Path("page.html").read_text()):
+        assert "500 kB" in shown
+        assert "5.00 MB" not in shown
+        assert "busiest host" in words(shown)
 
 
 def test_traffic_that_was_not_seen_has_no_speed(cli):

@@ -66,6 +66,8 @@ class Entry:
             return None
         if name == "median_s":
             return self.times.median_s if self.is_timed else None
+        if name == "sent_bytes":
+            return self.figure("wire_bytes") if self.row.is_training else self.row.sent_bytes
         if name == "error":
             return self.figure("loss") if self.row.is_training else self.row.error
         values = [row["curve"][-1].get(name) if row.is_training else row[name] for row in self.rows]
@@ -103,7 +105,7 @@ def _by(figure: str) -> Callable[[Entry], Any]:
 #: Orders of `--sort`, each with the unknown last.
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "time": _by("median_s"),
-    "bytes": _by("wire_bytes"),
+    "bytes": _by("sent_bytes"),
     "error": _by("error"),
     "memory": _by("peak_memory_bytes"),
     "name": lambda entry: entry.row["spec"].casefold(),

@@ -12,6 +12,7 @@ from aggbench.analysis.compare.change import Change
 from aggbench.analysis.compare.entries import IDENTITY, Entry
 from aggbench.analysis.compare.matching import Pair
 from aggbench.analysis.conditions import describe
+from aggbench.analysis.findings import NOT_RANKED
 from aggbench.analysis.text import Table
 from aggbench.units import format_bytes, format_seconds
 
@@ -19,7 +20,6 @@ _LEGEND = (
     "change: in time, with its 95% confidence interval. It is called faster or slower only if it "
     "is over 5% and the interval leaves out zero."
 )
-_NOT_RANKED = "not ranked"
 _ACCUMULATED = " error: accumulated over 30 steps, for gradients."
 _PACED = (
     " It allows for the machine's speed during each launch, so it can differ from that between the "
@@ -81,8 +81,8 @@ class Outcome:
             entry, change = pair.entry, pair.change
             speed = 1 if pair.old is entry else 1 / change.ratio if change else None
             cells = [findings.format_speed(speed), *_change_cells(change)]
-            cells[-1] = _NOT_RANKED if entry.row.flaw else cells[-1]
-            cells += [_figure(entry, name) for name in ("wire_bytes", "error", "peak_memory_bytes")]
+            cells[-1] = NOT_RANKED if entry.row.flaw else cells[-1]
+            cells += [_figure(entry, name) for name in ("sent_bytes", "error", "peak_memory_bytes")]
             body.append([entry.row["spec"], _time(entry), *cells * entry.ok])
         baseline = next((pair.old.row["spec"] for pair in pairs if pair.old), None)
         against = f"ranked against {baseline}" if baseline else "with no baseline"
@@ -93,7 +93,7 @@ class Outcome:
         names = [first.before, first.after] if self.varied else ["before", "after"]
         names = names if sum(map(len, names)) <= 32 else ["first", "second"]
         quality = "loss" if first.entry.row.is_training else "error"
-        shown = {"sent": "wire_bytes", quality: "error"}
+        shown = {"sent": "sent_bytes", quality: "error"}
         shown |= {each.figure: each.figure for each in self.limits if "_memory" in each.figure}
         body = [
             [pair.entry.row["spec"], _time(pair.old), _time(pair.new), *_change_cells(pair.change)]
@@ -127,6 +127,7 @@ class Outcome:
             *self._troubles(name),
             *findings.about_workloads(rows),
             *findings.about_ranks(rows),
+            *findings.about_hosts(rows),
             *findings.about_flaws(rows),
             *(f"Warning: {warning}" for warning in self.warnings),
             *self._verdicts(name),
@@ -189,6 +190,7 @@ class Outcome:
             "paced": pair.is_drift_corrected,
             "verdict": _status(pair),
             "regression": "; ".join(gate.regressions(pair, self.limits)) or None,
+            **{p + "host_link_bytes": e and e.figure("host_link_bytes") for p, e in sides.items()},
         }
 
     def render(self, style: str) -> str:
@@ -204,11 +206,11 @@ def _status(pair: Pair) -> str:
     if pair.old is pair.new:
         return "baseline"
     if pair.is_ranking and pair.entry.row.flaw:
-        return _NOT_RANKED
+        return NOT_RANKED
     if pair.change:
         return pair.change.verdict
     if pair.succeeded:
-        return _NOT_RANKED
+        return NOT_RANKED
     if pair.new is None or not pair.new.ok:
         return str(pair.new.row["status"]) if pair.new else "missing"
     return "passing again" if pair.old else "unmatched"

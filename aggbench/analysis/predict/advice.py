@@ -100,14 +100,15 @@ def _verdict(ranking: Ranking, label: Label) -> list[str]:
     return found
 
 
-def recommendation(ranking: Ranking, label: Label) -> str:
+def recommendation(ranking: Ranking, label: Label) -> list[str]:
+    """A paragraph on what to use, and one for each reason why some strategies have no number."""
     excluded = defaultdict(list)
     for row, why in ranking.refused:
         excluded[why].append(label(row))
     refusals = [f"No number for {listed(names)}: {why}." for why, names in excluded.items()]
     if ranking.world_size <= ranking.cluster.ranks_per_host and not ranking.exact.cost.comm.seconds:
         note = "All these ranks are on one host, so no link is used: raise --world-size."
-        return " ".join([note, *refusals])
+        return [note, *refusals]
     sentences, best = _verdict(ranking, label), recommended(ranking)
     half_is_ahead = _is_ahead(ranking.half.total, (best.step if best else ranking.exact).total)
     if half_is_ahead and not any(each.row.is_half for each in ranking.predictions):
@@ -121,7 +122,7 @@ def recommendation(ranking: Ranking, label: Label) -> str:
         if each.objection:
             excluded[each.objection].append(label(each.row))
     sentences += [f"Not considered, {why}: {listed(names)}." for why, names in excluded.items()]
-    return " ".join(sentences + refusals)
+    return [" ".join(sentences), *refusals]
 
 
 def _traffic_of_two(one: Step, two: Step) -> str:

@@ -79,7 +79,11 @@ class Ranking:
         return self._outcomes[1]
 
     def _worked_out(self, itemsize: int, time: Time) -> Step:
-        flows = (Flow("all_reduce", self.row["elements"] * itemsize, 1),)
+        """An all-reduce that was not run. The ranks agree before it, if they do in the runs."""
+        seen = (flow for each in self.strategies for flow in each.runs[0].flows)
+        control = [f for f in seen if f.kind == "all_reduce" and f.bytes <= self.row.control_bytes]
+        sizes = [self.row["elements"] * itemsize, *(flow.bytes for flow in control[:1])]
+        flows = tuple(Flow("all_reduce", size, 1) for size in sizes)
         cost = Cost(self.cluster, time, cache(Traffic(flows, self.world_size).send))
         return Step.of_allreduce(cost, self.row, self.world_size, self.scenario.step_time_s or 0)
 

@@ -52,7 +52,10 @@ def assumptions(rankings: list[Ranking]) -> list[str]:
     for each in predictions:
         for text in each.carried.assumptions:
             by_text[text].append(each.row["spec"])
-    found += [f"Assumed for {listed(names)}: {text}." for text, names in by_text.items()]
+    specs = {each.row["spec"] for each in predictions}
+    for text, names in by_text.items():
+        whom = "all" if {*names} == specs and len(specs) > 1 else listed(names)
+        found.append(f"Assumed for {whom}: {text}.")
     if not any(each.row.is_baseline for each in predictions):
         found.append("With no allreduce to go by, it is taken to need no compute time.")
     if not any(each.row.is_half for each in predictions):

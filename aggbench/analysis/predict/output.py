@@ -40,9 +40,9 @@ def _aggregating(each: Prediction, ranking: Ranking) -> dict[str, str]:
         "free": format_seconds(cost.comm.seconds),
         "sent": format_bytes(cost.link_bytes),
         "error": findings.format_error(each.error),
-        "break-even": "" if cost is exact or each.row.flaw else str(cost.break_even(exact)),
-        "vs 16-bit": "" if cost is half or each.row.flaw else str(cost.break_even(half)),
-    }
+        "break-even": "" if cost is exact else str(cost.break_even(exact)),
+        "vs 16-bit": "" if cost is half else str(cost.break_even(half)),
+    } | ({"break-even": findings.NOT_RANKED, "vs 16-bit": ""} if each.row.flaw else {})
 
 
 def _end_to_end(each: Prediction, ranking: Ranking) -> dict[str, str]:
@@ -97,7 +97,7 @@ def _blocks(rankings: list[Ranking], label: advice.Label) -> list[Table | str]:
         found += _tables(
             ranking, "; ".join(filter(None, [place, describe(ranking.row, around)])), label
         )
-        found.append(advice.recommendation(ranking, label))
+        found += advice.recommendation(ranking, label)
         # The first of the two answers is the same for every size.
         answers = advice.two_hosts(ranking), advice.busy(ranking, label)
         found += [str(each) for each in answers if each not in told]
@@ -165,7 +165,7 @@ def _recommendation(ranking: Ranking, label: advice.Label) -> dict[str, Any]:
         "strategy": best.row["spec"] if best else "allreduce",
         "tied_with": [each.row["spec"] for each in ties if not each.objection],
         "depends_on_device": advice.depends_on_device(ranking, label) is not None,
-        "text": advice.recommendation(ranking, label),
+        "text": " ".join(advice.recommendation(ranking, label)),
         "two_hosts": advice.two_hosts(ranking),
         "busy": advice.busy(ranking, label),
     }

@@ -79,16 +79,15 @@ def pareto_front(points: list[Point]) -> list[Point]:
 
 def errors(rows: list[Row]) -> Iterator[Panel]:
     # A link changes no error or byte count, except that `hierarchical` has two hosts only on one.
-    known = [row for row in without_sweeps(rows) if row["wire_bytes"] and row.error is not None]
-    for title, group, label in _settings(known, ["link", "hosts"]):
+    known = [row for row in without_sweeps(rows) if row.sent_bytes and row.error is not None]
+    is_flat = not any(row.shares_links for row in known)
+    for title, group, label in _settings(known, ["link", *["hosts"] * is_flat]):
         group = sorted(group, key=lambda row: row.is_emulated)
         group = [alike[-1] for alike in grouped(group, lambda row: row.method)]
         series = []
         for sweep in grouped(group, ["strategy", "layout"]):
             first = sweep[0]
-            points = [
-                Point(r["wire_bytes"], max(r.error or 0, ERROR_FLOOR), r["spec"]) for r in sweep
-            ]
+            points = [Point(r.sent_bytes, max(r.error or 0, ERROR_FLOOR), r["spec"]) for r in sweep]
             name = label(Row(first.case | {"spec": first["strategy"]}) if sweep[1:] else first)
             series.append(Series(name, first["strategy"], "points", sorted(points)))
         if len(group) > 1:
@@ -99,7 +98,8 @@ def errors(rows: list[Row]) -> Iterator[Panel]:
                 if group[0]["accumulated_error"] is not None
                 else "relative error"
             )
-            axes = Axis("sent per step", "B"), Axis(kind)
+            sent = "on a host's link" if group[0].shares_links else "sent"
+            axes = Axis(f"{sent} per step", "B"), Axis(kind)
             drawn = [Series("Pareto front", "", "front", front)] * bool(front)
             yield Panel(title, *axes, [*drawn, *series])
 

@@ -70,13 +70,13 @@ def _cells(row: Row) -> dict[str, Cell]:
             "final loss": _cell(entry.figure("loss"), "{:#.4g}".format),
             "accuracy": _cell(entry.figure("accuracy"), "{:.1%}".format),
             "time": _cell(entry.figure("seconds") if entry.is_timed else None, format_seconds),
-            "sent": _cell(entry.figure("wire_bytes"), format_bytes),
+            "sent": _cell(entry.figure("sent_bytes"), format_bytes),
         }
     crossing = tables.break_even(row) if row.ok else None
     return cells | {
         "speed": _cell(row.speedup if row.ok else None, findings.format_speed),
         "compute": _cell(entry.figure("compute_s"), format_seconds),
-        "sent": _cell(entry.figure("wire_bytes"), format_bytes),
+        "sent": _cell(entry.figure("sent_bytes"), format_bytes),
         "error": _cell(entry.figure("error"), findings.format_error),
         "memory": _cell(entry.figure("peak_memory_bytes"), format_bytes),
         "break-even (predicted)": (str(crossing or ""), crossing.bits_per_s if crossing else None),
