@@ -39,7 +39,7 @@ soak: $(READY)
 		--timeout=3600 tests/backend/test_soak.py tests/cli/test_killing.py tests/sequences
 
 network: $(READY)
-	$(BIN)/python scripts/check_network.py results/network
+	$(BIN)/python scripts/check_network.py results/network $(ARGS)
 
 gate: $(READY)
 	$(BIN)/python scripts/check_gate.py results/gate

@@ -117,4 +117,7 @@ def torchrun(host: int, count: int, arguments: list[str], ranks_per_host: int = 
     place = [f"--nnodes={count}", f"--node-rank={host}", "--master-addr=10.0.0.1"]
     ranks = f"--nproc-per-node={ranks_per_host}"
     launcher = [sys.executable, "-m", "torch.distributed.run", *place, ranks]
-    return ["nsenter", f"--net=/run/netns/h{host}", *launcher, "-m", "aggbench", *arguments]
+    # Ranks that can see each other's processes would share memory, and spare the network.
+    apart = ["unshare", "--pid", "--kill-child", "--mount-proc"] * (ranks_per_host > 1)
+    inside = ["nsenter", f"--net=/run/netns/h{host}", *apart]
+    return [*inside, *launcher, "-m", "aggbench", *arguments]
