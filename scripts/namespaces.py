@@ -112,12 +112,18 @@ def hosts(count: int, bits_per_s: float, latency_s: float = 0.0) -> Iterator[Non
         yield
 
 
-def torchrun(host: int, count: int, arguments: list[str], ranks_per_host: int = 1) -> list[str]:
-    """The command that runs `aggbench` on one of the hosts."""
+def torchrun(
+    host: int,
+    count: int,
+    arguments: list[str],
+    ranks_per_host: int = 1,
+    program: tuple[str, ...] = ("-m", "aggbench"),
+) -> list[str]:
+    """The command that runs a program on one of the hosts."""
     place = [f"--nnodes={count}", f"--node-rank={host}", "--master-addr=10.0.0.1"]
     ranks = f"--nproc-per-node={ranks_per_host}"
     launcher = [sys.executable, "-m", "torch.distributed.run", *place, ranks]
     # Ranks that can see each other's processes would share memory, and spare the network.
     apart = ["unshare", "--pid", "--kill-child", "--mount-proc"] * (ranks_per_host > 1)
     inside = ["nsenter", f"--net=/run/netns/h{host}", *apart]
-    return [*inside, *launcher, "-m", "aggbench", *arguments]
+    return [*inside, *launcher, *program, *arguments]

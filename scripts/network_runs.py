@@ -30,8 +30,8 @@ SETTINGS = {
     "2x2-1ms": Setting(2, 2, 0.001),
     "2x2-20ms": Setting(2, 2, 0.02),
     "2x2-20ms-gloo": Setting(2, 2, 0.02, "gloo"),
-    "2x1-1ms": Setting(2, 1, 0.001),
-    "2x1-20ms": Setting(2, 1, 0.02),
+    "2x1-1ms": Setting(2, 1, 0.001, "gloo"),
+    "2x1-20ms": Setting(2, 1, 0.02, "gloo"),
 }
 _BITS_PER_S = 1e8
 _TWO_LEVELS = "hierarchical:between=(qsgd:bits=4)"
@@ -49,35 +49,27 @@ _ODD = (
 _AGGBENCH = [sys.executable, "-m", "aggbench"]
 
 
-def _run(arguments: list[str], on: Setting | None = None) -> str:
-    """What a command prints, on local ranks or on a setting's hosts."""
-    commands = [[*_AGGBENCH, *arguments]]
-    if on is not None:
-        commands = [
-            namespaces.torchrun(host, on.hosts, arguments, on.ranks_per_host)
-            for host in range(on.hosts)
-        ]
+def _output(*commands: list[str]) -> str:
+    """What the first of some commands prints. They run together."""
     with ExitStack() as stack:
         started = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
         for process in started:
             stack.callback(process.kill)
         outputs = [process.communicate()[0] for process in started]
     if any(process.returncode for process in started):
-        sys.exit(f"aggbench {' '.join(arguments)} failed: see above, and delete its output.")
+        sys.exit(f"{' '.join(commands[0])} failed: see above, and delete any file that it saved.")
     return outputs[0]
 
 
-def _steps(
-    path: Path, specs: list[str], options: list[str], on: Setting | None = None
-) -> dict[str, float]:
+def _steps(path: Path, specs: list[str], options: list[str]) -> dict[str, float]:
     if not path.exists():
         strategies = [f"--strategy={spec}" for spec in specs]
-        _run(["run", *strategies, "--no-baseline", *options, f"--output={path}"], on)
+        _output([*_AGGBENCH, "run", *strategies, "--no-baseline", *options, f"--output={path}"])
     return {case["spec"]: case["median_s"] for case in reader.read(path)["cases"]}
 
 
 def _predicted(path: Path, options: list[str]) -> dict[str, Any]:
-    found = json.loads(_run(["predict", str(path), *options, "--format=json"]))
+    found = json.loads(_output([*_AGGBENCH, "predict", str(path), *options, "--format=json"]))
     return {each["spec"]: each for each in found["predictions"]}
 
 
@@ -92,22 +84,27 @@ def _verdict(name: str, errors: list[float], each: float, middle: float) -> tupl
 
 def _over_tcp(folder: Path, name: str) -> list[tuple[str, str, float, float, dict[str, Any]]]:
     """The probed link and each strategy's real, emulated and predicted step in one setting."""
-    on, probed = SETTINGS[name], folder / f"probed-{name}.json"
+    on, path = SETTINGS[name], folder / f"real-{name}.json"
     size, backend = on.hosts * on.ranks_per_host, f"--backend={on.backend}"
     specs = _OVER_TCP + [_TWO_LEVELS] * (on.ranks_per_host > 1)
     options = ["--model=mlp", "--iters=5", "--warmup=2", backend]
-    with namespaces.hosts(on.hosts, _BITS_PER_S, on.latency_s):
-        if not probed.exists():
-            probed.write_text(_run(["probe", backend, "--format=json"], on))
-        real = _steps(folder / f"real-{name}.json", specs, options, on)
-    found = json.loads(probed.read_text())
+    if not path.exists():
+        program = (str(Path(__file__).with_name("timed_steps.py")),)
+        arguments = [on.backend, *specs], on.ranks_per_host, program
+        commands = [namespaces.torchrun(host, on.hosts, *arguments) for host in range(on.hosts)]
+        with namespaces.hosts(on.hosts, _BITS_PER_S, on.latency_s):
+            path.write_text(_output(*commands))
+    found = json.loads(path.read_text())
     ranks = [f"--world-size={size}", f"--ranks-per-host={on.ranks_per_host}"]
     cluster = [*ranks, f"--link={found['link']}"]
     emulated = _steps(folder / f"emulated-{name}.json", specs, [*options, *cluster])
     local = folder / f"local-{on.hosts}x{on.ranks_per_host}.json"
     _steps(local, specs, ["--model=mlp", "--iters=20", *ranks])
     predicted = _predicted(local, [*cluster, f"--transport={found['transport']}"])
-    return [(found["link"], spec, real[spec], emulated[spec], predicted[spec]) for spec in real]
+    pairs = zip(found["steps_s"].values(), emulated, strict=True)
+    return [
+        (found["link"], spec, real_s, emulated[spec], predicted[spec]) for real_s, spec in pairs
+    ]
 
 
 def tcp(folder: Path, names: list[str]) -> Report:

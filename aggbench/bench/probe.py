@@ -162,8 +162,8 @@ def _time(call: Callable[[], torch.Tensor] | None, repeats: int) -> float:
 
 
 def _curve(kind: str, group: dist.ProcessGroup | None, layout: Layout, transport: str) -> Curve:
-    is_split = kind in ("reduce_scatter", "all_to_all")
-    unit = 4 * (layout.ranks if is_split else 1)
+    # With fewer than two elements for each rank, gloo's ring leaves out some of its steps.
+    unit = 8 * layout.ranks
     most = _MOST_BYTES // (layout.ranks if kind == "all_gather" else 1)
     sizes, times = list[int](), list[float]()
     for size in sorted({unit, *(max(1, 4**power // unit) * unit for power in range(5, 14))}):
@@ -194,7 +194,8 @@ def _plan(rank: int) -> Iterator[tuple[tuple[str, ...], Subgroup | None, Layout]
         yield kinds, subgroup if rank in members else None, layout
 
 
-def _measure(rank: int, emulated: Cluster, everything: bool) -> Finding:
+def measure(rank: int, emulated: Cluster, everything: bool) -> Finding:
+    """What each rank of the default group does."""
     backend = str(comm.backend())
     transport = backend if backend in ("nccl", "gloo") else "shm"
     transport = transport if emulated.is_free else emulated.transport
@@ -220,11 +221,11 @@ def probe(
     needed = here * _MOST_BYTES * (4 if everything else 1)
     site.together(lambda: capacity.require("probe", here, needed, "use fewer ranks"))
 
-    def measure() -> Finding:
+    def attempt() -> Finding:
         options = {"quiet_stdout": True, "use_gpus": emulated.is_free}
         with site.pool(world_size, backend, timeout_s, 1, **options) as pool:
             cluster = emulation.on_backend(emulated, backend)
-            finding: Finding = pool.run(_measure, cluster, everything, patience_s=2 * timeout_s)[0]
+            finding: Finding = pool.run(measure, cluster, everything, patience_s=2 * timeout_s)[0]
         return finding
 
-    return undisturbed(site, measure)
+    return undisturbed(site, attempt)
