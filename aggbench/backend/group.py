@@ -107,6 +107,7 @@ class Group(DerivedCalls):
         self._emulator = emulation.Emulator(transport)
         # Under `join`, DDP keeps only the C++ half of a scalar's handle, and waits on it later.
         self._scalar_handles: deque[Work] = deque(maxlen=64)
+        self._last_reduced: Call | None = None  # To make one anew takes a microsecond.
         self.shares_memory = self._shm is not None
 
     @cached_property
@@ -194,24 +195,25 @@ class Group(DerivedCalls):
 
     def _describe(
         self, operation: str, outputs: list[Tensor], inputs: list[Tensor], arguments: Any
-    ) -> tuple[Call, int | None]:
-        """The call that a transport's arguments amount to, and the payload of an all-to-all."""
+    ) -> tuple[Call, int]:
+        """The call that a transport's arguments amount to, and the bytes that it hands over."""
         sizes = [tensor.nbytes for tensor in inputs or outputs]
         if operation == "all_to_all":
             arriving, leaving = (meter.evened(parts, self._rank) for parts in arguments)
             return self._call(operation, max(arriving, leaving)), leaving
         if operation == "reduce_scatter":
-            return self._call(operation, meter.evened(sizes, self._rank)), None
+            return self._call(operation, size := meter.evened(sizes, self._rank)), size
         if operation in POINT_TO_POINT:
-            return self._call(operation, sizes[0], *arguments), None
+            return self._call(operation, sizes[0], *arguments), sizes[0]
         size = outputs[0].nbytes * self._size if operation == "scatter" else sum(sizes)
         root = arguments[-1] if operation in ROOTED else ANYONE
-        return self._call(operation.removeprefix("monitored_"), size, root), None
+        call = self._call(operation.removeprefix("monitored_"), size, root)
+        return call, meter.handed_over(call, call.ranks[self._rank])
 
     def _count(
-        self, counter: meter.Meter, call: Call, payload: int | None, in_flight: Work | None
+        self, counter: meter.Meter, call: Call, payload: int, in_flight: Work | None
     ) -> None:
-        index = counter.count(call, call.ranks[self._rank], self._name, payload)
+        index = counter.count(call, self._name, payload)
         if in_flight is not None:
             counter.launch(index, call.kind, in_flight)
             in_flight.report_end = partial(_report_end, counter, index, call)
@@ -320,7 +322,9 @@ class Group(DerivedCalls):
         counter.end_decoding()
         start = counter.now()
         if (size := self._shm.reduce_now(tensors, op, opts)) is not None:
-            self._count(counter, self._call("all_reduce", size), None, None)
+            if (call := self._last_reduced) is None or call.bytes != size:
+                call = self._last_reduced = self._call("all_reduce", size)
+            counter.count(call, self._name, size)
             counter.unblock(start)
         return size is not None
 
@@ -337,7 +341,7 @@ class Group(DerivedCalls):
             begin = partial(self._emulator.collective, port, call, begin, options)
         work = Work(begin(), tensors)
         if meter.active is not None:
-            self._count(meter.active, self._call("all_gather", size), None, work)
+            self._count(meter.active, self._call("all_gather", size), size, work)
         return work
 
     @overloads.also(overloads.allgather)

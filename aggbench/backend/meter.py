@@ -30,7 +30,7 @@ def evened(parts: list[int], rank: int) -> int:
     return (sum(parts) - parts[rank]) * len(parts) // (len(parts) - 1)
 
 
-def _handed_over(call: Call, rank: int) -> int:
+def handed_over(call: Call, rank: int) -> int:
     """A rank that only receives hands nothing over, and a root's own part goes nowhere."""
     if call.kind in ("broadcast", "scatter"):
         return int(call.bytes) * (call.peer == rank)
@@ -80,20 +80,16 @@ class Meter:
             torch.cuda.synchronize(self.device)
         return perf_counter()
 
-    def count(self, call: Call, rank: int, group: str, payload: int | None = None) -> int:
-        """Count a call of this rank, and give its place in `calls`.
-
-        `payload` is for an uneven all-to-all, in which a rank may hand over less than it gets.
-        """
-        if len(call.ranks) > 1 and call.kind != "recv":
-            peers = 1 if call.kind == "send" else len(call.ranks) - 1
-            size = _handed_over(call, rank) if payload is None else payload
-            self.operations[call.kind, size, peers] += 1
+    def count(self, call: Call, group: str, payload: int) -> int:
+        """Count a call for which this rank hands over `payload`, and give its place in `calls`."""
+        kind, peers = call.kind, len(call.ranks) - 1
+        if peers and kind != "recv":
+            self.operations[kind, payload, 1 if kind == "send" else peers] += 1
             self.groups.add(group)
-        if self.calls is None:
+        if (calls := self.calls) is None:
             return 0
-        self.calls.append(call)
-        return len(self.calls) - 1
+        calls.append(call)
+        return len(calls) - 1
 
     def launch(self, index: int, kind: str, work: Any) -> None:
         """The caller goes on while a call is in flight, until `end`."""
@@ -136,7 +132,8 @@ class Meter:
     def unblock(self, since: float) -> None:
         now = self.now()
         # Two threads may be blocked at once.
-        seconds, self._blocked_until = max(0.0, now - max(since, self._blocked_until)), now
+        seconds = now - (since if since > self._blocked_until else self._blocked_until)
+        self._blocked_until = now
         self.blocked_s += seconds
         if self._decoding_since is not None:
             self._decoding_since += seconds
@@ -158,7 +155,8 @@ class Meter:
             self.unblock(waiting[1] + worked_s * (worked_s > _POLLING_S))
 
     def end_decoding(self) -> None:
-        self._end_waiting()
+        if self._waiting_since is not None:
+            self._end_waiting()
         if self._decoding_since is not None:
             self.decode_s += self.now() - self._decoding_since
             self._decoding_since = None

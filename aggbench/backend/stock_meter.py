@@ -43,8 +43,8 @@ def _evened(sizes: list[int], rows: list[int] | None, group: dist.ProcessGroup) 
     return meter.evened(sizes, group.rank())
 
 
-def _call(kind: str, named: dict[str, Any], group: dist.ProcessGroup) -> tuple[Call, int | None]:
-    """The call as the backend describes it, and the payload of an all-to-all."""
+def _call(kind: str, named: dict[str, Any], group: dist.ProcessGroup) -> tuple[Call, int]:
+    """The call as the backend describes it, and the bytes that it hands over."""
     inputs, outputs = _sizes(named, _INPUTS), _sizes(named, _OUTPUTS)
     size, payload = sum(outputs) * group.size() if kind == "scatter" else sum(inputs), None
     if kind == "reduce_scatter" and "input_tensors" in named:
@@ -55,7 +55,8 @@ def _call(kind: str, named: dict[str, Any], group: dist.ProcessGroup) -> tuple[C
     ranks = tuple(dist.get_process_group_ranks(group))
     peer = next((ranks[named[key]] for key in ("root_rank", "dst", "src") if key in named), None)
     stream = meter.stream_of(group.group_name)
-    return Call(kind, size, ranks, peer, 0, stream, named.get("tag", 0)), payload
+    call = Call(kind, size, ranks, peer, 0, stream, named.get("tag", 0))
+    return call, meter.handed_over(call, dist.get_rank()) if payload is None else payload
 
 
 class _Watcher(torch_private.DispatchMode):
@@ -76,7 +77,7 @@ class _Watcher(torch_private.DispatchMode):
         call, payload = _call(kind, named, group)
         start, result = self._counter.block(), op(*args, **kwargs or {})
         self._counter.unblock(start)
-        index = self._counter.count(call, dist.get_rank(), group.group_name, payload)
+        index = self._counter.count(call, group.group_name, payload)
         if result is not None:  # Also a blocking call on gloo returns a handle, and waits for it.
             work = torch_private.unboxed_work(result[-1] if isinstance(result, tuple) else result)
             self._counter.launch(index, kind, work)
