@@ -84,7 +84,7 @@ _OPS = Name(
     "--iters",
     type=click.IntRange(1, MOST_STEPS),
     metavar="N",
-    help="Timed steps. By default, 10 to 200 in a second or two.",
+    help="Timed samples. By default, up to 200 in a second or two.",
 )
 @click.option(
     "--warmup",
@@ -98,7 +98,7 @@ _OPS = Name(
     type=SEED,
     metavar="N",
     default=0,
-    help="For the weights and the batches.",
+    help="For the weights, the batches and the stragglers.",
 )
 @click.option(
     "--sample",
