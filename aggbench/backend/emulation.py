@@ -237,6 +237,9 @@ class Emulator:
         options: CallOptions,
         called_at: float,
     ) -> None:
+        if port.cluster.within is None and port.cluster.layout(call.ranks).hosts == 1:
+            _finish(begin())  # It is free, and time stamps would only slow it.
+            return
         joined_at, largest = self._latest(options, max(called_at, self._free_at), call.bytes)
         start = min(joined_at, time.time())
         end = port.links.collective(port.rank, call._replace(bytes=largest), start)

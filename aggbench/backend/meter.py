@@ -126,8 +126,9 @@ class Meter:
 
     def block(self) -> float:
         """The caller enters the backend. It gives the time to pass to `unblock`."""
+        start = self.now()  # Read first, so that no time falls between two looks at a handle.
         self._end_waiting()
-        return self.now()
+        return start
 
     def unblock(self, since: float) -> None:
         now = self.now()
@@ -141,18 +142,19 @@ class Meter:
             self._decoding_since = now
         self._has_arrived = False
 
-    def expect_waiting(self) -> None:
+    def expect_waiting(self, since: float | None = None) -> None:
         """The caller may now wait out of sight, by polling or on a future.
 
         Until it is next seen, the time in which its thread does no work counts as blocked.
         """
+        since = since or perf_counter()
         self._end_waiting()
-        self._waiting_since = threading.get_ident(), perf_counter(), thread_time()
+        self._waiting_since = threading.get_ident(), since, thread_time()
 
     def _end_waiting(self) -> None:
         if (waiting := self._waiting_since) is not None and waiting[0] == threading.get_ident():
             self._waiting_since, worked_s = None, thread_time() - waiting[2]
-            self.unblock(waiting[1] + worked_s * (worked_s > _POLLING_S))
+            self.unblock(min(perf_counter(), waiting[1] + worked_s * (worked_s > _POLLING_S)))
 
     def end_decoding(self) -> None:
         if self._waiting_since is not None:

@@ -137,7 +137,7 @@ class Work(dist.Work):
         if counter is not None:
             counter.unblock(start)
             if not is_done:
-                counter.expect_waiting()
+                counter.expect_waiting(start)
         return bool(is_done)
 
     def exception(self) -> Exception | None:
