@@ -57,7 +57,10 @@ def test_a_users_subclass_gets_every_column_on_both_backends(cli):
     assert [case["backend"] for case in result.cases] == ["shm", "shm", "gloo", "gloo"]
     for case in result.cases:
         assert [key for key in MEASURED_KEYS if case[key] is None] == [
+            "host_link_bytes",
+            "unseen",
             "peak_device_memory_bytes",
+            "warning",
             "consensus",
         ]
         assert case["wire_bytes"] == pytest.approx((4 * 1020 + 20) * 4 / 3)
@@ -169,7 +172,7 @@ def test_an_exact_result_of_zero_has_no_relative_error(cli):
         ("--size lots", "cannot read the size"),
         ("--link 100mb", "100mbit, or 100MB/s"),
         ("--link 1gbit --backend nccl", "cannot be emulated on NCCL"),
-        ("--link 1gbit --sample 0.1", "give the link to aggbench predict"),
+        ("--link 1gbit --sample 0.1", "give the network to aggbench predict"),
         ("--backend nccl", "add --device cuda"),
         ("--output mine.py", "add --force"),
         ("--output .", "not a regular file"),
