@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore::Futu
 
 
 def on_hosts(names):
-    return mock.patch("aggbench.backend.shm.segment._host", lambda: names[dist.get_rank()])
+    return mock.patch("aggbench.backend.shm.segment._host", return_value=names[dist.get_rank()])
 
 
 @contextmanager
