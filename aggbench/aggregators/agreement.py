@@ -51,7 +51,7 @@ def signature(tensor: Tensor) -> int:
     data = bytes_of(tensor)
     if len(data) % 4 or data.storage_offset() % 4 or not len(data):
         data = torch.cat([data, data.new_zeros(4 - len(data) % 4)])
-    # The sum wraps around, so that of 512 ones is that of zeros. A wider one takes 13 times as long.
+    # The sum wraps around, so 512 ones sum as zeros do. A wider one takes 13 times as long.
     words = data.view(torch.int32)
     total, largest = torch.stack([words.sum(dtype=torch.int32), words.max()]).tolist()
     return int(total * 2**31 ^ largest)

@@ -8,7 +8,6 @@ rank ignores the result.
 
 from typing import TYPE_CHECKING
 
-
 from aggbench.aggregators import schedule
 from aggbench.aggregators.agreement import checksum, signature
 from aggbench.aggregators.state import State

@@ -1,4 +1,4 @@
-"""Random calls on shared memory, each checked. `make soak` makes 100,000 of them."""
+"""Random calls on shared memory, each checked. `make soak` makes a million of them."""
 
 import os
 import random

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import namedtuple
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -185,6 +186,21 @@ def test_with_no_group_and_bad_input():
         comm.broadcast(1, 1)
 
 
+def test_beside_nccl_a_value_goes_by_the_device_if_any_rank_has_it_there(ranks):
+    """Stock gloo stands in for the pair of backends, which needs a GPU."""
+
+    def work(rank):
+        world, host, gpu = dist.group.WORLD, torch.device("cpu"), torch.device("cuda", 1)
+        control = routes.control(None)
+        assert routes.for_values(host, ["cuda", "cpu"], None) == (control, host)
+        with mock.patch.object(dist, "get_backend_config", return_value="cpu:gloo,cuda:nccl"):
+            assert routes.for_values(host, ["cpu", "cpu"], None) == (control, host)
+            assert routes.for_values(host, ["cuda", "cpu"], None) == (world, torch.device("cuda"))
+            assert routes.for_values(gpu, ["cuda", "cpu"], None) == (world, gpu)
+
+    ranks(2, work, backend="stock")
+
+
 @pytest.mark.parametrize("backend", ["shm", "gloo", "stock"])
 def test_a_peer_that_never_comes_gives_the_timeout_s_own_error(ranks, backend):
     def work(rank):
@@ -195,7 +211,8 @@ def test_a_peer_that_never_comes_gives_the_timeout_s_own_error(ranks, backend):
             lambda group: aggbench.create("topk", group=group).agg_grad()(torch.nn.Linear(1, 1)),
         ):
             comm.all_reduce(0, group=(group := dist.new_group()))
-            routes.control(group).set_timeout(timedelta(seconds=0.05))
+            for each in (group, routes.control(group)):
+                each.set_timeout(timedelta(seconds=0.05))
             if rank == 0:
                 with pytest.raises(RuntimeError, match=r"(?i)timed out"):
                     call(group)

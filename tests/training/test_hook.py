@@ -92,6 +92,49 @@ def test_unused_frozen_strided_complex_and_sparse_parameters(ranks, spec):
     ranks(3, work)
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.aux = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return self.main @ x, self.aux @ x
+
+
+def test_a_head_that_is_returned_but_left_out_of_the_loss_keeps_its_residual(ranks):
+    def work(rank):
+        ddp = DistributedDataParallel(model := TwoHeads(), find_unused_parameters=True)
+        strategy, x = attach(ddp, "topk:ratio=0.25"), torch.arange(1.0, 5) + rank
+        sum(ddp(x)).backward()
+        before = strategy.state_dict()["grads"]["parameters"]["aux"]["residual"]
+        model.zero_grad()
+        ddp(x)[0].backward()
+        after = strategy.state_dict()["grads"]["parameters"]["aux"]["residual"]
+        assert before.any()
+        assert torch.equal(after, before)
+
+    ranks(3, work)
+
+
+def test_a_subgroup_attaches_alone_where_the_default_group_is_bound_to_a_device(ranks):
+    """With the device, torch would split the default group, which takes all its ranks."""
+
+    def work(rank):
+        pair, default = dist.new_group([0, 2]), dist.group.WORLD
+        if rank != 1:
+            ddp = DistributedDataParallel(model := TwoHeads(), process_group=pair)
+            default.bound_device_id = torch.device("cuda", 0)
+            try:
+                attach(ddp, Mean)
+                assert default.bound_device_id == torch.device("cuda", 0)
+            finally:
+                default.bound_device_id = None
+            sum(ddp(torch.full([4], float(rank)))).backward()
+            assert model.aux.grad.tolist() == [1] * 4
+
+    ranks(3, work, backend="stock")
+
+
 def test_aggregation_overlaps_with_the_backward_pass(ranks):
     def work(rank):
         started, seen = threading.Event(), []

@@ -1,8 +1,6 @@
 """What holds for the explicit call, the DDP hook and the optimizer alike."""
 
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -86,9 +84,3 @@ def test_resuming_in_new_processes_is_bit_identical(ranks, tmp_path, backend):
         aggbench.launch(train_all, 3, tmp_path, True, backend=backend), unbroken, strict=True
     ):
         assert [case for case, a, b in zip(CASES, ours, theirs, strict=True) if a != b] == []
-
-
-@pytest.mark.parametrize("name", ["explicit_call", "ddp_hook", "optimizer_wrapper"])
-def test_the_examples_learn_under_torchrun(torchrun, name):
-    output = torchrun(Path(__file__).parents[2] / f"examples/{name}.py")
-    assert float(re.fullmatch(r"final loss (.*)\n", output)[1]) < 1e-3

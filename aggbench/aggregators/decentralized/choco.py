@@ -12,7 +12,6 @@ from aggbench import Aggregation, Bucket, Codec, codecs, create_codec, exchanges
 from aggbench.errors import InputError, number_in
 from aggbench.kernels import fill_unless
 
-
 # The key of a layer's checksum of W. Released checkpoints have True there.
 _MATRIX = "begun"
 # A saved sum that is off by more than these shares, of itself and of x̂, is from another W.
