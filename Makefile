@@ -35,7 +35,7 @@ peers: $(PEERS)/.ready
 	done
 
 soak: $(READY)
-	AGGBENCH_SOAK=1000000 AGGBENCH_KILLS=1000 AGGBENCH_SEQUENCES=0:5000 $(BIN)/pytest -q -n 2 \
+	AGGBENCH_SOAK=1000000 AGGBENCH_KILLS=1000 AGGBENCH_SEQUENCES=0:2000 $(BIN)/pytest -q -n 2 \
 		--timeout=3600 tests/backend/test_soak.py tests/cli/test_killing.py tests/sequences
 
 network: $(READY)

@@ -23,8 +23,15 @@ def mean(rows):
     return rows.mean(0).expand_as(rows).clone()
 
 
+class TieError(Exception):
+    """Rounding decides which element is sent, so there is no one right result."""
+
+
 def largest(rows, ratio):
-    places = rows.abs().topk(max(1, round(ratio * rows.shape[1]))).indices
+    count, (sizes, places) = max(1, round(ratio * rows.shape[1])), rows.abs().sort(descending=True)
+    last, following, places = sizes[:, count - 1 : count], sizes[:, count:], places[:, :count]
+    if ((last - following < 8 * torch.finfo(rows.dtype).eps) & (last > 1e-5)).any():
+        raise TieError
     return torch.zeros_like(rows, dtype=torch.bool).scatter(1, places, True)
 
 

@@ -9,6 +9,7 @@ import math
 import os
 import random
 import warnings
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -260,8 +261,12 @@ def play(seed, rank):
 
 
 def play_all(rank, seeds):
-    with warnings.catch_warnings(action="ignore"):
-        return [failure for seed in seeds for failure in [*play(seed, rank)][:1]]
+    first_failures = {}
+    for seed in seeds:
+        with warnings.catch_warnings(action="ignore"), suppress(reference.TieError):
+            for failure in play(seed, rank):
+                first_failures.setdefault(seed, failure)
+    return [*first_failures.values()]
 
 
 @pytest.mark.parametrize("start", range(FIRST, STOP, 40))
