@@ -26,12 +26,9 @@ class Setting(NamedTuple):
 
 
 SETTINGS = {
-    "2x2": Setting(2, 2, 0),
     "2x2-1ms": Setting(2, 2, 0.001),
     "2x2-20ms": Setting(2, 2, 0.02),
     "2x2-20ms-gloo": Setting(2, 2, 0.02, "gloo"),
-    "2x1-1ms": Setting(2, 1, 0.001, "gloo"),
-    "2x1-20ms": Setting(2, 1, 0.02, "gloo"),
 }
 _BITS_PER_S = 1e8
 _TWO_LEVELS = "hierarchical:between=(qsgd:bits=4)"
@@ -123,8 +120,8 @@ def tcp(folder: Path, names: list[str]) -> Report:
         for name, errors in (("Emulated", emulation), ("Predicted", prediction))
     ]
     ranges = f"{inside} of {len(rows)} real times are inside the predicted range."
-    blocks = [text.Table("Real TCP", header, rows, 3), *(words for words, _ in verdicts), ranges]
-    return blocks, all(is_met for _, is_met in verdicts)
+    table = text.Table("Real TCP", header, rows, 3)
+    return [table, *(words for words, _ in verdicts), ranges], all(is_met for _, is_met in verdicts)
 
 
 def _all_strategies(folder: Path) -> tuple[Path, dict[str, float], list[str]]:

@@ -205,7 +205,8 @@ def measure(rank: int, emulated: Cluster, everything: bool) -> Finding:
         kinds = KINDS if everything else KINDS[:1]
         curves = [_curve(kind, dist.group.WORLD, layout, transport) for kind in kinds]
         for some, subgroup, part in _plan(rank) if everything else ():
-            curves += [_curve(kind, subgroup and subgroup.group, part, transport) for kind in some]
+            group = subgroup.group if subgroup else None
+            curves += [_curve(kind, group, part, transport) for kind in some]
     return Finding((*curves,), backend)
 
 
