@@ -28,7 +28,6 @@ class Setting(NamedTuple):
 SETTINGS = {
     "2x2-1ms": Setting(2, 2, 0.001),
     "2x2-20ms": Setting(2, 2, 0.02),
-    "2x2-20ms-gloo": Setting(2, 2, 0.02, "gloo"),
 }
 _BITS_PER_S = 1e8
 _TWO_LEVELS = "hierarchical:between=(qsgd:bits=4)"
@@ -98,9 +97,10 @@ def _over_tcp(folder: Path, name: str) -> list[tuple[str, str, float, float, dic
     local = folder / f"local-{on.hosts}x{on.ranks_per_host}.json"
     _steps(local, specs, ["--model=mlp", "--iters=20", *ranks])
     predicted = _predicted(local, [*cluster, f"--transport={found['transport']}"])
-    pairs = zip(found["steps_s"].values(), emulated, strict=True)
+    real = {spec.partition(":")[0]: step_s for spec, step_s in found["steps_s"].items()}
     return [
-        (found["link"], spec, real_s, emulated[spec], predicted[spec]) for real_s, spec in pairs
+        (found["link"], spec, real[spec.partition(":")[0]], emulated[spec], predicted[spec])
+        for spec in emulated
     ]
 
 
