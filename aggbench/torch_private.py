@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -227,6 +228,61 @@ def find_overflows(scaler: Any, optimizer: Any) -> tuple[bool, list[torch.Tensor
         scaler._check_inf_per_device(optimizer)
     flags = list(scaler._found_inf_per_device(optimizer).values())
     return any(earlier + flags), flags
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, outside autograd. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard begins in each dimension."""
+    return (*dtensor.__create_chunk_list__()[0].offsets,)
+
+
+def _fsdp_groups(modules: list[Any]) -> list[Any]:
+    """FSDP2's groups of parameters. An older torch has at most one for each module."""
+    states = [module._get_fsdp_state() for module in modules]
+    groups = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
+    return [group for own in groups for group in own if group is not None]
+
+
+def sharded_parameters(fsdp_module: Any) -> list[torch.nn.Parameter]:
+    """Those that a module reduces itself, rather than the modules inside it."""
+    return [p.sharded_param for group in _fsdp_groups([fsdp_module]) for p in group.fsdp_params]
+
+
+def sharded_behind(fsdp_modules: list[Any]) -> dict[int, torch.nn.Parameter]:
+    """The sharded parameters whose places gathered ones have now, by the ids of those."""
+    return {
+        id(getattr(p._module_info.module, p._module_info.param_name)): p.sharded_param
+        for group in _fsdp_groups(fsdp_modules)
+        if not group.is_sharded
+        for p in group.fsdp_params
+    }
+
+
+def reduces_between_replicas(fsdp_modules: list[Any]) -> bool:
+    """Whether FSDP2's settings for accumulation would let it all-reduce in this backward pass."""
+    is_last = fsdp_modules[0]._get_fsdp_state()._state_ctx.is_last_backward
+    return is_last and any(g.reduce_grads and g.all_reduce_grads for g in _fsdp_groups(fsdp_modules))
+
+
+def after_fsdp_backward(fsdp_modules: list[Any], callback: Callable[[], None]) -> None:
+    """Call it when FSDP2 has reduced a pass's last gradient, which is after autograd's last node."""
+
+    def end(own: Callable[[], None]) -> None:
+        own()
+        callback()
+
+    for state in {module._get_fsdp_state() for module in fsdp_modules}:
+        own = state._root_post_backward_final_callback
+        state._root_post_backward_final_callback = partial(end, own)
+
+
+def factor_of(op: Any) -> float:
+    """What a `ReduceOp` that sums multiplies by."""
+    return float(op.__getstate__()[1]) if op == dist.ReduceOp.RedOpType.PREMUL_SUM else 1
 
 
 # One call for many tensors, which on a GPU is one launch.

@@ -13,6 +13,7 @@ from aggbench.backend import default_group, routes
 from aggbench.backend.staging import as_bytes
 from aggbench.errors import InputError
 from aggbench.packing.layout import Entry
+from aggbench.torch_private import local_tensor
 
 _DIGEST_BYTES = 8
 _FIRST_LENGTH = 4096
@@ -25,6 +26,7 @@ def describe(entries: list[Entry], call: str) -> list[str]:
     places = [f" on its device {i}" if len(devices) > 1 else "" for i in range(len(devices))]
     lines = [
         f"{e.name!r} of shape {list(e.shape)} and {e.dtype}{places[devices.index(e.device)]}"
+        + (f", which is the shard {e.shard}" if e.shard else "")
         + (f" in the partition {e.partition}" if any(e.partition) else "")
         for e in entries
     ]
@@ -36,7 +38,7 @@ def digest(lines: list[str]) -> bytes:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    return as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    return as_bytes(local_tensor(tensor).detach().resolve_conj().resolve_neg().contiguous())
 
 
 def checksum(tensors: list[Tensor]) -> int:

@@ -79,8 +79,8 @@ def load(strategy: "Aggregation", saved: Mapping[str, Any], rank: int | None) ->
     if has_entries and None not in (saver, rank) and saver != rank:
         warnings.warn(
             f"rank {rank} is loading the state of rank {saver}, residuals and all: save and load a "
-            "state_dict on each rank. torch.distributed.checkpoint mixes up the ranks' tensors "
-            "unless each has a key of its own",
+            "state_dict on each rank, or give torch.distributed.checkpoint an "
+            "aggbench.training.DistributedState",
             stacklevel=3,
         )
 

@@ -28,6 +28,7 @@ from aggbench.backend import default_group, meter
 from aggbench.errors import InputError
 from aggbench.exchanges.base import Steps
 from aggbench.launcher import job
+from aggbench.packing import dtensors
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout
@@ -97,7 +98,7 @@ class Driver:
             self.trackers[0].end_call()
             self.trackers[1].after_step(parameters)
         elif target == "weights" and state.is_in_use():
-            jumps = JumpTracker(state, schedule.cycle(strategy), dict(model.named_parameters()))
+            jumps = JumpTracker(state, schedule.cycle(strategy), dtensors.named_parameters(model))
             self.trackers = LoadTracker(model, state), jumps
 
     def _exchange(
@@ -134,7 +135,7 @@ class Driver:
             presence = frozen.protect(presence)
         if op in ("min", "max") and any(entry.dtype.is_complex for entry in plan.entries):
             raise InputError(f"complex parameters have no {op}: use avg, sum or custom_avg")
-        state.begin(str(layout), plan.shapes, size)
+        plan.begin(state, size)
 
         call = Call(strategy, state, op, denom, loss_scale(strategy, options.scaler))
         with torch.no_grad():

@@ -4,7 +4,7 @@ import copy
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -181,10 +181,8 @@ class Hosts:
         """A parent may pass data of another dtype or size than the model's."""
         given, known = bucket._layers.pack, self._shards.setdefault(bucket._pack, {})
         if (key := (given.dtype, given.device, bucket.shapes)) not in known:
-            strategy, owner_of = bucket._strategy, None
-            if not all(map(overrides.ignores_shapes, children.family(strategy)[1:])):
-                by_name = owners(bucket._call.state.shapes, self.size)
-                owner_of = [by_name.get(name, 0) for name in bucket.names]
+            strategy = bucket._strategy
+            owner_of = self._owners(strategy, bucket.names, bucket._call.state.shapes)
             entries = [
                 Entry(name, shape, given.dtype, given.device, bucket.holds_buffers)
                 for name, shape in zip(bucket._pack.names, bucket.shapes, strict=False)
@@ -192,6 +190,25 @@ class Hosts:
             rank, flat = self._group_within(strategy).rank(), len(given.shape) == 1
             known[key] = Shards(entries, rank, self.size, owner_of, flat or len(entries) > 1)
         return known[key]
+
+    def _owners(
+        self, strategy: "Aggregation", names: Sequence[str], shapes: Mapping[str, torch.Size]
+    ) -> list[int] | None:
+        if all(map(overrides.ignores_shapes, children.family(strategy)[1:])):
+            return None
+        by_name = owners(shapes, self.size)
+        return [by_name.get(name, 0) for name in names]
+
+    def _own_part(
+        self, strategy: "Aggregation", key: str, shape: torch.Size, shapes: Mapping[str, torch.Size]
+    ) -> tuple[str, torch.Size]:
+        """The key and the shape that a layer has for this rank's children, which may be empty."""
+        if self.size == 1:
+            return key, shape
+        entry = Entry(key, shape, torch.float32, torch.device("meta"))
+        owner_of = self._owners(strategy, parameter_of(key)[:1], shapes)
+        pack = Shards([entry], self._group_within(strategy).rank(), self.size, owner_of, True).pack
+        return (key, torch.Size([0])) if pack is None else (pack.names[0], pack.shapes[0])
 
     def _require_own_state(self, bucket: Bucket) -> None:
         """A state that was loaded belongs to the shard of the rank that saved it."""

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from aggbench.aggregators import agreement, children, schedule
+from aggbench.aggregators.state import State
 from aggbench.backend import routes
+from aggbench.packing import dtensors
 from aggbench.packing.flat import cuda_device
 from aggbench.packing.layout import Entry, Layout, Pack
 from aggbench.packing.model import Weights
@@ -37,6 +39,10 @@ class Plan:
     def __init__(self, strategy: "Aggregation", tensors: Weights, layout: Layout) -> None:
         self.entries, self.layout, self._outline = tensors.entries, layout, tensors.outline
         self.shapes = {entry.name: entry.wire_shape for entry in self.entries}
+        self._regions = {entry.name: entry.shard for entry in self.entries if entry.shard}
+        for each in children.family(strategy) if self._regions else ():
+            if each is strategy or each.group is not None:
+                dtensors.require_replicas(tensors.members, each.group)
         self.compared = False
         drifts = any(map(schedule.lets_ranks_drift, children.family(strategy)))
         self.protects_frozen = drifts and type(tensors) is Weights
@@ -53,6 +59,9 @@ class Plan:
         self._outline = tensors.outline
         return True
 
+    def begin(self, state: State, world_size: int) -> None:
+        state.begin(str(self.layout), self.shapes, world_size, self._regions)
+
     def description(self, strategy: "Aggregation", call: str) -> tuple[list[str], bytes]:
         if call not in self._descriptions:
             how = [call, str(self.layout)]
@@ -65,7 +74,9 @@ class Plan:
     def packs(self, strategy: "Aggregation", presence: list[int]) -> list[Pack]:
         """The packs of the tensors that are present. One that has not changed keeps its buffer."""
         if presence != self._present:
-            present = {i: self._partitioned[i] for i, code in enumerate(presence) if code}
+            rows = enumerate(zip(self._partitioned, presence, strict=True))
+            # A rank's shard may be empty, and is then so in all replicas.
+            present = {i: entry for i, (entry, code) in rows if code and entry.shape.numel()}
             known = {pack.names: pack for pack in self._packs}
             packs = self.layout.packs(present, partial(_wire_device, strategy))
             self._packs, self._present = [known.get(p.names, p) for p in packs], presence

@@ -16,7 +16,9 @@ from torch.utils.hooks import RemovableHandle
 from aggbench import torch_private
 from aggbench.aggregators.agreement import signature
 from aggbench.aggregators.state import State
+from aggbench.packing import dtensors
 from aggbench.packing.model import span_of
+from aggbench.torch_private import local_tensor
 
 _SAMPLES = 8
 # Clamping, normalizing and averaging move weights about as far as the training before them did.
@@ -25,7 +27,8 @@ _TIMES_TRAINING = 4
 
 def _middle_of(weight: Tensor) -> Tensor:
     """A view of a few elements. Adjacent ones are joined several times as fast."""
-    data = torch.view_as_real(weight.data) if weight.is_complex() else weight.data
+    data = local_tensor(weight).data
+    data = torch.view_as_real(data) if data.is_complex() else data
     count = min(_SAMPLES, span := span_of(data))
     return data.as_strided([count], [1], int(data.storage_offset()) + (span - count) // 2)
 
@@ -92,7 +95,7 @@ class LoadTracker:
     def _before_step(self, optimizer: object) -> None:
         """They may have been put back by other means, such as `copy_`."""
         if self._before and (model := self._model()) is not None:
-            self._mark(dict(model.named_parameters()))
+            self._mark(dtensors.named_parameters(model))
         self._before.clear()
 
     def _mark(self, weights: Mapping[str, Tensor]) -> None:
@@ -124,7 +127,7 @@ class JumpTracker:
         self.after_step(parameters)
 
     def _sample(self) -> Tensor:
-        addresses = [*map(Tensor.data_ptr, self._weights)]
+        addresses = [*map(Tensor.data_ptr, map(local_tensor, self._weights))]
         if addresses != self._addresses:
             self._addresses, self._views = addresses, [*map(_middle_of, self._weights)]
         return _joined(self._views) if addresses else torch.zeros(1, device="cpu")
@@ -136,7 +139,7 @@ class JumpTracker:
     def after_step(self, parameters: Mapping[str, Tensor] | None) -> None:
         """It takes the model's parameters if the call has listed them, which is slow."""
         if parameters is not None:
-            named = {name: p for name, p in parameters.items() if p.numel()}
+            named = {name: p for name, p in parameters.items() if local_tensor(p).numel()}
             self._names, self._weights = [*named], [*named.values()]
         self._left = self._sample()
         self._left_versions = self._versions()

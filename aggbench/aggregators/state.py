@@ -21,7 +21,7 @@ Tree = dict[Any, Any]
 
 # Buckets that have been repacked keep their own state in case they return, up to this many.
 _MOST_FORMER_BUCKETS = 64
-_MARKS = ("replaced", "frozen", "called", "shards")
+_MARKS = ("replaced", "frozen", "called", "regions", "shards")
 
 
 class _Section(Tree):
@@ -104,6 +104,7 @@ class State:
         delay: the most calls for which one was deferred.
         shapes: those of the model's tensors in the last call.
         shards: by the path of a strategy with hosts, which shard this rank's state is for.
+        regions: by sharded parameter, the part of it that this rank's state is for.
         world_size: that of the last call, or None if an older checkpoint does not say.
         saver: the rank that saved it, until the ranks have compared their states.
         compared: whether the ranks have found that they are at the same call.
@@ -123,6 +124,7 @@ class State:
         self.called: dict[str, int] = {}
         self.layers: dict[str, Tree] = {}
         self.shapes: Mapping[str, torch.Size] = {}
+        self.regions: dict[str, str] = {}
         self.shards: dict[str, str] = {}
         self.deferred: dict[Pack, list[PendingExchange]] = {}
         # A parameter's state is in the one bucket that holds the parameter now, or is unpacked.
@@ -141,9 +143,22 @@ class State:
         """Whether a strategy has fetched it or loaded it. That is quicker to tell than entries."""
         return bool(self._buckets or self._unpacked or self.layers or self._former_buckets)
 
-    def begin(self, layout: str, shapes: Mapping[str, torch.Size], world_size: int) -> None:
+    def begin(
+        self,
+        layout: str,
+        shapes: Mapping[str, torch.Size],
+        world_size: int,
+        regions: dict[str, str],
+    ) -> None:
         """Before an exchange: check that what was loaded fits the model, layout and group."""
         if self._unchecked:
+            for name, then in self.regions.items() if self.has_entries() else ():
+                if name in shapes and regions.get(name) != then:
+                    raise InputError(
+                        f"the loaded state is for the shard {then} of {name!r}, and this rank has "
+                        f"{regions.get(name, 'all of it')}: load each rank's own state, or reshard "
+                        "it with aggbench.training.DistributedState"
+                    )
             if self._former_buckets and layout != self._layout:
                 raise InputError(
                     f"the loaded state belongs to the buckets of the layout {self._layout}, and "
@@ -165,11 +180,11 @@ class State:
             warnings.warn(
                 f"this state is from a group of {self.world_size} ranks, and goes on in one of "
                 f"{world_size}: what the ranks had not sent yet, such as residuals, no longer adds "
-                "up. For an exact resume, use as many ranks as before",
+                "up. Use as many ranks as before, or aggbench.training.DistributedState",
                 stacklevel=2,
             )
         self._layout, self._unchecked, self.world_size = layout, False, world_size
-        self.shapes = shapes
+        self.shapes, self.regions = shapes, regions
 
     def drop_loaded(self, is_foreign: Callable[[str], bool]) -> None:
         """Drop what was loaded under some keys, which no bucket will ask for."""
@@ -272,7 +287,7 @@ class State:
         if saved.get("has_entries") and not state.has_entries():
             raise InputError(
                 "this state has lost its tensors, as happens when torch.distributed.checkpoint "
-                "loads into a strategy that has not run: save and load each rank's state_dict() "
-                "with torch.save and torch.load"
+                "loads into a strategy that has not run: save and load "
+                "aggbench.training.DistributedState(strategy, model) in the strategy's place"
             )
         return state

@@ -12,7 +12,8 @@ from torch import Tensor
 class Entry(NamedTuple):
     """A parameter or a buffer, as far as the ranks must agree on it.
 
-    Those whose `partition` differs never share a pack.
+    Those whose `partition` differs never share a pack. Of a sharded one, `shape` is that of this
+    rank's shard, and `shard` says which that is.
     """
 
     name: str
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     device: torch.device
     is_buffer: bool = False
     partition: tuple[object, ...] = ()
+    shard: str = ""
 
     @property
     def wire_shape(self) -> torch.Size:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from aggbench.errors import InputError
+from aggbench.packing import dtensors
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Entry, Pack
+from aggbench.torch_private import local_tensor
 
 #: What a rank has for a parameter. The ranks use the largest of their answers.
 MISSING, FROZEN, SPARSE, DENSE = range(4)
@@ -48,6 +50,11 @@ def _writable(grad: Tensor, parameter: Tensor) -> Tensor:
     return grad if _is_dense(grad) else torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)
 
 
+def zero_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros_like(parameter, dtype=dtype)
+
+
 def _overlapping(tensors: dict[int, Tensor], have_gaps: bool = False) -> list[int]:
     """Those that share memory with another, leaving out one of each cluster."""
     found, end, starts = [], 0, {index: tensor.data_ptr() for index, tensor in tensors.items()}
@@ -64,6 +71,8 @@ def _overlapping(tensors: dict[int, Tensor], have_gaps: bool = False) -> list[in
 class Weights:
     """A model's parameters, and its buffers if asked for. A shared one is listed once.
 
+    Of one that is sharded, a strategy gets this rank's shard.
+
     Attributes:
         read_only: the indices of those that a strategy gets a copy of, which is then dropped.
         outline: all that `entries` follows from, in a form that is quick to make and to compare.
@@ -71,7 +80,7 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, buffers: bool = False) -> None:
-        named = self.parameters = dict(model.named_parameters())
+        named = self.parameters = dtensors.named_parameters(model)
         self.names, self.members = list(named), list[Tensor](named.values())
         self._first_buffer = len(self.members)
         for name, buffer in model.named_buffers() if buffers else ():
@@ -85,7 +94,7 @@ class Weights:
         self._model = model
         outline: list[object] = [self.names, self._first_buffer]
         try:
-            for member in self.members:
+            for member in map(local_tensor, self.members):
                 outline += member.shape
                 outline += member.dtype, member.device, not member.data_ptr()
         except (RuntimeError, ValueError):
@@ -98,13 +107,15 @@ class Weights:
         for i, (name, member) in enumerate(zip(self.names, self.members, strict=True)):
             if nn.parameter.is_lazy(member):
                 raise InputError(f"{name!r} is not initialized yet: run a forward pass first")
-            if member.layout != torch.strided or (member.numel() and not member.data_ptr()):
+            local = local_tensor(member)
+            if local.layout != torch.strided or (local.numel() and not local.data_ptr()):
                 raise InputError(
-                    f"{name!r} is sparse, sharded or on the meta device: aggregate a model whose "
-                    "tensors are plain ones"
+                    f"{name!r} is sparse or on the meta device: aggregate a model whose tensors are "
+                    "dense and have memory"
                 )
+            shard = "" if local is member else str(dtensors.Region.of(member))
             dtype, is_buffer = self._dtype(name, member), i >= self._first_buffer
-            entries.append(Entry(name, member.shape, dtype, member.device, is_buffer))
+            entries.append(Entry(name, local.shape, dtype, local.device, is_buffer, shard=shard))
         return entries
 
     def _dtype(self, name: str, member: Tensor) -> torch.dtype:
@@ -126,7 +137,9 @@ class Weights:
 
     def prepare(self, presence: list[int]) -> None:
         """Give each tensor that is present memory of its own, which a strategy may change."""
-        self._sources = {i: self.members[i].data for i, code in enumerate(presence) if code}
+        dtensors.reshard(self._model)
+        present = ((i, local_tensor(self.members[i])) for i, code in enumerate(presence) if code)
+        self._sources = {index: local.data for index, local in present if local.numel()}
         strided = filterfalse(Tensor.is_contiguous, self._sources.values())
         self._copied = _overlapping(self._sources, not all(map(_is_dense, strided)))
         for index in {*self._copied, *self.read_only} & self._sources.keys():
@@ -144,7 +157,7 @@ class Weights:
     def finish(self) -> None:
         for index in self._copied:
             if index not in self.read_only:
-                self.members[index].data.copy_(self._sources[index])
+                local_tensor(self.members[index]).data.copy_(self._sources[index])
 
 
 class Gradients(Weights):
@@ -153,6 +166,7 @@ class Gradients(Weights):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._grads = [member.grad for member in self.members]
+        self._shards: dict[int, Tensor] = {}
         outline = self.outline
         for member, grad in zip(self.members, self._grads, strict=True):
             if grad is None:
@@ -193,11 +207,11 @@ class Gradients(Weights):
             if code:
                 member, grad = self.members[index], self._grads[index]
                 if grad is None:
-                    with torch.inference_mode(False):
-                        grad = member.grad = torch.zeros_like(
-                            member, dtype=self.entries[index].dtype
-                        )
-                elif (
+                    grad = member.grad = zero_gradient(member, self.entries[index].dtype)
+                if (local := local_tensor(grad)) is not grad:
+                    self._shards[index] = local.data
+                    continue
+                if (
                     not grad.is_contiguous()
                     or grad.requires_grad
                     or grad.is_conj()
@@ -207,11 +221,12 @@ class Gradients(Weights):
                 self._sources[index] = grad
         for index in _overlapping(self._sources):
             self.members[index].grad = self._sources[index] = self._sources[index].clone()
+        self._sources |= self._shards
         self._sparse = [index for index, code in enumerate(presence) if code == SPARSE]
 
     def put(self, layers: Layers, result: Tensor | None) -> None:
-        """Where the result is in the pack's buffer, its views become the gradients."""
-        if not layers.is_in_buffer(result) or layers.pack.converts:
+        """Where the result is in the pack's buffer, its views become plain gradients."""
+        if self._shards or not layers.is_in_buffer(result) or layers.pack.converts:
             return layers.store(result)
         for position, (index, view) in enumerate(
             zip(layers.pack.indices, layers.pack.views, strict=True)

@@ -1,5 +1,6 @@
 """Dividing a bucket's layers among the ranks of a host."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby
 
@@ -18,6 +19,16 @@ def parameter_of(key: str) -> tuple[str, str | None]:
     """The name behind a key of a strategy's state, and the whole shape if it is a shard's key."""
     name, *others = key.split(_SEPARATOR)
     return name, others[0] if others else None
+
+
+def stretch_of(key: str, size: int) -> range:
+    """Which of a layer's elements the state under a key is for."""
+    stretch = range(size)
+    for rank, ranks in re.findall(rf"{re.escape(_SEPARATOR)}piece on rank (\d+) of (\d+)", key):
+        each, extra = divmod(len(stretch), int(ranks))
+        start, stop = (each * r + min(r, extra) for r in (int(rank), int(rank) + 1))
+        stretch = stretch[start:stop]
+    return stretch
 
 
 def owners(shapes: Mapping[str, torch.Size], ranks: int) -> dict[str, int]:

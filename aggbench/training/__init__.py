@@ -1,6 +1,7 @@
 """Putting a strategy into a training loop, and the rest that such a loop shares between ranks."""
 
 from aggbench.training.batch_norm import precise_bn
+from aggbench.training.distributed_state import DistributedState
 from aggbench.training.hook import attach
 from aggbench.training.mixed_precision import autocast_forward
 from aggbench.training.optimizer import AggregatingOptimizer
@@ -12,6 +13,7 @@ from aggbench.training.stopping import EarlyStopping
 __all__ = [
     "AggregatingOptimizer",
     "DistributedSamplerWrapper",
+    "DistributedState",
     "EarlyStopping",
     "NoamLR",
     "StepwiseGradualLR",

@@ -13,7 +13,7 @@ from weakref import ref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,12 +25,15 @@ from aggbench.aggregators.plan import Plan
 from aggbench.backend import emulation, routes
 from aggbench.backend.subgroups import Subgroup
 from aggbench.errors import InputError, number_in
+from aggbench.packing import dtensors
 from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
-from aggbench.training import hook_thread
+from aggbench.training import fsdp, hook_thread
 from aggbench.training.usage import UsedParameters
+
+_WITHOUT_DDP = "use aggbench.training.AggregatingOptimizer on the model without DDP"
 
 
 @dataclass(eq=False)
@@ -188,7 +191,7 @@ class _Hook:
         agg = self._agg
         state = agg._agg_driver.state_for(agg, self._model, "grads")
         agg._agg_driver.require_in_step(agg, state)
-        state.begin(str(self._plan.layout), self._plan.shapes, dist.get_world_size(agg.group))
+        self._plan.begin(state, dist.get_world_size(agg.group))
         # Over shared memory this thread would do the sending itself, and has nothing to overlap.
         overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
         return Call(agg, state, "avg", scale=self._scale, async_op=overlaps)
@@ -257,15 +260,17 @@ def _move_to_own_group(agg: Aggregation, ddps: dist.ProcessGroup) -> None:
 
 
 def attach(
-    ddp_model: DistributedDataParallel,
+    ddp_model: nn.Module,
     agg: Aggregation | str,
     *,
     bucket_mb: float = 25,
     scaler: Any = None,
 ) -> Aggregation:
-    """Make DDP average its gradients with a strategy, during the backward pass. Call on all ranks.
+    """Make a DDP or FSDP2 model average its gradients with a strategy, during the backward pass.
 
-    The strategy is moved to a copy of DDP's group, so it must communicate on `self.group`.
+    Call it on all ranks. Under DDP the strategy is moved to a copy of DDP's group, so it must
+    communicate on `self.group`. Under FSDP2 its group joins the replicas, each of which is sharded
+    on a mesh of its own. If the mesh has all its ranks, it compresses the reduce-scatter instead.
 
     Args:
         agg: a strategy, or its spec.
@@ -273,13 +278,26 @@ def attach(
         scaler: the loop's `GradScaler`, so that state is kept in unscaled units.
 
     Returns:
-        The strategy, whose `state_dict` belongs in each rank's checkpoint.
+        The strategy, whose `state_dict` or `DistributedState` belongs in a checkpoint.
     """
-    instead = "use aggbench.training.AggregatingOptimizer on the model without DDP"
-    if not isinstance(ddp_model, DistributedDataParallel):
+    is_ddp = isinstance(ddp_model, DistributedDataParallel)
+    if not is_ddp and not (isinstance(ddp_model, nn.Module) and dtensors.fsdp_modules(ddp_model)):
         raise InputError(
-            f"attach needs a DistributedDataParallel model: wrap it first, or {instead}"
+            "attach needs a DistributedDataParallel model, or one from fully_shard: wrap it first, "
+            f"or {_WITHOUT_DDP}"
         )
+    agg, bucket_mb = registry.create(agg), number_in("bucket_mb", bucket_mb, "(0, inf)")
+    if isinstance(ddp_model, DistributedDataParallel):
+        _attach_to_ddp(ddp_model, agg, bucket_mb, scaler)
+    else:
+        _require_hook(agg, "attach", "use aggbench.training.AggregatingOptimizer in its place")
+        fsdp.attach(unwrap(ddp_model), agg, bucket_mb, scaler)
+    return agg
+
+
+def _attach_to_ddp(
+    ddp_model: DistributedDataParallel, agg: Aggregation, bucket_mb: float, scaler: Any
+) -> None:
     if getattr(ddp_model, "skip_all_reduce_unused_params", False):
         raise InputError(
             "a strategy needs all of DDP's buckets: leave out skip_all_reduce_unused_params"
@@ -287,14 +305,24 @@ def attach(
     if torch_private.uses_python_reducer(ddp_model):
         raise InputError(
             "DDP's python_reducer gives a hook no buckets: set torch._dynamo.config.optimize_ddp "
-            f"to another mode before wrapping the model, or {instead}"
+            f"to another mode before wrapping the model, or {_WITHOUT_DDP}"
         )
-    agg, bucket_mb = registry.create(agg), number_in("bucket_mb", bucket_mb, "(0, inf)")
+    _require_hook(agg, "DDP", _WITHOUT_DDP)
+    members = dist.get_process_group_ranks(ddp_model.process_group)
+    if agg.group is not None and dist.get_process_group_ranks(agg.group) != members:
+        raise InputError(f"{type(agg).__name__} is on other ranks than DDP is: leave out its group")
+    _move_to_own_group(agg, ddp_model.process_group)
+    ddp_model.register_comm_hook(None, _Hook(ddp_model, agg, bucket_mb, scaler))
+
+
+def _require_hook(agg: Aggregation, caller: str, instead: str) -> None:
+    """Raise unless the strategy can work on buckets of gradients, with no model."""
     name = type(agg).__name__
     if not schedule.is_synchronous(agg) or schedule.cycle(agg) > 1:
         raise InputError(
-            f"DDP needs the same gradients on all ranks in every step, and {name} does not give "
-            f"them: {instead}"
+            f"{caller} needs the same gradients on all ranks in every step, and {name} does not "
+            f"give them: {instead}. Where Trainer, Accelerate or Lightning adds DDP, use "
+            "aggbench.integrations, which turns its all-reduce off"
         )
     if overrides.nearest(agg, "_agg", "_agg_bucket")[0] is Aggregation:
         raise InputError(f"a hook calls _agg, which {name} does not define: {instead}")
@@ -304,9 +332,3 @@ def attach(
             f"to _agg, or {instead}"
         )
     ops.require(name, agg.ops, "avg", None)
-    members = dist.get_process_group_ranks(ddp_model.process_group)
-    if agg.group is not None and dist.get_process_group_ranks(agg.group) != members:
-        raise InputError(f"{name} is on other ranks than DDP is: leave out its group")
-    _move_to_own_group(agg, ddp_model.process_group)
-    ddp_model.register_comm_hook(None, _Hook(ddp_model, agg, bucket_mb, scaler))
-    return agg

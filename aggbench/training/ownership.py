@@ -12,6 +12,7 @@ from aggbench import comm
 from aggbench.aggregators import schedule
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
+from aggbench.packing import dtensors
 
 _CALLS_PER_CHECK = 16  # It walks the model.
 _wrappers = WeakSet["Ownership"]()
@@ -32,7 +33,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def require_in_model(parameters: list[Tensor], model: nn.Module) -> None:
-    known = {*map(id, model.parameters())}
+    known = {*map(id, dtensors.named_parameters(model).values())}
     if strays := [parameter for parameter in parameters if id(parameter) not in known]:
         raise InputError(
             f"the optimizer has a parameter of shape {list(strays[0].shape)} that is not in "
@@ -98,7 +99,7 @@ class Ownership:
                 stacklevel=5,
             )
         owned = in_ddp.union(*(wrapper._ids() for wrapper in _wrappers))
-        named = self._model.named_parameters()
+        named = dtensors.named_parameters(self._model).items()
         if strays := [name for name, p in named if p.grad is not None and id(p) not in owned]:
             warnings.warn(
                 f"{strays[0]!r} has a gradient and is in no wrapped optimizer, so it is not "

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from aggbench import comm
 from aggbench.aggregators import agreement
 from aggbench.aggregators.agreement import bytes_of, checksum
+from aggbench.packing import dtensors
 from aggbench.packing.model import Weights
+from aggbench.torch_private import local_tensor
 
 
 class CommonStart:
@@ -26,16 +28,18 @@ class CommonStart:
         if comm.world_size(group=group) == 1:
             return
         weights = Weights(model, buffers=True)
+        dtensors.require_replicas(weights.members, group)
+        dtensors.reshard(model)
         lines = agreement.describe(weights.entries, "AggregatingOptimizer")
         agreement.Agreement().reach(lines, agreement.digest(lines), [], group)
         for index, member in enumerate(weights.members):
-            first = comm.broadcast(member, group=group)
-            if id(member) not in others and not torch.equal(bytes_of(member), bytes_of(first)):
-                self._replaced[index] = member.detach().cpu().clone()
-                member.data.copy_(first)
+            first = comm.broadcast(own := local_tensor(member), group=group)
+            if id(member) not in others and not torch.equal(bytes_of(own), bytes_of(first)):
+                self._replaced[index] = own.detach().cpu().clone()
+                own.data.copy_(first)
 
     def _members(self) -> list[Tensor]:
-        return Weights(self._model, buffers=True).members
+        return [*map(local_tensor, Weights(self._model, buffers=True).members)]
 
     def checksum(self) -> int:
         """Of this rank's weights as they are now."""
@@ -47,6 +51,7 @@ class CommonStart:
         if self._replaced and saved == checksum(
             [self._replaced.get(i, m) for i, m in enumerate(members)]
         ):
+            dtensors.reshard(self._model)
             for index, own in self._replaced.items():
                 members[index].data.copy_(own)
         self.forget()

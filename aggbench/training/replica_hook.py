@@ -1,0 +1,145 @@
+"""A strategy between the replicas of an FSDP2 model, during its backward pass."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aggbench import torch_private
+from aggbench.aggregators import agreement, children
+from aggbench.aggregators.base import Aggregation
+from aggbench.aggregators.driver import Call, loss_scale
+from aggbench.aggregators.plan import Plan
+from aggbench.backend import emulation, routes
+from aggbench.backend.default_group import resolve
+from aggbench.errors import InputError
+from aggbench.packing import dtensors
+from aggbench.packing.layers import Layers
+from aggbench.packing.layout import Layout, Pack
+from aggbench.packing.model import Gradients, zero_gradient
+from aggbench.training.usage import UsedParts, on_any_rank
+
+
+@dataclass
+class _Pass:
+    """One backward pass. The sets hold the parameters' indices in the model."""
+
+    call: Call
+    waiting: deque[Pack]
+    arrived: set[int] = field(default_factory=set)
+    started: set[int] = field(default_factory=set)
+
+
+@torch_private.never_compiled
+class ReplicaHook:
+    """Starts each bucket once FSDP2 has reduced its gradients within the replica.
+
+    The buckets are those of `agg_grad(bucket_mb=…)`, and start in one order on all ranks. One
+    travels while the backward pass goes on. FSDP2's `set_all_reduce_hook` would give no names or
+    shapes, and buckets that change with the parameters that were used.
+    """
+
+    def __init__(self, model: nn.Module, agg: Aggregation, bucket_mb: float, scaler: Any) -> None:
+        self._model, self._agg, self._scaler = model, agg, scaler
+        self._layout, self._modules = Layout(bucket_mb=bucket_mb), dtensors.fsdp_modules(model)
+        self._outline: list[tuple[int, bool]] | None = None
+        self._hooked: dict[int, Tensor] = {}
+        self._pass: _Pass | None = None
+        children.pass_group_down(agg)
+        children.connect(agg)
+        self._make_plan()
+        agreement.Agreement().reach(*self._plan.description(agg, "attach"), [], agg.group)
+        torch_private.after_fsdp_backward(self._modules, self._end)
+        model.register_forward_pre_hook(self._drop_failed_pass)
+
+    def _make_plan(self) -> None:
+        """Parameters may have been frozen since the last pass, or made anew by `to_empty`."""
+        by_module = [*map(torch_private.sharded_parameters, self._modules)]
+        outline = [(id(p), p.requires_grad) for own in by_module for p in own]
+        if outline == self._outline:
+            return
+        gradients = Gradients(self._model)
+        self._outline, self._members = outline, gradients.members
+        # A backward pass ends with a module after those inside it, and after the later ones.
+        turns = {id(p): -turn for turn, own in enumerate(by_module) for p in own}
+        present = [int(p.requires_grad and id(p) in turns) for p in self._members]
+        self._plan, self._parts = Plan(self._agg, gradients, self._layout), UsedParts()
+        self._packs = sorted(
+            self._plan.packs(self._agg, present)[::-1],
+            key=lambda pack: max(turns[id(self._members[index])] for index in pack.indices),
+        )
+        self._indices = {id(p): index for index, p in enumerate(self._members) if present[index]}
+        packed = {index for pack in self._packs for index in pack.indices}
+        self._empty = [index for index in self._indices.values() if index not in packed]
+        self._hooked = {id(p): p for p in self._members if id(p) in self._hooked}
+        for key in self._indices.keys() - self._hooked.keys():
+            parameter = self._hooked[key] = self._members[self._indices[key]]
+            parameter.register_post_accumulate_grad_hook(
+                torch_private.unsaved_hook(lambda arrived: self._arrive(arrived))
+            )
+
+    def _drop_failed_pass(self, *_: object) -> None:
+        if torch_private.backward_pass() is None:  # Activation checkpointing runs forward in one.
+            self._pass = None
+
+    def _begin(self) -> _Pass | None:
+        """The pass that is running, or None if it only accumulates."""
+        if self._pass is None and torch_private.reduces_between_replicas(self._modules):
+            self._make_plan()
+            agg, driver = self._agg, self._agg._agg_driver
+            state = driver.state_for(agg, self._model, "grads")
+            driver.require_in_step(agg, state)
+            self._plan.begin(state, resolve(agg.group).size())
+            overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
+            call = Call(agg, state, "avg", scale=loss_scale(agg, self._scaler), async_op=overlaps)
+            self._pass = _Pass(call, deque(self._packs))
+        return self._pass
+
+    def _arrive(self, parameter: Tensor) -> None:
+        if (now := self._begin()) is None or (index := self._indices.get(id(parameter))) is None:
+            return
+        if index in now.started:
+            raise InputError(
+                f"FSDP2 reduced the gradient of {self._plan.entries[index].name!r} twice in one "
+                "backward pass: checkpoint activations with use_reentrant=False, or use "
+                "aggbench.training.AggregatingOptimizer in place of attach"
+            )
+        now.arrived.add(index)
+        while now.waiting and now.arrived.issuperset(now.waiting[0].indices):
+            self._start(now, now.waiting.popleft())
+
+    @torch.no_grad()
+    def _start(self, now: _Pass, pack: Pack) -> None:
+        now.started.update(pack.indices)
+        here = [self._members[index].grad is not None for index in pack.indices]
+        if any(i in now.arrived and not has for i, has in zip(pack.indices, here, strict=True)):
+            raise InputError(
+                "a gradient was dropped during the backward pass, before it was aggregated: step "
+                "the optimizer after the backward pass, and not in a hook"
+            )
+        if (used := self._parts.of(pack, here, self._agg.group)) is not None:
+            grads = [*map(self._gradient, used.indices)]
+            sources = [torch.view_as_real(g) if g.is_complex() else g for g in grads]
+            now.call.start(Layers(used, sources), Layers.store)
+
+    def _gradient(self, index: int) -> Tensor:
+        if (parameter := self._members[index]).grad is None:
+            parameter.grad = zero_gradient(parameter, self._plan.entries[index].dtype)
+        return torch_private.local_tensor(parameter.grad)
+
+    @torch.no_grad()
+    def _end(self) -> None:
+        if (now := self._begin()) is None:
+            return
+        self._pass = None
+        while now.waiting:
+            self._start(now, now.waiting.popleft())
+        now.call.finish()
+        if self._empty:
+            # All a replica's ranks must have the same gradients, as clipping communicates on them.
+            here = [self._members[index].grad is not None for index in self._empty]
+            for index, is_used in zip(self._empty, on_any_rank(here, self._agg.group), strict=True):
+                if is_used:
+                    self._gradient(index)
