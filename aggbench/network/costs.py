@@ -72,7 +72,8 @@ def call_cost(
         reach, bounds_s = found.reach, [found.least_s, found.most_s]
     else:
         cost = _on_link(replace(cost, latency_s=inside_s), cluster.link, call, layout, sharing)
-        reach, bounds_s = math.log2(max(2, layout.hosts)), []
+        reach = math.log2(max(2, layout.hosts))
+        bounds_s = [cost.seconds + (call.at_worst - 1) * max(cost.up_s, cost.down_s)]
     if kind == "send" and cluster.transport in ("shm", "gloo"):
         cost = replace(cost, ready_s=cost.latency_s / 2)
     return _with_range(cost, reach, bounds_s)
@@ -84,12 +85,11 @@ def _on_link(
     if link is None:
         return cost
     bits = 8 * sharing / min(link.count, sharing * layout.per_host)
-    return replace(
-        cost,
-        up_s=bits * call.up / link.bits_per_s,
-        down_s=bits * call.down / (link.down_bits_per_s or link.bits_per_s),
-        latency_s=cost.latency_s + call.hops * link.latency_s,
-    )
+    up_s = bits * call.up / link.bits_per_s
+    down_s = bits * call.down / (link.down_bits_per_s or link.bits_per_s)
+    waiting_s = call.hops * link.latency_s
+    waiting_s -= call.hidden_s(max(up_s, down_s), waiting_s)
+    return replace(cost, up_s=up_s, down_s=down_s, latency_s=cost.latency_s + waiting_s)
 
 
 def _as_measured(cost: CallCost, found: Estimate, layout: Layout) -> CallCost:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from aggbench.aggregators import children
 from aggbench.aggregators.registry import Recipe, claims_of
 from aggbench.bench import capacity, choices
 from aggbench.bench.check import claims, groups, models, names, operations, state, training, values
@@ -16,7 +17,6 @@ from aggbench.bench.check.findings import FAILED, NOT_APPLICABLE, NOT_RUN, PASSE
 from aggbench.bench.check.ranks import HangError, Ranks
 from aggbench.errors import InputError, choose, number_in, whole_number
 from aggbench.launcher.pool import Pool, RankError
-from aggbench.network import LOCAL
 
 DEFAULT_TIMEOUT_S = 10.0
 _COMPILING_S = 30
@@ -39,8 +39,10 @@ _NO_MEAN_HINT = (
 
 
 def _usual_sizes(strategy: Any) -> list[int]:
-    """A graph of the user's own fits only one size."""
+    """A graph of the user's own fits only one size. What runs between hosts needs two of them."""
     usual, fitting = [2, 3, 4, 5] if strategy.neighbors_only else [2, 3, 4], []
+    if hosts := [each._agg_hosts for each in children.family(strategy) if each._agg_hosts]:
+        usual = [2 * (hosts[0].ranks_per_host or 2)]
     for size in range(2, 17):
         with suppress(InputError):
             choices.require_fit(strategy, size)
@@ -85,7 +87,7 @@ class Suite:
         world_size: int | Iterable[int] | None = None,
     ) -> None:
         self._device = choose("device", device, ("cpu", "cuda"))
-        choices.backend("auto", self._device, 2, 2, LOCAL)
+        choices.backend("auto", self._device, 2, 2)
         # A GPU compiles kernels during the trials.
         timeout_s = number_in("timeout", timeout_s, "(0, inf)")
         timeout_s += _COMPILING_S * (self._device == "cuda")
