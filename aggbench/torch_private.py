@@ -270,7 +270,9 @@ def sharded_behind(fsdp_modules: list[Any]) -> dict[int, torch.nn.Parameter]:
 def reduces_between_replicas(fsdp_modules: list[Any]) -> bool:
     """Whether FSDP2's settings for accumulation would let it all-reduce in this backward pass."""
     is_last = fsdp_modules[0]._get_fsdp_state()._state_ctx.is_last_backward
-    return is_last and any(g.reduce_grads and g.all_reduce_grads for g in _fsdp_groups(fsdp_modules))
+    return is_last and any(
+        g.reduce_grads and g.all_reduce_grads for g in _fsdp_groups(fsdp_modules)
+    )
 
 
 def after_fsdp_backward(fsdp_modules: list[Any], callback: Callable[[], None]) -> None:

@@ -66,11 +66,11 @@ def everywhere(request, ranks):
 
 @pytest.fixture
 def torchrun():
-    """Runs a script on two ranks, on loopback, and gives what it printed."""
+    """Runs a script on two ranks or more, on loopback, and gives what it printed."""
 
-    def run(script):
-        options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-        command = [sys.executable, "-m", "torch.distributed.run", *options, script]
+    def run(script, *arguments, ranks=2):
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, script, *arguments]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert done.returncode == 0, done.stderr

@@ -161,7 +161,11 @@ class Resharding:
             }
             latest = max((each.state for each in saved), key=lambda state: state.get("calls", -1))
             found[target] = State().save(brief=True) | {
-                **{key: latest[key] for key in ("calls", "steps", "layout", "called") if key in latest},
+                **{
+                    key: latest[key]
+                    for key in ("calls", "steps", "layout", "called")
+                    if key in latest
+                },
                 "parameters": self._means(saved, [each(target) for each in here]),
                 "notes": self._notes(saved),
                 "buckets": self._buckets(saved),
@@ -250,7 +254,9 @@ class Resharding:
                 mean = total / _sum_in(region, [*counts.items()], torch.float64).clamp(min=1)
                 mine = mean.to(dtype) if region == self._regions[name] else mine
             if is_whole_number:
-                squares = self._add_up(_sum_in(region, [(p, v.double() ** 2) for p, v in values], wide))
+                squares = self._add_up(
+                    _sum_in(region, [(p, v.double() ** 2) for p, v in values], wide)
+                )
                 has_mean &= torch.equal(squares, total * mean)
         return mine if has_mean else None
 

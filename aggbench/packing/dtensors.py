@@ -91,7 +91,9 @@ def require_replicas(tensors: Iterable[Tensor], group: Any, way: str = "") -> No
             if mesh.ndim > 1
             else f"the strategy's ranks {shared} hold different shards of one model"
         )
-        way = way or "optimizer = aggbench.training.AggregatingOptimizer(optimizer, model, strategy)"
+        way = (
+            way or "optimizer = aggbench.training.AggregatingOptimizer(optimizer, model, strategy)"
+        )
         raise InputError(
             f"{problem}. Shard within a replica, and aggregate between replicas:"
             f"{REPLICA_LINES.format(way)}\n\nOr shard on a 1-D mesh of all ranks, and compress the "

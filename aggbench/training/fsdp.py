@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from aggbench import torch_private
 from aggbench.aggregators import overrides
+from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.compression.compressed import CompressedAggregation
 from aggbench.backend.default_group import resolve
@@ -45,33 +46,36 @@ def attach(model: nn.Module, agg: Aggregation, bucket_mb: float, scaler: Any) ->
     if not is_the_mesh:
         dtensors.require_replicas(parameters, agg.group, _WAY)
         ReplicaHook(model, agg, bucket_mb, scaler)
-    elif not ("exact" in (agg.claims or ()) and _is_built_in(agg) and overrides.is_stateless(agg)):
-        _require_scatters(agg)
+    elif compressed := reduce_scatter_of(model, agg):
         for module in modules:
-            module.set_custom_reduce_scatter(_ReduceScatter(model, agg))
+            module.set_custom_reduce_scatter(compressed)
     _attached[model].add(place)
 
 
-def _is_built_in(agg: Aggregation) -> bool:
-    return overrides.written_by_user(agg, ("_agg", "_agg_bucket")) is None
+def reduce_scatter_of(model: nn.Module, agg: Aggregation) -> "_ReduceScatter | None":
+    """What replaces FSDP2's own, or None for `allreduce`, which that is. Others are refused."""
+    if overrides.nearest(agg, "_agg", "_agg_bucket")[0] is AllReduceAggregation:
+        return None
+    if problem := why_no_reduce_scatter(agg):
+        raise InputError(
+            f"this model is sharded across all the strategy's ranks, and {problem}. Use bf16, fp16 "
+            "or qsgd with no error feedback, which compress the reduce-scatter. Or shard within a "
+            f"replica, and aggregate between replicas:{dtensors.REPLICA_LINES.format(_WAY)}"
+        )
+    return _ReduceScatter(model, agg)
 
 
-def _require_scatters(agg: Any) -> None:
-    if not (
-        overrides.nearest(agg, "_agg", "_agg_bucket")[0] is CompressedAggregation
-        and scatter.suits(agg.codec)
-        and type(agg._agg_exchange) in (AllReduce, Sharded)
-    ):
-        problem = f"{type(agg).__name__} cannot encode a shard at a time"
-    elif type(agg._agg_feedback) is not Feedback:
-        problem = "error feedback would keep a residual as large as the whole model on each"
-    else:
-        return
-    raise InputError(
-        f"this model is sharded across all the strategy's ranks, and {problem}. Use bf16, fp16 or "
-        "qsgd with no error feedback, which compress the reduce-scatter. Or shard within a replica, "
-        f"and aggregate between replicas:{dtensors.REPLICA_LINES.format(_WAY)}"
-    )
+def why_no_reduce_scatter(agg: Any) -> str | None:
+    """Why a strategy cannot serve a model that is sharded across all its ranks, if it cannot."""
+    owner = overrides.nearest(agg, "_agg", "_agg_bucket")[0]
+    if owner is AllReduceAggregation:
+        return None
+    is_usual = owner is CompressedAggregation and type(agg._agg_exchange) in (AllReduce, Sharded)
+    if not (is_usual and scatter.suits(agg.codec)):
+        return f"{type(agg).__name__} cannot encode a shard at a time"
+    if type(agg._agg_feedback) is not Feedback:
+        return "error feedback would keep a residual as large as the whole model on each"
+    return None
 
 
 class _ReduceScatter:
@@ -92,7 +96,7 @@ class _ReduceScatter:
         async_op: bool = False,
     ) -> None:
         agg = self._agg
-        _require_scatters(agg)  # Its parts may have been changed since.
+        reduce_scatter_of(self._model, agg)  # Which raises if its parts have been changed since.
         state = agg._agg_driver.state_for(agg, self._model, "grads")
         if input_tensor.numel():
             seeds = CodecState(step=state.steps)

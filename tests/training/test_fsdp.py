@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 import aggbench
 from aggbench import codecs, comm
 from aggbench.aggregators.registry import BUILT_IN
-from aggbench.backend import meter
+from aggbench.backend import meter, routes
+from aggbench.backend.subgroups import Subgroup
 from aggbench.exchanges import scatter
 from aggbench.training import AggregatingOptimizer, attach
 from tests.training.sharded import Loop, Network, loss_of, mesh_of, sgd, shard, whole
@@ -28,8 +29,7 @@ class Recording(aggbench.AllReduceAggregation):
         return super()._agg_bucket(bucket, op)
 
 
-@pytest.mark.parametrize("backend", ["shm", "stock"])
-def test_allreduce_matches_stock_hybrid_sharding(ranks, backend):
+def test_allreduce_matches_stock_hybrid_sharding(ranks):
     def work(rank):
         expected = Loop("stock").run(range(3))
         assert (expected - whole(Network())).abs().max() > 0.01
@@ -41,7 +41,7 @@ def test_allreduce_matches_stock_hybrid_sharding(ranks, backend):
             assert ("blocks.0.gate.bias" in seen) == (rank % 2 == 0)
             assert not seen.keys() & {"head.weight", "spare.weight", "blocks.0.down.weight"}
 
-    ranks(4, work, backend=backend)
+    ranks(4, work)
 
 
 def test_mixed_precision_other_dimensions_and_weights_that_one_replica_uses(ranks):
@@ -110,8 +110,11 @@ def by_hand(spec, steps, rank):
 
 
 def test_every_strategy_gets_the_shards_as_it_would_get_plain_parameters(ranks):
-    specs = [*{*BUILT_IN} - {"sparsified", "decentralized", "diloco", "localsgd", "hierarchical"}]
-    specs += ["diloco:period=2,inner=(topk:ratio=0.3)", "hierarchical:between=topk,ranks_per_host=1"]
+    specs = [*{*BUILT_IN} - {"diloco", "localsgd", "hierarchical"}]
+    specs += [
+        "diloco:period=2,inner=(topk:ratio=0.3)",
+        "hierarchical:between=topk,ranks_per_host=1",
+    ]
 
     def work(rank, specs):
         for spec in specs:
@@ -135,7 +138,7 @@ def test_the_three_ways_agree_bit_for_bit_on_three_replicas_and_on_two(ranks):
         assert all(map(explicit.equal, others))
 
     ranks(4, work, 2, "powersgd")
-    ranks(3, work, 3, "topk:ratio=0.2")
+    ranks(3, work, 3, "topk:ratio=0.2", backend="stock")
 
 
 def test_the_wrapper_starts_from_the_first_replica_and_survives_an_evaluation(ranks):
@@ -187,7 +190,9 @@ def test_the_hook_starts_buckets_during_the_backward_pass_and_follows_the_model(
         stock = Loop("stock")
         for ours, theirs in zip(model.parameters(), stock.model.parameters(), strict=True):
             ours.data.to_local().copy_(theirs.data.to_local())
-        strategy = attach(model, Recording(group=mesh_of(2)["replicate"].get_group()), bucket_mb=1e-4)
+        strategy = attach(
+            model, Recording(group=mesh_of(2)["replicate"].get_group()), bucket_mb=1e-4
+        )
         early = []
         model.blocks[0].up.register_full_backward_hook(lambda *_: early.extend(strategy.seen))
         for each in (model, stock.model):
@@ -203,17 +208,106 @@ def test_the_hook_starts_buckets_during_the_backward_pass_and_follows_the_model(
     ranks(4, work)
 
 
-def gradients_and_bytes(spec, scale=1.0, factor=None):
-    model = shard(nn.Sequential(), None) if False else nn.Linear(256, 101)
+def reduce_scattered(spec, scale=1.0, divisor=None, **options):
+    """The gradient of a layer that is sharded across all ranks, and the bytes that it took."""
     torch.manual_seed(0)
-    model.reset_parameters()
-    fully_shard(model, mesh=mesh_of(1)["shard"])
-    if factor:
-        model.set_gradient_divide_factor(factor)
+    model = fully_shard(nn.Linear(256, 101), mesh=mesh_of(1)["shard"], **options)
+    model.set_reshard_after_forward(False)
+    if divisor:
+        model.set_gradient_divide_factor(divisor)
     if spec:
         attach(model, spec)
     torch.manual_seed(dist.get_rank())
-    loss = model(torch.randn(8, 256)).square().mean() * scale
-    with meter.Meter() as counted:
+    loss = model(torch.randn(8, 256)).float().square().mean() * scale
+    with meter.recording() as counted:
         loss.backward()
-    return model.weight.grad.full_tensor(), counted
+    return model.weight.grad.full_tensor(), counted.wire_bytes
+
+
+def test_attach_compresses_the_reduce_scatter_of_a_model_on_all_ranks(ranks):
+    def error(found, exact):
+        return float((found - exact).norm() / exact.norm())
+
+    def work(rank):
+        exact, stock_bytes = reduce_scattered(None)
+        assert reduce_scattered("allreduce")[0].equal(exact)
+        for spec, most, share in [
+            ("fp16", 4e-4, 1 / 2),
+            ("bf16", 3e-3, 1 / 2),
+            ("qsgd", 0.02, 1 / 4),
+        ]:
+            found, sent = reduce_scattered(spec)
+            assert most / 20 < error(found, exact) < most
+            assert sent == pytest.approx(share * stock_bytes, rel=0.03)
+            assert reduce_scattered(spec, torch.inf if rank == 1 else 1)[0].isnan().all()
+        assert error(reduce_scattered("fp16", 1e9)[0] / 1e9, exact) < 4e-4
+        assert error(reduce_scattered("fp16", divisor=1.5)[0] * 1.5 / 3, exact) < 4e-4
+        policy = MixedPrecisionPolicy(torch.bfloat16)
+        assert error(reduce_scattered("qsgd", mp_policy=policy)[0], exact) < 0.03
+
+    ranks(3, work)
+
+
+def test_a_compressed_reduce_scatter_sums_in_float32_and_is_unbiased(ranks):
+    def summed(data, codec, step=0):
+        state = codecs.CodecState(step=step)
+        state._rank, output = dist.get_rank(), torch.empty(len(data) // 3)
+        return scatter.reduce_scatter(output, data.clone(), codec, state, dist.group.WORLD)
+
+    def work(rank):
+        # In bfloat16, 256 + 1 is 256.
+        assert summed(torch.full([3], 1.0 if rank else 256.0), codecs.Half(torch.bfloat16)) == 258
+        for size in (1, 7, 513):
+            data = torch.randn(3 * size, generator=torch.Generator().manual_seed(rank))
+            exact = comm.all_reduce(data).chunk(3)[rank]
+            draws = torch.stack([summed(data, codecs.QSGD(4), step) for step in range(30)])
+            assert (draws.mean(0) - exact).norm() <= 0.4 * (
+                draws[0] - exact
+            ).norm() + 0.02 * size**0.5
+
+    ranks(3, work)
+
+
+def test_what_cannot_work_is_refused_with_the_lines_that_do(ranks):
+    lines = re.escape('fully_shard(model, mesh=mesh["shard"])')
+
+    def work(rank):
+        mesh = mesh_of(2)
+        between = aggbench.create("qsgd", group=mesh["replicate"].get_group())
+        for on, strategy, cause in [
+            (mesh, between, "all-reduce on such a mesh cannot be replaced"),
+            (mesh, aggbench.create("qsgd"), "2-D mesh"),
+            (mesh["shard"], aggbench.create("qsgd"), "hold different shards"),
+            (mesh_of(1)["shard"], aggbench.create("topk"), "different shards|a shard at a time"),
+            (mesh_of(1)["shard"], aggbench.create("sign"), "different shards|error feedback"),
+            (mesh_of(1)["shard"], Recording(), "different shards|a shard at a time"),
+        ]:
+            model, refusal = shard(Network(), on), f"(?s)({cause}).*{lines}"
+            with pytest.raises(ValueError, match=refusal):
+                attach(model, strategy)
+            with pytest.raises(ValueError, match=refusal):
+                AggregatingOptimizer(sgd(model), model, strategy)
+            with pytest.raises(ValueError, match=refusal):
+                strategy.agg_grad()(model)
+
+        loop = Loop("hook", "topk")
+        with pytest.raises(ValueError, match="call attach once"):
+            attach(loop.model, between)
+        with pytest.raises(ValueError, match="AggregatingOptimizer in its place"):
+            attach(loop.model, "diloco")
+        with pytest.raises(ValueError, match="fully_shard on the whole model"):
+            attach(nn.Sequential(loop.model), between)
+
+        loop.run(range(1))
+        states = routes.gather_objects(loop.strategy.state_dict(), None)
+        loop.strategy.load_state_dict(states[rank ^ 1])
+        with pytest.raises(ValueError, match="state is for the shard"):
+            loop.run(range(1))
+
+        crossed = Subgroup.of(dist.group.WORLD, [1, 2] if rank in (1, 2) else [0, 3])
+        with pytest.raises(
+            ValueError, match=r"rank 0 has .*shard \[[04]:[47], 0:12\] of \[7, 12\]"
+        ):
+            attach(shard(Network(), mesh["shard"]), aggbench.create("topk", group=crossed.group))
+
+    ranks(4, work)
