@@ -276,7 +276,7 @@ def reduces_between_replicas(fsdp_modules: list[Any]) -> bool:
 
 
 def after_fsdp_backward(fsdp_modules: list[Any], callback: Callable[[], None]) -> None:
-    """Call it when FSDP2 has reduced a pass's last gradient, which is after autograd's last node."""
+    """Call it when FSDP2 has reduced a pass's last gradient, which autograd does not signal."""
 
     def end(own: Callable[[], None]) -> None:
         own()

@@ -21,7 +21,7 @@ from aggbench.backend.group import Group
 from aggbench.backend.subgroups import Subgroup
 from aggbench.errors import InputError, whole_number
 from aggbench.packing.layout import Entry, Pack
-from aggbench.packing.shards import Shards, owners
+from aggbench.packing.shards import Shards, owners, parameter_of
 
 if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation

@@ -118,7 +118,7 @@ class Resharding:
     def state_dict(
         self, strategy: "Aggregation", outlines: Sequence[Saved], here: Sequence[Saved]
     ) -> Any:
-        """This rank's, from every saved state's `outline` and the states that this rank has read."""
+        """This rank's, from every saved state's `outline` and the states that it has read."""
         return self._merge(strategy, strategy.state_dict(), outlines, here, "state_dict()")
 
     def _merge(
@@ -183,7 +183,7 @@ class Resharding:
         return [self._family[keys[:n]] for n in range(len(keys) + 1) if keys[:n] in self._family]
 
     def _is_personal(self, path: Path) -> bool:
-        """Neighbours' states describe each other. Of a child that nothing holds, nothing is known."""
+        """Neighbours' states describe each other. A child that nothing holds is unknown."""
         is_unknown = any(str(key).lstrip("/").startswith("<") for key in path)
         return is_unknown or bool(self._lineage(path)[-1].neighbors_only)
 

@@ -110,8 +110,8 @@ class Weights:
             local = local_tensor(member)
             if local.layout != torch.strided or (local.numel() and not local.data_ptr()):
                 raise InputError(
-                    f"{name!r} is sparse or on the meta device: aggregate a model whose tensors are "
-                    "dense and have memory"
+                    f"{name!r} is sparse or on the meta device: aggregate a model whose tensors "
+                    "are dense and have memory"
                 )
             shard = "" if local is member else str(dtensors.Region.of(member))
             dtype, is_buffer = self._dtype(name, member), i >= self._first_buffer

@@ -71,12 +71,13 @@ class DistributedState:
             "signatures": _signatures(self._model) if differ else None,
         }
         torch.save(record, file := io.BytesIO())
+        writer = comm.rank()
         slots: dict[str, Any] = {
-            str(slot): (ranks.first,) for slot in range(ranks.index, _SLOTS, ranks.count)
+            str(slot): (writer,) for slot in range(ranks.index, _SLOTS, ranks.count)
         }
         # A tuple is stored whole, whatever its size was when the load was planned.
         data = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        return slots | {str(ranks.index): (ranks.first, data)}
+        return slots | {str(ranks.index): (writer, data)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on the slots that were read. All ranks call this, as `load` does."""
@@ -89,7 +90,8 @@ class DistributedState:
                 "itself to torch.distributed.checkpoint.load"
             )
         slots = [state_dict[str(slot)] for slot in range(ranks.index, _SLOTS, ranks.count)]
-        if len({*ranks.gather([*{slot[0] for slot in slots}])}) > 1:
+        found = ranks.gather([*{(slot[0], len(slot) > 1) for slot in slots}])
+        if {writer for writer, _ in found} != {writer for writer, has_state in found if has_state}:
             raise InputError(
                 "several groups of ranks saved their strategies under one key, and have "
                 "overwritten each other: give each group's DistributedState a key of its own"
@@ -163,7 +165,7 @@ class _Ranks:
 
     def __init__(self, strategy: Aggregation, model: nn.Module) -> None:
         self._groups: list[dist.ProcessGroup] = []
-        self.first, parameters = 0, dtensors.named_parameters(model).values()
+        parameters = dtensors.named_parameters(model).values()
         if default_group.exists():
             own, meshes = default_group.resolve(strategy.group), dtensors.meshes(parameters)
             members = sorted(dist.get_process_group_ranks(own))
@@ -171,7 +173,6 @@ class _Ranks:
             if not meshes or dtensors.ranks_of(meshes[0]) != members:
                 dtensors.require_replicas(parameters, own)
                 self._groups.insert(0, own)
-            self.first = members[0]
         self.places = [(group.rank(), group.size()) for group in self._groups]
         self.index, self.count = 0, 1
         for rank, size in self.places:

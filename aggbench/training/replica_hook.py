@@ -67,8 +67,8 @@ class ReplicaHook:
         present = [int(p.requires_grad and id(p) in turns) for p in self._members]
         self._plan, self._parts = Plan(self._agg, gradients, self._layout), UsedParts()
         self._packs = sorted(
-            self._plan.packs(self._agg, present)[::-1],
-            key=lambda pack: max(turns[id(self._members[index])] for index in pack.indices),
+            self._plan.packs(self._agg, present),
+            key=lambda pack: max((turns[id(self._members[i])], -i) for i in pack.indices),
         )
         self._indices = {id(p): index for index, p in enumerate(self._members) if present[index]}
         packed = {index for pack in self._packs for index in pack.indices}
