@@ -7,6 +7,7 @@ from functools import cache
 
 from aggbench.analysis.flows import ACROSS, HOST, OTHER, Flow, Traffic, total_bytes
 from aggbench.analysis.measured import Measured
+from aggbench.analysis.rows import ALL_RANKS
 from aggbench.errors import fold
 from aggbench.network import Cluster, Link
 
@@ -65,6 +66,8 @@ def _is_shard_of(part: Flow, whole: Flow, workers: int) -> bool:
 
 def _expected_size(run: Measured, flow: Flow) -> Law:
     """A message keeps its size, unless it is one shard of what was scattered."""
+    if run.row["shards"] == ALL_RANKS:
+        return _shard if flow.kind in _GATHERS else _constant
     scattered = _between_workers(run, _SCATTERS) if flow.kind in _GATHERS else ()
     return _shard if any(_is_shard_of(flow, each, run.workers) for each in scattered) else _constant
 
@@ -79,9 +82,11 @@ def _sends_by_own_rule(run: Measured) -> bool:
 
 def _why_one_size_is_too_few(run: Measured) -> str | None:
     """What in its calls may follow the number of ranks in a way that one run does not show."""
+    if run.row["shards"] == ALL_RANKS:
+        return None
     if _sends_by_own_rule(run):
         return "it sends to peers by a rule of its own"
-    if run.block_size > 1 and not run.blocks_are_hosts:
+    if run.block_size > 1 and not (run.blocks_are_hosts or run.row["shards"]):
         return (
             f"its subgroups of {run.block_size} may be of another size on other ranks, and were "
             "not the run's hosts (see --ranks-per-host)"

@@ -31,6 +31,7 @@ PHRASES: dict[str, Callable[[Any], str]] = {
     "cluster": _cluster,
     "dtype": str,
     "kernels": lambda kernels: "torch kernels" if kernels == "torch" else "",
+    "shards": lambda count: f"sharded across {count} ranks" if count else "",
     "layout": lambda layout: "by layer" if layout == "layer" else layout,
     "bucket_mb": lambda size: f"{size:g} MiB" if size else "",
     "steps": lambda steps: f"{steps:,} steps" if steps else "",

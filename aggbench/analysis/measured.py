@@ -10,7 +10,7 @@ from typing import Any
 from aggbench import specs
 from aggbench.analysis import flows
 from aggbench.analysis.flows import ACROSS, HOST, OTHER, WORLD, Flow, Traffic, total_bytes
-from aggbench.analysis.rows import Row
+from aggbench.analysis.rows import ALL_RANKS, Row
 from aggbench.errors import InputError, fold
 from aggbench.network import Cluster
 from aggbench.network.replay import Bound, Replay, replay
@@ -77,6 +77,8 @@ class Measured:
     @cached_property
     def block_size(self) -> int:
         """The ranks in a group of the lower level, if it makes two levels by hand, or else 1."""
+        if self.row["shards"]:
+            return 1 if self.row["shards"] == ALL_RANKS else int(self.row["shards"])
         return flows.block_size(self.trace) if self.trace and not self.is_hierarchical else 1
 
     @property
@@ -138,6 +140,8 @@ class Measured:
     @cached_property
     def shares_work(self) -> bool:
         """Whether each of a host's ranks takes a shard to the other hosts, as it then gathers."""
+        if self.row["shards"]:
+            return True
         gathered = (flow for flow in self.flows if (flow.kind, flow.group) == ("all_gather", HOST))
         return self.is_hierarchical or self.is_the_model(self.host_size * total_bytes(gathered))
 

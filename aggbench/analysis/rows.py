@@ -14,8 +14,10 @@ from aggbench.network import Cluster
 #: The keys that make cases comparable: all that identifies one, apart from its strategy.
 CONDITIONS = (
     *("model", "sample", "target", "op", "world_size", "hosts", "device", "backend", "dtype"),
-    *("link", "cluster", "kernels", "layout", "bucket_mb"),
+    *("link", "cluster", "kernels", "shards", "layout", "bucket_mb"),
 )
+#: A case's `shards`, if one replica of the model is sharded across all its ranks.
+ALL_RANKS = "all"
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SMALLEST_CHANGE = 1.05

@@ -9,16 +9,16 @@ from aggbench.analysis import compute
 from aggbench.analysis.carrying import NotCarriedError
 from aggbench.analysis.conditions import grouped
 from aggbench.analysis.costs import Cost, Time
-from aggbench.analysis.flows import Flow, Traffic
+from aggbench.analysis.flows import ACROSS, HOST, WORLD, Flow, Traffic
 from aggbench.analysis.measured import Measured
 from aggbench.analysis.predict.prediction import Prediction, Scenario, Step
-from aggbench.analysis.rows import ITEM_BYTES, Row, rows_of
+from aggbench.analysis.rows import ALL_RANKS, ITEM_BYTES, Row, rows_of
 from aggbench.analysis.scaling import Scaling, transport_of
 from aggbench.errors import InputError
 from aggbench.network import Cluster
 
 #: What strategies must share to be ranked together.
-WORKLOAD = ("model", "sample", "target", "op", "dtype", "kernels", "device", "backend")
+WORKLOAD = ("model", "sample", "target", "op", "dtype", "kernels", "device", "backend", "shards")
 
 
 def predict(scaling: Scaling, size: int, cluster: Cluster, scenario: Scenario) -> Prediction:
@@ -84,8 +84,19 @@ class Ranking:
         control = [f for f in seen if f.kind == "all_reduce" and f.bytes <= self.row.control_bytes]
         sizes = [self.row["elements"] * itemsize, *(flow.bytes for flow in control[:1])]
         flows = tuple(Flow("all_reduce", size, 1) for size in sizes)
-        cost = Cost(self.cluster, time, cache(Traffic(flows, self.world_size).send))
+        traffic = self._sharded(sizes[0]) if self.row["shards"] else Traffic(flows, self.world_size)
+        cost = Cost(self.cluster, time, cache(traffic.send))
         return Step.of_allreduce(cost, self.row, self.world_size, self.scenario.step_time_s or 0)
+
+    def _sharded(self, gradient_bytes: float) -> Traffic:
+        """FSDP2's own calls, with gradients of that size between replicas, or in the only one."""
+        size, whole = self.world_size, self.row.model_bytes
+        if self.row["shards"] == ALL_RANKS:
+            gather = Flow("all_gather", whole / size, 2, WORLD)
+            return Traffic((gather, Flow("reduce_scatter", gradient_bytes, 1, WORLD)), size)
+        shards = min(size, self.strategies[0].runs[0].host_size_on(size, self.cluster.ranks_per_host))
+        within = Flow("all_gather", whole / shards, 2, HOST), Flow("reduce_scatter", whole, 1, HOST)
+        return Traffic((*within, Flow("all_reduce", gradient_bytes / shards, 1, ACROSS)), size, shards)
 
     @cached_property
     def exact(self) -> Step:
