@@ -289,7 +289,7 @@ def after_fsdp_backward(fsdp_modules: list[Any], callback: Callable[[], None]) -
 
 def factor_of(op: Any) -> float:
     """What a `ReduceOp` that sums multiplies by."""
-    return float(op.__getstate__()[1]) if op == dist.ReduceOp.RedOpType.PREMUL_SUM else 1
+    return 1 if op == dist.ReduceOp.SUM else float(op.__getstate__()[1])
 
 
 # One call for many tensors, which on a GPU is one launch.

@@ -144,8 +144,8 @@ class Resharding:
                 states_of_child = self._states(held.get(path, strategy), *parts)
                 _update(merged, ("_agg_children", path), states_of_child)
         for key in {key: None for state in states for key in state if key not in merged}:
-            parts = ([each(key) for each in saved] for saved in (outlines, here))
-            value = self._merge(strategy, now.get(key, _RESET), *parts, f"{place}[{key!r}]")
+            everyones, own = ([each(key) for each in saved] for saved in (outlines, here))
+            value = self._merge(strategy, now.get(key, _RESET), everyones, own, f"{place}[{key!r}]")
             merged |= {} if value is _RESET else {key: value}
         return merged
 

@@ -50,7 +50,8 @@ class ReplicaHook:
         children.pass_group_down(agg)
         children.connect(agg)
         self._make_plan()
-        agreement.Agreement().reach(*self._plan.description(agg, "attach"), [], agg.group)
+        lines, digest = self._plan.description(agg, "attach")
+        agreement.Agreement().reach(lines, digest, [], agg.group)
         torch_private.after_fsdp_backward(self._modules, self._end)
         model.register_forward_pre_hook(self._drop_failed_pass)
 

@@ -268,6 +268,23 @@ def test_a_compressed_reduce_scatter_sums_in_float32_and_is_unbiased(ranks):
     ranks(3, work)
 
 
+def test_both_places_combine_and_a_gradient_that_comes_twice_is_refused(ranks):
+    def work(rank):
+        loop = Loop("hook", "allreduce")
+        attach(loop.model, aggbench.create("bf16", group=mesh_of(2)["shard"].get_group()))
+        assert 0 < (loop.run(range(2)) - Loop("stock").run(range(2))).abs().max() < 1e-3
+
+        loop = Loop("hook", "allreduce")
+        block = loop.model.blocks[1]
+        loop.model.blocks.forward = lambda x: checkpoint(
+            block, checkpoint(block, x, use_reentrant=True), use_reentrant=True
+        )
+        with pytest.raises(ValueError, match="use_reentrant=False"):
+            loss_of(loop.model, 0).backward()
+
+    ranks(4, work)
+
+
 def test_what_cannot_work_is_refused_with_the_lines_that_do(ranks):
     lines = re.escape('fully_shard(model, mesh=mesh["shard"])')
 
