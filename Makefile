@@ -15,7 +15,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # What `make test` leaves out, since it needs outside programs or minutes.
-test-all: $(PEERS)/.ready
+test-all: $(PEERS)/.ready .venv/.frameworks
 	$(BIN)/pytest -q -n 2 --dist loadfile -o addopts=--strict-markers tests/slow
 
 lint: $(READY)
@@ -62,6 +62,10 @@ clean:
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv/.frameworks: $(READY)
+	$(BIN)/pip install -q -c constraints.txt -e '.[transformers,lightning]' peft
 	touch $@
 
 # It borrows torch and aggbench from .venv. mlbench's own requirements no longer install.

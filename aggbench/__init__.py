@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from aggbench import errors as errors
     from aggbench import exchanges as exchanges
     from aggbench import feedback as feedback
+    from aggbench import integrations as integrations
     from aggbench import kernels as kernels
     from aggbench import stats as stats
     from aggbench import topology as topology
@@ -69,7 +70,7 @@ _HOMES = {
     "unpack_tensors": "packing.flat",
 }
 _MODULES = (
-    *("comm", "stats", "testing", "topology", "training"),
+    *("comm", "integrations", "stats", "testing", "topology", "training"),
     *("codecs", "errors", "exchanges", "feedback", "kernels"),  # The parts of strategies.
 )
 

@@ -1,0 +1,133 @@
+"""A strategy under Lightning's `Trainer`."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from aggbench.aggregators.base import Aggregation
+from aggbench.errors import InputError
+from aggbench.integrations import checkpoint as rank_files
+from aggbench.integrations import extras
+from aggbench.integrations.replica import Replica
+
+extras.require("lightning", "lightning")
+
+from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
+
+__all__ = ["AggregationStrategy"]
+
+_REPLACED = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
+
+
+class AggregationStrategy(DDPStrategy):
+    """Lightning's `DDPStrategy`, with an aggbench strategy in place of its all-reduce.
+
+    Under a strategy for weights, the ranks' mean is what gets validated and saved, and what the
+    module holds when training ends.
+
+    Args:
+        spec: a strategy, or its spec.
+        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
+        options: those of `DDPStrategy`, such as `find_unused_parameters`.
+
+    Example:
+        lightning.Trainer(strategy=AggregationStrategy("powersgd:rank=4")).fit(module, loader)
+    """
+
+    def __init__(
+        self,
+        spec: Aggregation | str,
+        *,
+        target: str | None = None,
+        bucket_mb: float | None = None,
+        **options: Any,
+    ) -> None:
+        if given := [name for name in _REPLACED if options.get(name) is not None]:
+            raise InputError(f"the strategy takes the place of {given[0]}: leave that out")
+        super().__init__(**options)
+        self._make_replica = partial(Replica, spec, target, bucket_mb)
+        self._replica = self._make_replica()  # A bad spec is refused before any process starts.
+        self._loaded_from = ""
+        self._signatures: dict[str, int] = {}
+
+    @property
+    def agg(self) -> Aggregation:
+        """The aggbench strategy that this process trains with."""
+        return self._replica.agg
+
+    def configure_ddp(self) -> None:
+        if not self._replica.is_started:
+            self._replica = self._make_replica()  # A user's class may need the number of ranks.
+        if self._replica.needs_ddp:
+            super().configure_ddp()
+        self._replica.start(self.model, getattr(self.precision_plugin, "scaler", None))
+
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, *args, **kwargs)
+        self._replica.after_step(optimizer)
+        return result
+
+    def on_validation_start(self) -> None:
+        if self._replica.averager is not None:
+            self._replica.averager.average()
+
+    def on_validation_end(self) -> None:
+        if self._replica.averager is not None:
+            self._replica.averager.restore()
+
+    def on_train_end(self) -> None:
+        if self._replica.averager is not None:
+            self._replica.averager.keep_average()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        averager = self._replica.averager
+        with self._replica.averaged():
+            state: dict[str, Any] = super().lightning_module_state_dict()
+            self._signatures = self._replica.signatures() if self._replica.is_started else {}
+            if averager is not None and averager.own and self.is_global_zero:
+                # They are views of the weights, which are about to be this rank's own again.
+                views = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+                state.update({key: view.to("cpu", copy=True) for key, view in views.items()})
+        return state
+
+    def _rank_file(self, filepath: Any) -> str:
+        return f"{filepath}.{rank_files.file_name(self.global_rank)}"
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self._replica.is_started and "optimizer_states" in checkpoint:
+            contents = rank_files.contents(self._replica, self.optimizers)
+            # Unlike the other two frameworks, Lightning saves no random number generator.
+            generators = [torch.get_rng_state()]
+            if self.root_device.type == "cuda":
+                generators.append(torch.cuda.get_rng_state(self.root_device))
+            contents |= {"signatures": self._signatures, "generators": generators}
+            self.checkpoint_io.save_checkpoint(contents, self._rank_file(filepath), storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(filepath)
+        self.checkpoint_io.remove_checkpoint(self._rank_file(filepath))
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        is_link = os.path.islink(checkpoint_path)  # noqa: PTH114 - It may be a URL.
+        self._loaded_from = os.path.realpath(checkpoint_path) if is_link else checkpoint_path
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        if not self._replica.is_started:
+            return
+        path, read = self._rank_file(self._loaded_from), self.checkpoint_io.load_checkpoint
+        if saved := rank_files.resume(self._replica, self.optimizers, path, read):
+            on_host, *on_gpu = saved["generators"]
+            torch.set_rng_state(on_host)
+            if on_gpu and self.root_device.type == "cuda":
+                torch.cuda.set_rng_state(on_gpu[0], self.root_device)

@@ -1,0 +1,123 @@
+"""A strategy under the `Trainer` of Hugging Face's Transformers, or a subclass of it."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aggbench import comm
+from aggbench.aggregators.base import Aggregation
+from aggbench.errors import InputError
+from aggbench.integrations import checkpoint, extras
+from aggbench.integrations.replica import Replica
+
+extras.require("transformers", "transformers", "accelerate")
+
+from transformers import Trainer, TrainerCallback  # noqa: E402
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint  # noqa: E402
+
+from aggbench.integrations.accelerate import require_ddp  # noqa: E402
+
+__all__ = ["attach"]
+
+
+class AggregationCallback(TrainerCallback):
+    """Starts the strategy, and has the ranks' mean in the model whenever `Trainer` saves it."""
+
+    def __init__(self, trainer: Trainer, replica: Replica) -> None:
+        self._trainer, self._replica = trainer, replica
+        self._resumed_from: str | Path | None = None
+
+    def around_train(self, train: Callable[..., Any]) -> Callable[..., Any]:
+        """No callback is told which checkpoint a run is resumed from."""
+
+        @wraps(train)
+        def wrapper(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+            trainer, folder = self._trainer, resume_from_checkpoint
+            is_last = folder is True and Path(trainer.args.output_dir).is_dir()
+            self._resumed_from = get_last_checkpoint(trainer.args.output_dir) if is_last else folder
+            # Last in the list, it sees whether any other callback asks to save or to stop.
+            trainer.remove_callback(self)
+            trainer.add_callback(self)
+            return train(resume_from_checkpoint, *args, **kwargs)
+
+        return wrapper
+
+    def around_evaluation(self, evaluate: Callable[..., Any]) -> Callable[..., Any]:
+        """No callback runs before an evaluation, and any callback may start one."""
+
+        @wraps(evaluate)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self._replica.averaged():
+                return evaluate(*args, **kwargs)
+
+        return wrapper
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        self._replica.start(self._trainer.model_wrapped, self._trainer.accelerator.scaler)
+        if self._resumed_from and self._replica.is_started:
+            path = Path(self._resumed_from, checkpoint.file_name(comm.rank()))
+            checkpoint.resume(self._replica, [optimizer], str(path))
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self._replica.averager is not None:
+            self._replica.averager.restore()
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        self._replica.after_step(optimizer)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        may_save = control.should_save or (control.should_evaluate and args.save_strategy == "best")
+        if self._replica.averager is not None and (may_save or control.should_training_stop):
+            self._replica.averager.average()
+
+    on_epoch_end = on_step_end
+
+    def on_save(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        # A trial of a hyperparameter search saves to a folder that no callback is told of.
+        if self._replica.is_started and not (args.save_only_model or state.is_hyper_param_search):
+            folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+            contents = checkpoint.contents(self._replica, [optimizer])
+            torch.save(contents, folder / checkpoint.file_name(comm.rank()))
+        if self._replica.averager is not None and not control.should_training_stop:
+            self._replica.averager.restore()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._replica.averager is not None:
+            self._replica.averager.keep_average()
+
+
+def attach(
+    trainer: Trainer,
+    spec: Aggregation | str,
+    *,
+    target: str | None = None,
+    bucket_mb: float | None = None,
+) -> Aggregation:
+    """Make a `Trainer` aggregate with a strategy. Call it on all ranks, before `trainer.train()`.
+
+    Under a strategy for weights, the ranks' mean is what gets evaluated and saved, and what the
+    model holds when training ends.
+
+    Args:
+        spec: a strategy, or its spec.
+        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
+
+    Returns:
+        The strategy. Its state is saved and resumed with the trainer's checkpoints.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"expected a transformers.Trainer, but got {type(trainer).__name__}")
+    if any(isinstance(each, AggregationCallback) for each in trainer.callback_handler.callbacks):
+        raise InputError("this trainer has a strategy already: call attach once")
+    require_ddp(trainer.accelerator, "TrainingArguments(use_cpu=True)")
+    replica = Replica(spec, target, bucket_mb)
+    callback = AggregationCallback(trainer, replica)
+    trainer.add_callback(callback)
+    trainer.train = callback.around_train(trainer.train)
+    trainer.evaluate = callback.around_evaluation(trainer.evaluate)
+    trainer.predict = callback.around_evaluation(trainer.predict)
+    return replica.agg
