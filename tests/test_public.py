@@ -94,6 +94,8 @@ def surface():
 
 def test_names_arguments_and_flags_are_those_that_are_pinned():
     pinned = (Path(__file__).parent / "public.txt").read_text().splitlines()
+    # Those need their libraries, so tests/slow/integrations checks them.
+    pinned = [line for line in pinned if not line.startswith("aggbench.integrations.")]
     assert sorted(surface()) == sorted(pinned)
 
 

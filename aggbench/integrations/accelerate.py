@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,6 +21,7 @@ from aggbench.packing.model import unwrap
 extras.require("accelerate", "accelerate")
 
 from accelerate import Accelerator, DDPCommunicationHookType, DistributedType  # noqa: E402
+from accelerate.utils import DistributedDataParallelKwargs  # noqa: E402
 
 __all__ = ["averaged_weights", "prepare"]
 
@@ -45,6 +47,16 @@ def require_ddp(accelerator: Accelerator, on_cpus: str) -> None:
     options = accelerator.ddp_handler
     if options is not None and options.comm_hook != DDPCommunicationHookType.NO:
         raise InputError("the strategy takes the place of DDP's comm_hook: leave that out")
+
+
+def on_group(options: DistributedDataParallelKwargs | None, group: dist.ProcessGroup | None) -> Any:
+    """Accelerate's options for DDP with a process group added, for which they have no field."""
+
+    class OnGroup(DistributedDataParallelKwargs):
+        def to_kwargs(self) -> dict[str, Any]:
+            return {**super().to_kwargs(), "process_group": group}
+
+    return options if group is None else OnGroup(**vars(options) if options else {})
 
 
 class _StateHooks:
@@ -102,8 +114,11 @@ def prepare(
         raise InputError("this model has a strategy already: call prepare once for each model")
     require_ddp(accelerator, "Accelerator(cpu=True)")
     replica = Replica(spec, target, bucket_mb)
-    if replica.needs_ddp:
+    host, options = replica.host_group(), accelerator.ddp_handler
+    if replica.target == "grads" or host is not None:
+        accelerator.ddp_handler = on_group(options, host)
         model, prepared = accelerator.prepare(model, optimizer)
+        accelerator.ddp_handler = options
     else:
         # In spite of its name, this leaves out DDP and nothing else.
         model = accelerator.prepare_model(model, evaluation_mode=True)

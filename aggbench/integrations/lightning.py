@@ -1,12 +1,14 @@
 """A strategy under Lightning's `Trainer`."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from aggbench.aggregators.base import Aggregation
@@ -21,7 +23,10 @@ from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 
 __all__ = ["AggregationStrategy"]
 
-_REPLACED = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
+_REPLACED = (
+    *("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper"),
+    *("model_averaging_period", "process_group"),
+)
 
 
 class AggregationStrategy(DDPStrategy):
@@ -51,6 +56,8 @@ class AggregationStrategy(DDPStrategy):
         if given := [name for name in _REPLACED if options.get(name) is not None]:
             raise InputError(f"the strategy takes the place of {given[0]}: leave that out")
         super().__init__(**options)
+        of_ddp = inspect.signature(DistributedDataParallel).parameters
+        self._ddp_options = {name: options[name] for name in options.keys() & of_ddp.keys()}
         self._make_replica = partial(Replica, spec, target, bucket_mb)
         self._replica = self._make_replica()  # A bad spec is refused before any process starts.
         self._loaded_from = ""
@@ -64,8 +71,13 @@ class AggregationStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         if not self._replica.is_started:
             self._replica = self._make_replica()  # A user's class may need the number of ranks.
-        if self._replica.needs_ddp:
+        if self._replica.target == "grads":
             super().configure_ddp()
+        elif (host := self._replica.host_group()) is not None:
+            devices = self.determine_ddp_device_ids()
+            self.model: nn.Module = DistributedDataParallel(
+                self.model, devices, process_group=host, **self._ddp_options
+            )
         self._replica.start(self.model, getattr(self.precision_plugin, "scaler", None))
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

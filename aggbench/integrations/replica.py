@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from aggbench import comm
-from aggbench.aggregators import driver, ops, registry, schedule
+from aggbench.aggregators import driver, ops, registry, schedule, workers
 from aggbench.aggregators.agreement import signature
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError, choose, number_in
@@ -26,7 +26,10 @@ SHARDED = "shard it yourself, and use aggbench.training.attach or AggregatingOpt
 
 
 class Replica:
-    """Aggregates gradients in DDP's hook, or weights after each optimizer step with DDP silent.
+    """Aggregates gradients in DDP's hook, or weights after each step of an optimizer.
+
+    For weights, DDP is on the `host_group` if there is one. Otherwise a framework leaves it out if
+    it can, which saves a copy of the gradients, and if not it stays in `no_sync`.
 
     Attributes:
         averager: there is one once `start` has been called, if the ranks' weights may differ.
@@ -57,10 +60,10 @@ class Replica:
         self._trained: set[int] = set()
         self._no_sync = ExitStack()
 
-    @property
-    def needs_ddp(self) -> bool:
-        """If not, a framework that can leave out DDP saves its copy of the gradients."""
-        return self.target == "grads"
+    def host_group(self) -> dist.ProcessGroup | None:
+        """The group that DDP must be on, if a host's ranks act as one worker. All ranks ask."""
+        is_needed = comm.world_size() > 1 and workers.are_hosts(self.agg)
+        return workers.GradientMean(self.agg).group() if is_needed else None
 
     @property
     def is_started(self) -> bool:
@@ -71,7 +74,7 @@ class Replica:
         """Take charge of a model as the framework has wrapped it. All ranks call this."""
         if comm.world_size() == 1:
             warnings.warn(
-                "there is one process, so the strategy is not used: start several, as with torchrun",
+                "there is one process, so the strategy is not used: start several with torchrun",
                 stacklevel=3,
             )
             return
@@ -92,7 +95,7 @@ class Replica:
             return
         self.averager = WeightAverager(model)
         self._aggregate = self.agg.agg_model(**self._layout)
-        if ddp is None:
+        if ddp is None or self.host_group() is not None:
             CommonStart(model, None, ())
         else:
             self._no_sync.close()
@@ -114,7 +117,13 @@ class Replica:
                 "under a strategy for weights, float16's GradScaler would skip steps on some ranks "
                 "only: train in bfloat16 or float32, or use a strategy for gradients"
             )
-        if self.target == "weights" and ddp is not None and ddp.static_graph:
+        host = self.host_group()
+        if host is not None and (ddp is None or ddp.process_group is not host):
+            raise InputError(
+                "this strategy needs DDP within each host, and the model is wrapped already: add "
+                "the strategy before the framework first prepares or trains the model"
+            )
+        if self.target == "weights" and host is None and ddp is not None and ddp.static_graph:
             raise InputError(
                 "DDP's static_graph all-reduces gradients, which a strategy for weights must not: "
                 "leave it out"

@@ -18,7 +18,7 @@ extras.require("transformers", "transformers", "accelerate")
 from transformers import Trainer, TrainerCallback  # noqa: E402
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint  # noqa: E402
 
-from aggbench.integrations.accelerate import require_ddp  # noqa: E402
+from aggbench.integrations.accelerate import on_group, require_ddp  # noqa: E402
 
 __all__ = ["attach"]
 
@@ -113,8 +113,9 @@ def attach(
         raise TypeError(f"expected a transformers.Trainer, but got {type(trainer).__name__}")
     if any(isinstance(each, AggregationCallback) for each in trainer.callback_handler.callbacks):
         raise InputError("this trainer has a strategy already: call attach once")
-    require_ddp(trainer.accelerator, "TrainingArguments(use_cpu=True)")
+    require_ddp(accelerator := trainer.accelerator, "TrainingArguments(use_cpu=True)")
     replica = Replica(spec, target, bucket_mb)
+    accelerator.ddp_handler = on_group(accelerator.ddp_handler, replica.host_group())
     callback = AggregationCallback(trainer, replica)
     trainer.add_callback(callback)
     trainer.train = callback.around_train(trainer.train)

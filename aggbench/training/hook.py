@@ -294,7 +294,8 @@ def attach(
     if not schedule.is_synchronous(agg) or schedule.cycle(agg) > 1:
         raise InputError(
             f"DDP needs the same gradients on all ranks in every step, and {name} does not give "
-            f"them: {instead}"
+            f"them: {instead}. Where Trainer, Accelerate or Lightning adds DDP, use "
+            "aggbench.integrations, which turns its all-reduce off"
         )
     if overrides.nearest(agg, "_agg", "_agg_bucket")[0] is Aggregation:
         raise InputError(f"a hook calls _agg, which {name} does not define: {instead}")

@@ -74,8 +74,9 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         ops.require(type(self.agg).__name__, self.agg.ops, op, 1)
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise InputError(
-                "DDP aggregates gradients itself: pass the bare model, or use "
-                "aggbench.training.attach"
+                "DDP aggregates gradients itself: do not wrap the model in it, or use "
+                "aggbench.training.attach, or under Trainer, Accelerate or Lightning, "
+                "aggbench.integrations"
             )
         self._ownership = Ownership(optimizer, self._model, self.agg)
         layout: dict[str, Any] = {} if bucket_mb is None else {"bucket_mb": bucket_mb}

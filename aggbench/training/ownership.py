@@ -92,9 +92,9 @@ class Ownership:
         }
         if in_ddp & self._claimed:
             warnings.warn(
-                "this optimizer's model is in DistributedDataParallel, as under Trainer or "
-                "Lightning, so DDP all-reduces every gradient as well and nothing is saved: use "
-                "aggbench.training.attach on the DDP model, or train the model without DDP",
+                "this optimizer's model is in DistributedDataParallel, so DDP all-reduces every "
+                "gradient as well and nothing is saved: under Trainer, Accelerate or Lightning, "
+                "use aggbench.integrations in place of this wrapper. Elsewhere, leave out DDP",
                 stacklevel=5,
             )
         owned = in_ddp.union(*(wrapper._ids() for wrapper in _wrappers))

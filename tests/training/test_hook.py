@@ -168,7 +168,7 @@ def test_a_subclass_that_works_on_the_whole_model_is_refused(ranks):
         with pytest.raises(ValueError, match="_agg_gradients_by_model would never run"):
             attach(ddp, Clipping)
         for spec in (Around("gossip"), Around("localsgd"), "partition:rest=gossip"):
-            with pytest.raises(ValueError, match="DDP needs the same gradients"):
+            with pytest.raises(ValueError, match=r"same gradients .* aggbench\.integrations"):
                 attach(ddp, spec)
 
     ranks(2, work)

@@ -157,7 +157,7 @@ def test_what_would_go_wrong_beside_a_wrapper_is_told(ranks):
         wrapper = AggregatingOptimizer(optim.SGD(model.parameters(), 1), model, "topk")
         ddp = DistributedDataParallel(model)
         ddp(torch.ones(2)).backward()
-        with pytest.warns(UserWarning, match="DDP all-reduces every gradient as well"):
+        with pytest.warns(UserWarning, match=r"DDP all-reduces .* aggbench\.integrations"):
             wrapper.step()
 
     ranks(2, work)

@@ -18,7 +18,9 @@ def _find(name: str) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError:
-        raise InputError("hf: models need transformers: pip install 'aggbench[hf]'") from None
+        raise InputError(
+            'hf: models need transformers: in the clone of aggbench, run pip install ".[hf]"'
+        ) from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
