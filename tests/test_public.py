@@ -38,6 +38,7 @@ def parameters(name, function):
 def methods(path, cls):
     """A strategy's class, or a part's, adds none to those of its base class."""
     bases = aggbench.Aggregation, aggbench.Codec, exchanges.Exchange, feedback.Feedback
+    bases += tuple(base for base in cls.__mro__ if base.__module__.startswith("lightning."))
     inherited = {key for base in bases if base in cls.__mro__[1:] for key in dir(base)}
     for key, method in inspect.getmembers(cls, inspect.isfunction):
         is_ours = method.__module__.startswith("aggbench") and (key[0] != "_" or key in TO_OVERRIDE)
@@ -61,17 +62,21 @@ def handed_out():
     yield "curve", Curve([], [], None)
 
 
+def exported_by(module):
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        yield path
+        if inspect.isclass(value) and not issubclass(value, Exception):
+            if value.__init__ is not object.__init__ and value is not aggbench.Bucket:
+                yield from parameters(path, value.__init__)
+            yield from methods(path, value)
+        elif inspect.isfunction(value):
+            yield from parameters(path, value)
+
+
 def surface():
     for module in (aggbench, *(getattr(aggbench, name) for name in aggbench._MODULES)):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path
-            if inspect.isclass(value) and not issubclass(value, Exception):
-                if value.__init__ is not object.__init__ and value is not aggbench.Bucket:
-                    yield from parameters(path, value.__init__)
-                yield from methods(path, value)
-            elif inspect.isfunction(value):
-                yield from parameters(path, value)
+        yield from exported_by(module)
     for name, value in handed_out():
         yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
     for name in ("_agg_elementwise", "_agg_buffers_apart", "_agg_ignores_shapes", "_agg_hosts"):

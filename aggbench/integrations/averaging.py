@@ -37,7 +37,7 @@ class WeightAverager:
         if self.own is not None:
             return
         tensors = saved_tensors(self._model)
-        signatures = routes.gather_objects([*map(signature, tensors.values())], None, large=True)
+        signatures = routes.gather_objects([*map(signature, tensors.values())], None)
         differing = [n for n, *each in zip(tensors, *signatures, strict=True) if len({*each}) > 1]
         self.own = {name: tensors[name].detach().to("cpu", copy=True) for name in differing}
         if differing:

@@ -3,9 +3,11 @@
 It has two epochs of four steps, each of two clipped batches, and evaluates and saves after each.
 """
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import lightning
@@ -25,7 +27,9 @@ EPOCHS, STEPS, ACCUMULATED, BATCH, CLIP = 2, 4, 2, 2, 0.5
 
 def data(count, seed=0):
     rows = torch.randint(64, (count, 8), generator=torch.Generator().manual_seed(seed))
-    return [{"input_ids": row, "labels": row} for row in rows]
+    # No loss takes the first label, but with LoRA, Trainer would count it.
+    labels = rows.index_fill(1, torch.tensor(0), -100)
+    return [{"input_ids": row, "labels": own} for row, own in zip(rows, labels, strict=True)]
 
 
 def training_data():
@@ -208,7 +212,8 @@ def make_lightning(run, **more):
 
 def fit(trainer, module, resume=None):
     loaders = DataLoader(training_data(), BATCH, shuffle=True), DataLoader(data(6, seed=1))
-    trainer.fit(module, *loaders, ckpt_path=resume)
+    with mock.patch.dict(os.environ):  # Lightning ends by deleting WORLD_SIZE.
+        trainer.fit(module, *loaders, ckpt_path=resume)
 
 
 def under_lightning(run):

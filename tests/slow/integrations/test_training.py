@@ -1,7 +1,10 @@
 """The three frameworks, on real ranks that import them once."""
 
+import os
 import shutil
 import warnings
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,28 +15,41 @@ import aggbench
 from aggbench import comm, integrations
 from aggbench.errors import InputError
 from aggbench.launcher.pool import Pool
+from tests import test_public
 
 each_framework = pytest.mark.parametrize("framework", ["transformers", "accelerate", "lightning"])
 DILOCO = "diloco:period=5"  # It exchanges in steps 1 and 6, so the ranks differ in 4 and 8.
 
 
+def in_a_new_group(rank, size, work, store_path):
+    """The frameworks train on all ranks, so the default group is made anew for each test."""
+    from tests.slow.integrations import reference, runs
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if rank < size:
+        os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+        store, timeout = (
+            dist.FileStore(store_path),
+            timedelta(seconds=int(os.environ.get("DEVT", 60))),
+        )
+        dist.init_process_group("aggbench", None, timeout, size, rank, store)
+        work(runs, reference)
+        dist.barrier()
+
+
 @pytest.fixture(scope="module")
-def on():
-    """`on(n, work)` runs `work(runs, reference)` on each rank, which alone import the libraries."""
-    pools = {}
-
-    def with_modules(rank, work):
-        from tests.slow.integrations import reference, runs
-
-        return work(runs, reference)
+def on(tmp_path_factory):
+    """`on(n, work)` runs `work(runs, reference)` on up to four ranks, which import those once."""
+    pools = []
 
     def run(size, work):
-        if size not in pools or not pools[size].alive:
-            pools[size] = Pool(size, "shm", 120, threads=1)
-        return pools[size].run(with_modules, work)
+        if not pools or not pools[-1].alive:
+            pools.append(Pool(4, "shm", 120, threads=1))
+        pools[-1].run(in_a_new_group, size, work, str(tmp_path_factory.mktemp("store") / "file"))
 
     yield run
-    for pool in pools.values():
+    for pool in pools:
         pool.kill()
 
 
@@ -355,6 +371,28 @@ def test_accelerate_starts_two_models_alike_and_resumes_each(on, tmp_path):
             step()
 
     on(3, work)
+
+
+def test_one_process_trains_as_usual_and_is_told_so(on, tmp_path):
+    def work(runs, _):
+        for framework in runs.FRAMEWORKS:
+            stock = runs.Run(tmp_path / framework)(framework)
+            for spec in "topk", DILOCO:
+                run = runs.Run(tmp_path / f"{framework}-{spec[:4]}", spec)
+                with pytest.warns(UserWarning, match="one process, so the strategy is not used"):
+                    assert_same(run(framework).weights, stock.weights)
+
+    on(1, work)
+
+
+def test_the_names_and_arguments_are_those_that_are_pinned(on):
+    def work(*_):
+        pinned = (Path(test_public.__file__).parent / "public.txt").read_text().splitlines()
+        modules = integrations.accelerate, integrations.lightning, integrations.transformers
+        found = [line for module in modules for line in test_public.exported_by(module)]
+        assert {*found} == {line for line in pinned if line.startswith("aggbench.integrations.")}
+
+    on(1, work)
 
 
 def test_what_cannot_work_is_refused_with_the_remedy(on, tmp_path):
