@@ -14,7 +14,7 @@ from aggbench import comm
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint, extras
-from aggbench.integrations.replica import SHARDED, Replica
+from aggbench.integrations.replica import FOR_FSDP, Replica, require_unsharded
 from aggbench.launcher import job
 from aggbench.packing.model import unwrap
 
@@ -41,8 +41,7 @@ def require_ddp(accelerator: Accelerator, on_cpus: str) -> None:
     elif not kind.value.startswith("MULTI_") or (layout and layout.non_data_parallel_size > 1):
         name = "parallelism_config" if kind.value.startswith("MULTI_") else kind.value
         raise InputError(
-            f"the integrations replace DDP, and this run uses {name}: turn that off. If the model "
-            f"is too large for DDP, {SHARDED}"
+            f"the integrations replace DDP, and this run uses {name}: turn that off, or " + FOR_FSDP
         )
     options = accelerator.ddp_handler
     if options is not None and options.comm_hook != DDPCommunicationHookType.NO:
@@ -113,6 +112,7 @@ def prepare(
     if id(unwrap(model)) in _replicas:
         raise InputError("this model has a strategy already: call prepare once for each model")
     require_ddp(accelerator, "Accelerator(cpu=True)")
+    require_unsharded(model)
     replica = Replica(spec, target, bucket_mb)
     host, options = replica.host_group(), accelerator.ddp_handler
     if replica.target == "grads" or host is not None:

@@ -15,7 +15,7 @@ from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint as rank_files
 from aggbench.integrations import extras
-from aggbench.integrations.replica import Replica
+from aggbench.integrations.replica import Replica, require_unsharded
 
 extras.require("lightning", "lightning")
 
@@ -69,6 +69,7 @@ class AggregationStrategy(DDPStrategy):
         return self._replica.agg
 
     def configure_ddp(self) -> None:
+        require_unsharded(self.lightning_module)
         if not self._replica.is_started:
             self._replica = self._make_replica()  # A user's class may need the number of ranks.
         if self._replica.target == "grads":

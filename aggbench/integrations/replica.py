@@ -22,7 +22,13 @@ from aggbench.training import hook
 from aggbench.training.ownership import parameters_of, require_in_model
 from aggbench.training.start import CommonStart
 
-SHARDED = "shard it yourself, and use aggbench.training.attach or AggregatingOptimizer"
+FOR_FSDP = "for FSDP2, use aggbench.training.attach or AggregatingOptimizer in a loop of your own"
+
+
+def require_unsharded(model: nn.Module) -> None:
+    """Ask before the framework wraps the model in DDP, which fails obscurely on a sharded one."""
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        raise InputError(f"the integrations replace DDP, and this model is sharded: {FOR_FSDP}")
 
 
 class Replica:
@@ -105,8 +111,6 @@ class Replica:
     def _require_support(
         self, model: nn.Module, ddp: DistributedDataParallel | None, scaler: Any
     ) -> None:
-        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
-            raise InputError(f"the integrations replace DDP, and this model is sharded: {SHARDED}")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("no parameter of the model requires a gradient: unfreeze some")
         group = self.agg.group

@@ -11,7 +11,7 @@ from aggbench import comm
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint, extras
-from aggbench.integrations.replica import Replica
+from aggbench.integrations.replica import Replica, require_unsharded
 
 extras.require("transformers", "transformers", "accelerate")
 
@@ -114,6 +114,7 @@ def attach(
     if any(isinstance(each, AggregationCallback) for each in trainer.callback_handler.callbacks):
         raise InputError("this trainer has a strategy already: call attach once")
     require_ddp(accelerator := trainer.accelerator, "TrainingArguments(use_cpu=True)")
+    require_unsharded(trainer.model)
     replica = Replica(spec, target, bucket_mb)
     accelerator.ddp_handler = on_group(accelerator.ddp_handler, replica.host_group())
     callback = AggregationCallback(trainer, replica)
