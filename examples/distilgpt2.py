@@ -44,7 +44,7 @@ class Stopwatch(transformers.TrainerCallback):
         self.start = getattr(self, "start", time.perf_counter())
 
 
-def fine_tune(spec, folder):
+def make_trainer(folder):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=options.steps,
@@ -57,20 +57,25 @@ def fine_tune(spec, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     trainer = transformers.Trainer(model, arguments, None, data[32:], data[:32])
     trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def fine_tune(trainer, spec):
     trainer.add_callback(stopwatch := Stopwatch())
     if spec != "stock":
         attach(trainer, spec)
-    before = trainer.evaluate()["eval_loss"]
     trainer.train()
-    seconds, after = time.perf_counter() - stopwatch.start, trainer.evaluate()["eval_loss"]
-    if trainer.is_world_process_zero():
-        print(
-            f"{spec}: {options.steps} steps in {seconds:.1f} s on an emulated {options.link} "
-            f"link, held-out loss {before:.3f} to {after:.3f}",
-            flush=True,
-        )
+    return time.perf_counter() - stopwatch.start, trainer.evaluate()["eval_loss"]
 
 
-for spec in options.specs:
-    with tempfile.TemporaryDirectory() as folder:
-        fine_tune(spec, folder)
+with tempfile.TemporaryDirectory() as folder:
+    # With a trainer of its own, since a stock one that has evaluated trains without DDP.
+    before = make_trainer(folder).evaluate()["eval_loss"]
+    for spec in options.specs:
+        seconds, after = fine_tune(make_trainer(folder), spec)
+        if aggbench.comm.rank() == 0:
+            print(
+                f"{spec}: {options.steps} steps in {seconds:.1f} s on an emulated {options.link} "
+                f"link, held-out loss {before:.3f} to {after:.3f}",
+                flush=True,
+            )

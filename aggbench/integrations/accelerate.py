@@ -114,9 +114,9 @@ def prepare(
     require_ddp(accelerator, "Accelerator(cpu=True)")
     require_unsharded(model)
     replica = Replica(spec, target, bucket_mb)
-    host, options = replica.host_group(), accelerator.ddp_handler
-    if replica.target == "grads" or host is not None:
-        accelerator.ddp_handler = on_group(options, host)
+    if replica.needs_ddp():
+        options = accelerator.ddp_handler
+        accelerator.ddp_handler = on_group(options, replica.host_group())
         model, prepared = accelerator.prepare(model, optimizer)
         accelerator.ddp_handler = options
     else:

@@ -31,6 +31,11 @@ def require_unsharded(model: nn.Module) -> None:
         raise InputError(f"the integrations replace DDP, and this model is sharded: {FOR_FSDP}")
 
 
+def find_ddp(wrapped: nn.Module) -> DistributedDataParallel | None:
+    """It may be inside the module that `torch.compile` returns."""
+    return next((m for m in wrapped.modules() if isinstance(m, DistributedDataParallel)), None)
+
+
 class Replica:
     """Aggregates gradients in DDP's hook, or weights after each step of an optimizer.
 
@@ -71,6 +76,10 @@ class Replica:
         is_needed = comm.world_size() > 1 and workers.are_hosts(self.agg)
         return workers.GradientMean(self.agg).group() if is_needed else None
 
+    def needs_ddp(self) -> bool:
+        """Whether any ranks average gradients. All ranks ask."""
+        return (self.target == "grads" and comm.world_size() > 1) or self.host_group() is not None
+
     @property
     def is_started(self) -> bool:
         """It never is in a single process, which trains as it would without a strategy."""
@@ -85,18 +94,17 @@ class Replica:
             )
             return
         model = unwrap(wrapped)
-        ddp = next((m for m in wrapped.modules() if isinstance(m, DistributedDataParallel)), None)
+        ddp = find_ddp(wrapped)
         if model is self._model and ddp is self._ddp:
             return
-        self._require_support(model, ddp, scaler)
+        self._require_support(ddp, scaler)
         if self._initial is None:
             self._initial = self.agg.state_dict()
         elif model is not self._model:
             self.reset()
         self._model, self._ddp = model, ddp
         self._trained = {id(p) for p in model.parameters() if p.requires_grad}
-        if self.target == "grads":
-            assert ddp is not None
+        if self.target == "grads" and ddp is not None:
             hook.attach(ddp, self.agg, scaler=scaler, **self._layout)
             return
         self.averager = WeightAverager(model)
@@ -108,11 +116,7 @@ class Replica:
             self._no_sync.enter_context(ddp.no_sync())
             ddp.require_forward_param_sync = False  # Or rank 0's buffers replace resumed ones.
 
-    def _require_support(
-        self, model: nn.Module, ddp: DistributedDataParallel | None, scaler: Any
-    ) -> None:
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise InputError("no parameter of the model requires a gradient: unfreeze some")
+    def _require_support(self, ddp: DistributedDataParallel | None, scaler: Any) -> None:
         group = self.agg.group
         if group is not None and dist.get_world_size(group) != comm.world_size():
             raise InputError("the framework trains on all ranks: leave out the strategy's group")
@@ -122,10 +126,10 @@ class Replica:
                 "only: train in bfloat16 or float32, or use a strategy for gradients"
             )
         host = self.host_group()
-        if host is not None and (ddp is None or ddp.process_group is not host):
+        if self.needs_ddp() and (ddp is None or host not in (None, ddp.process_group)):
             raise InputError(
-                "this strategy needs DDP within each host, and the model is wrapped already: add "
-                "the strategy before the framework first prepares or trains the model"
+                "the framework has prepared this model before, and does not wrap it in the DDP "
+                "that the strategy needs: add the strategy to a newly made model"
             )
         if self.target == "weights" and host is None and ddp is not None and ddp.static_graph:
             raise InputError(

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from aggbench import comm
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint, extras
-from aggbench.integrations.replica import Replica, require_unsharded
+from aggbench.integrations.replica import Replica, find_ddp, require_unsharded
 
 extras.require("transformers", "transformers", "accelerate")
 
@@ -41,9 +42,21 @@ class AggregationCallback(TrainerCallback):
             # Last in the list, it sees whether any other callback asks to save or to stop.
             trainer.remove_callback(self)
             trainer.add_callback(self)
+            self._wrap_evaluated_model()
             return train(resume_from_checkpoint, *args, **kwargs)
 
         return wrapper
+
+    def _wrap_evaluated_model(self) -> None:
+        """After an evaluation, `Trainer` takes the model for prepared, and would leave out DDP."""
+        trainer, device = self._trainer, self._trainer.args.device
+        is_evaluated = hasattr(trainer, "model_preparation_time") and trainer.model_init is None
+        if is_evaluated and self._replica.needs_ddp() and not find_ddp(trainer.model_wrapped):
+            trainer.model_wrapped = DistributedDataParallel(
+                trainer.model_wrapped,
+                None if device.type == "cpu" else [device],
+                **trainer.accelerator.ddp_handler.to_kwargs(),
+            )
 
     def around_evaluation(self, evaluate: Callable[..., Any]) -> Callable[..., Any]:
         """No callback runs before an evaluation, and any callback may start one."""

@@ -31,7 +31,7 @@ def in_a_new_group(rank, size, work, store_path):
         os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
         store, timeout = (
             dist.FileStore(store_path),
-            timedelta(seconds=int(os.environ.get("DEVT", 60))),
+            timedelta(seconds=60),
         )
         dist.init_process_group("aggbench", None, timeout, size, rank, store)
         work(runs, reference)
@@ -159,7 +159,7 @@ def test_a_host_acts_as_one_worker_under_hierarchical_diloco(on, framework, tmp_
         ("diloco:period=5,inner=(topk:ratio=0.1)", {"bf16": True}),
         ("diloco:period=2", {"lora": True}),
         ("choco", {}),
-        ("fp16", {"options": {"target": "weights"}}),
+        ("allreduce", {"options": {"target": "weights"}}),
     ],
 )
 def test_resuming_is_bit_for_bit(on, framework, spec, settings, tmp_path):
@@ -271,6 +271,24 @@ def test_a_trainer_trains_again_with_a_new_model_or_the_same(on, spec, tmp_path)
         trainer.model_init = None
         trainer.train()
         assert sum(agg.state_dict()[target]["calls"] for target in ("grads", "weights")) == 16
+
+    on(3, work)
+
+
+@pytest.mark.parametrize("spec", ["topk", DILOCO, f"hierarchical:between=({DILOCO})"])
+def test_evaluating_before_training_changes_nothing(on, spec, tmp_path):
+    def work(runs, _):
+        def train(evaluates):
+            run = runs.Run(tmp_path)
+            run.model = run.make_model()
+            trainer = runs.make_trainer(run, save_strategy="no")
+            if evaluates:
+                trainer.evaluate()
+            integrations.transformers.attach(trainer, spec)
+            trainer.train()
+            return runs.snapshot(run.model)
+
+        assert_same(train(evaluates=True), train(evaluates=False))
 
     on(3, work)
 
@@ -420,6 +438,9 @@ def test_what_cannot_work_is_refused_with_the_remedy(on, tmp_path):
 
         run, strategy = runs.Run(tmp_path, DILOCO), integrations.lightning.AggregationStrategy
         run.model, (alone, _) = run.make_model(), dist.new_subgroups(1)
+        prepared_for_evaluation = runs.make_accelerator().prepare_model(
+            torch.nn.Linear(4, 4), evaluation_mode=True
+        )
         hook = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
         for attempt, remedy in [
             (lambda: strategy("topq"), "Did you mean 'topk'"),
@@ -429,7 +450,7 @@ def test_what_cannot_work_is_refused_with_the_remedy(on, tmp_path):
             (lambda: prepare("topk", options={"cpu": False}), r"Accelerator\(cpu=True\)"),
             (lambda: prepare("topk", options={"kwargs_handlers": [hook]}), "comm_hook"),
             (lambda: prepare("topk", fully_shard(torch.nn.Linear(4, 4))), "is sharded"),
-            (lambda: prepare("topk", torch.nn.Linear(4, 4).requires_grad_(False)), "unfreeze"),
+            (lambda: prepare("topk", prepared_for_evaluation), "newly made model"),
             (lambda: prepare(aggbench.create("diloco", group=alone)), "strategy's group"),
             (lambda: integrations.accelerate.averaged_weights(run.model), "has no strategy"),
             (lambda: train("topk", use_cpu=False), r"use_cpu=True"),
