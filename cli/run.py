@@ -19,6 +19,14 @@ _OPS = Name(
 )
 
 
+def _shards(text: str) -> int | str:
+    if text.strip().lower() == "all":
+        return "all"
+    if not text.strip().isdecimal() or not int(text):
+        raise click.BadParameter(f"{text!r} is no number of ranks: give one from 1 up, or all")
+    return int(text)
+
+
 @click.command(context_settings={"show_default": True})
 @click.option(
     "--strategy",
@@ -105,6 +113,12 @@ _OPS = Name(
     type=Number("(0, 1]"),
     metavar="SHARE",
     help="For a model too big to load: measure this share of its layers, and extrapolate.",
+)
+@click.option(
+    "--shards",
+    type=_shards,
+    metavar="N|all",
+    help="Shard the model as FSDP2 does, among so many ranks of each replica, and count its calls.",
 )
 @click.option(
     "--repeat",

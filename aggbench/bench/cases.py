@@ -1,20 +1,23 @@
 """From the options of `run` to the list of cases, with all that is wrong refused beforehand."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 import torch
 
 from aggbench import units
+from aggbench.aggregators import children
 from aggbench.aggregators.registry import Recipe
+from aggbench.analysis.rows import ALL_RANKS
 from aggbench.backend import emulation
 from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
 from aggbench.bench.workloads import Workload
 from aggbench.errors import InputError
 from aggbench.network import Cluster
+from aggbench.training import fsdp
 
 DEFAULT_STRATEGIES = ("fp16", "topk", "qsgd", "powersgd")
 DEFAULT_MODEL = "resnet18"
@@ -38,6 +41,7 @@ class Settings:
     seed: int = 0
     timeout_s: float = 120
     sample: float | None = None
+    shards: int | str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,14 @@ class Case:
         what = f"{self.workload.name} {self.target}, {self.layout}, {self.world_size} ranks"
         return f"{self.recipe} on {what}" + clusters.suffix(self.cluster)
 
+    @property
+    def shards(self) -> int | str | None:
+        """The ranks that share a replica, `ALL_RANKS`, or None if each has the whole model."""
+        asked = self.settings.shards
+        if asked == 1 or self.world_size == 1:
+            return None
+        return ALL_RANKS if asked == self.world_size else asked
+
     def fingerprint(self) -> str:
         """What must be the same on every host."""
         return f"{self} ({self.workload.elements:,} elements, backend {self.backend})"
@@ -81,6 +93,7 @@ class Case:
             **clusters.keys_of(self.cluster),
             "sample": self.workload.sample,
             "kernels": self.settings.kernels,
+            "shards": self.shards,
             "bucket_mb": self.settings.bucket_mb if self.layout == "bucketed" else None,
         }
 
@@ -95,6 +108,32 @@ def _require_memory(workload: Workload, dtype: str, ranks: int) -> None:
         share = min(0.05, float(f"{fits / 2:.1g}"))
         remedy = f"measure a share of its layers with --sample {share:g}, or use fewer ranks"
     capacity.require(workload.name, ranks, needed, remedy)
+
+
+def _require_shardable(settings: Settings, world_sizes: list[int]) -> None:
+    if settings.shards in (None, 1):
+        return
+    if settings.op != "avg" or settings.sample is not None:
+        raise InputError(
+            "--shards averages a whole model, as FSDP2 does: leave out --op and --sample"
+        )
+    for size in world_sizes if isinstance(settings.shards, int) else ():
+        if size % int(settings.shards or 1):
+            raise InputError(
+                f"{size} ranks do not make replicas of {settings.shards}: choose a --world-size "
+                "that --shards divides"
+            )
+
+
+def _why_not_sharded(case: Case) -> str | None:
+    if case.shards is None or isinstance(strategy := case.recipe.preview(), type):
+        return None
+    if case.shards != ALL_RANKS:
+        has_hosts = any(each._agg_hosts for each in children.family(strategy))
+        return "--shards makes the two levels: name its between alone" if has_hosts else None
+    why = fsdp.why_no_reduce_scatter(strategy)
+    why = "there is one set of weights" if case.target == "weights" else why
+    return why and f"the model is sharded across all ranks, and {why}: choose fewer --shards"
 
 
 def plan(
@@ -120,6 +159,7 @@ def plan(
             "the network to aggbench predict"
         )
     world_sizes = site.world_sizes(world_sizes)
+    _require_shardable(settings, world_sizes)
     clusters.check_sizes(networks, world_sizes, warns=site.is_leader)
     size_list = [size for text in sizes for size in units.parse_sizes(text)]
     aimed = choices.aim(strategies or DEFAULT_STRATEGIES, world_sizes, settings.target, settings.op)
@@ -152,5 +192,6 @@ def plan(
                 on = network and emulation.on_backend(network, backend)
                 place = world_size, dtype, device, backend
                 case = Case(recipe, workload, layout, target, *place, settings, skip, on, threads)
+                case = replace(case, skip=skip or _why_not_sharded(case))
                 cases.setdefault(json.dumps(case.identity(), sort_keys=True), case)
     return list(cases.values())

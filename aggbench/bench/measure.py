@@ -13,6 +13,7 @@ from aggbench.aggregators import schedule
 from aggbench.backend import emulation, hosts
 from aggbench.bench import accuracy, choices, memory, sampling, timing
 from aggbench.bench.cases import Case
+from aggbench.bench.sharded import ShardedSubject
 from aggbench.bench.subject import Subject
 from aggbench.kernels import dispatch
 from aggbench.launcher.worker import report
@@ -34,12 +35,13 @@ class Measurement:
 
 def prepare(rank: int, case: Case) -> None:
     """Build the workload, unless the last case had the same."""
-    key = case.workload, case.dtype, case.device, case.settings.seed
+    key = case.workload, case.dtype, case.device, case.settings.seed, case.shards
     if key not in _subjects:
         _subjects.clear()
         _untimed.clear()
         gc.collect()
-        _subjects[key] = Subject(case, choices.reference_group())
+        kind = ShardedSubject if case.shards else Subject
+        _subjects[key] = kind(case, choices.reference_group())
 
 
 def _peak_memory(subject: Subject, case: Case) -> dict[str, int | None]:

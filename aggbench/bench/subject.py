@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from aggbench.aggregators import schedule, workers
 from aggbench.aggregators.base import Aggregation
@@ -117,14 +117,11 @@ class Subject:
     def strategy(self, case: Case) -> tuple[Aggregation, Callable[[], object]]:
         """A new strategy, and one step of it."""
         strategy = case.recipe.build(model=self.model, world_size=case.world_size)
-        bind = strategy.agg_grad if case.target == "grads" else strategy.agg_model
-        buckets = case.layout == "bucketed"
-        options: dict[str, Any] = {"bucket_mb": case.settings.bucket_mb} if buckets else {}
-        aggregate = bind(case.layout == "layer", **options)
-        step = partial(aggregate, self.model, case.settings.op, denominator(case))
+        step = bind(strategy, self.model, case)
         if not workers.are_hosts(strategy):
             return strategy, step
-        average, grads = strategy.agg_grad(case.layout == "layer", **options), self._spare_grads
+        average = strategy.agg_grad(case.layout == "layer", **_buckets(case))
+        grads = self._spare_grads
 
         def step_of_a_host() -> None:
             """Its ranks are one worker, so they average their gradients in every step too."""
@@ -148,6 +145,17 @@ class Subject:
             for _ in range(schedule.cycle(strategy)):
                 step()
             report(f"its own warm-up, {done / cycles:.0%} done")
+
+
+def _buckets(case: Case) -> dict[str, Any]:
+    return {"bucket_mb": case.settings.bucket_mb} if case.layout == "bucketed" else {}
+
+
+def bind(strategy: Aggregation, model: nn.Module, case: Case) -> Callable[[], object]:
+    """One call of a strategy on a model, with the case's target, layout and op."""
+    method = strategy.agg_grad if case.target == "grads" else strategy.agg_model
+    aggregate = method(case.layout == "layer", **_buckets(case))
+    return partial(aggregate, model, case.settings.op, denominator(case))
 
 
 def denominator(case: Case) -> float | None:

@@ -56,17 +56,18 @@ def resume(loop, replica, path):
 )
 def test_a_fresh_strategy_goes_on_bit_for_bit(ranks, tmp_path, size, shards, way, spec):
     def work(rank):
-        start = loops.Loop if shards == 1 else Loop
-        (saving := start(way, spec)).run(range(2))
+        # torch cannot load the momentum of a parameter that has never had a gradient.
+        start, options = (loops.Loop, {}) if shards == 1 else (Loop, {"spare": True})
+        (saving := start(way, spec)).run(range(2), **options)
         saved = dcp.async_save(checkpoint_of(saving, rank // shards), checkpoint_id=tmp_path)
         # torch's thread is using the default group, as only a plain model's wrapper would.
         if (shards, way) == (1, "optimizer"):
             saved.result()
-        expected = saving.run(range(2, 4))
+        expected = saving.run(range(2, 4), **options)
         saved.result()
         with warnings.catch_warnings(action="error", category=UserWarning):
             loading = resume(start(way, spec), rank // shards, tmp_path)
-            assert loading.run(range(2, 4)).equal(expected)
+            assert loading.run(range(2, 4), **options).equal(expected)
 
     ranks(size, work)
 
