@@ -95,6 +95,8 @@ class Replica:
             return
         model = unwrap(wrapped)
         ddp = find_ddp(wrapped)
+        if self.averager is not None:
+            self.averager.own = None  # An error may have ended the last run with the mean in place.
         if model is self._model and ddp is self._ddp:
             return
         self._require_support(ddp, scaler)

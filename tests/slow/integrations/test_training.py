@@ -333,6 +333,30 @@ def test_lightning_removes_and_follows_the_ranks_files_with_its_own(on, tmp_path
     on(3, work)
 
 
+def test_lightning_saves_during_validation_and_fits_again_after_an_error_there(on, tmp_path):
+    def work(runs, _):
+        class Failing(runs.Module):
+            def on_validation_epoch_end(self):
+                if self.global_step == 8 and failures:
+                    raise failures.pop()
+
+        expected, failures = runs.Run(tmp_path / "a", DILOCO)("lightning"), [KeyError("mine")]
+        run = runs.Run(tmp_path / "b", DILOCO)
+        keeper = runs.ModelCheckpoint(run.folder, "{step}", save_on_train_epoch_end=False)
+        module, trainer = Failing(run.make_model()), runs.make_lightning(run, callbacks=keeper)
+        torch.manual_seed(1 + comm.rank())
+        with pytest.raises(KeyError, match="mine"):
+            runs.fit(trainer, module)
+        name = f"step=4.ckpt.aggregation_rank_{comm.rank()}.pt"
+        ours, theirs = (torch.load(each.folder / name)["weights"] for each in (run, expected))
+        del ours["model.tokens_seen"], theirs["model.tokens_seen"]
+        assert_same(ours, theirs)
+        runs.fit(trainer, module)
+        assert_alike_on_all_ranks(runs.snapshot(module))
+
+    on(3, work)
+
+
 def test_lightning_with_manual_optimization_and_two_optimizers(on, tmp_path):
     def work(runs, _):
         class Manual(runs.Module):
