@@ -98,6 +98,7 @@ class ShardedSubject(Subject):
     def load(self, target: str, batch: int | None) -> list[Tensor | None]:
         """A replica's ranks take one local step, which is the mean of their own."""
         fresh = super().load(target, batch)
+        self._sharded.zero_grad()
         for parameter, shard in zip(self.parameters, self._shards, strict=True):
             if target == "weights":
                 mean = comm.all_reduce(parameter.data, "avg", group=self._within)

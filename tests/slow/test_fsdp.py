@@ -274,7 +274,8 @@ def test_both_places_combine_and_a_gradient_that_comes_twice_is_refused(ranks):
         attach(loop.model, aggbench.create("bf16", group=mesh_of(2)["shard"].get_group()))
         assert 0 < (loop.run(range(2)) - Loop("stock").run(range(2))).abs().max() < 1e-3
 
-        loop = Loop("hook", "allreduce")
+        loop = Loop("explicit", "allreduce")
+        attach(loop.model, loop.strategy, bucket_mb=1e-6)  # Each leaves as soon as it has come.
         block = loop.model.blocks[1]
         loop.model.blocks.forward = lambda x: checkpoint(
             block, checkpoint(block, x, use_reentrant=True), use_reentrant=True
