@@ -104,8 +104,7 @@ class ReplicaHook:
         if index in now.started:
             raise InputError(
                 f"FSDP2 reduced the gradient of {self._plan.entries[index].name!r} twice in one "
-                "backward pass: checkpoint activations with use_reentrant=False, or use "
-                "aggbench.training.AggregatingOptimizer in place of attach"
+                "backward pass: use aggbench.training.AggregatingOptimizer in place of attach"
             )
         now.arrived.add(index)
         while now.waiting and now.arrived.issuperset(now.waiting[0].indices):

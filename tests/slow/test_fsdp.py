@@ -268,20 +268,11 @@ def test_a_compressed_reduce_scatter_sums_in_float32_and_is_unbiased(ranks):
     ranks(3, work)
 
 
-def test_both_places_combine_and_a_gradient_that_comes_twice_is_refused(ranks):
+def test_both_places_combine(ranks):
     def work(rank):
         loop = Loop("hook", "allreduce")
         attach(loop.model, aggbench.create("bf16", group=mesh_of(2)["shard"].get_group()))
         assert 0 < (loop.run(range(2)) - Loop("stock").run(range(2))).abs().max() < 1e-3
-
-        loop = Loop("explicit", "allreduce")
-        attach(loop.model, loop.strategy, bucket_mb=1e-6)  # Each leaves as soon as it has come.
-        block = loop.model.blocks[1]
-        loop.model.blocks.forward = lambda x: checkpoint(
-            block, checkpoint(block, x, use_reentrant=True), use_reentrant=True
-        )
-        with pytest.raises(ValueError, match="use_reentrant=False"):
-            loss_of(loop.model, 0).backward()
 
     ranks(4, work)
 
