@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +18,7 @@ from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.pending import PendingExchange
 from aggbench.backend import hosts, routes
 from aggbench.backend.default_group import backend_of, resolve
-from aggbench.backend.group import Group
+from aggbench.backend.group import Group, forbidden
 from aggbench.backend.subgroups import Subgroup
 from aggbench.errors import InputError, whole_number
 from aggbench.packing.layout import Entry, Pack
@@ -159,9 +160,25 @@ class Hosts:
                 "its group out"
             )
         shard._call.state.finish_deferred(shard._pack, shard._call.index)
-        exchange = PendingExchange(shard, child._agg_async(shard, op))
+        with self._without_default_group(child):
+            exchange = PendingExchange(shard, child._agg_async(shard, op))
         yield exchange.waiting_for or []
-        exchange.finish()
+        with self._without_default_group(child):
+            exchange.finish()
+
+    @contextmanager
+    def _without_default_group(self, child: "Aggregation") -> Iterator[None]:
+        """A host's ranks hold different shards, which a call on all ranks would mix or wait for."""
+        message = (
+            f"{type(child).__name__} made a call on the default group, but it runs between hosts, "
+            "on a shard: pass group=self.group to every call, and to get_world_size and get_rank"
+        )
+        refusal = (resolve(None).group_name, message) if self.size > 1 else forbidden.get()
+        token = forbidden.set(refusal)
+        try:
+            yield
+        finally:
+            forbidden.reset(token)
 
     def all_gather(self, bucket: Bucket) -> None:
         """Put the shards of all this host's ranks back in the bucket's layers."""

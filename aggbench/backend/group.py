@@ -2,6 +2,7 @@
 
 import warnings
 from collections import deque
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
@@ -35,6 +36,9 @@ from aggbench.network.trace import POINT_TO_POINT, ROOTED, Call
 
 #: `auto`, `shm` or `gloo`, for the groups that this process makes from now on.
 preference = "auto"
+
+#: The name of a group on which this thread's calls are refused, and the message for that.
+forbidden = ContextVar[tuple[str, str] | None]("forbidden", default=None)
 
 _ENDED = Work(None, [])
 
@@ -141,6 +145,8 @@ class Group(DerivedCalls):
         result: list[Tensor] | None = None,
     ) -> Work:
         """Count an operation, put its tensors where a transport can reach them, and start it."""
+        if (refusal := forbidden.get()) and refusal[0] == self._name:
+            raise InputError(refusal[1])
         counter, port = meter.active, emulation.active
         if port is not None:
             port.straggler.lag()
@@ -316,6 +322,8 @@ class Group(DerivedCalls):
         This is the short way for the commonest call, whose time is mostly Python's.
         """
         if self._shm is None or emulation.active or not all(map(is_plain, tensors)):
+            return False
+        if (refusal := forbidden.get()) and refusal[0] == self._name:
             return False
         if (counter := meter.active) is None:
             return self._shm.reduce_now(tensors, op, opts) is not None

@@ -424,6 +424,28 @@ def test_what_cannot_be_right_is_refused_on_all_ranks(ranks):
     ranks(4, work)
 
 
+class OnTheDefaultGroup(Aggregation):
+    """With two layers of one size, nothing else would notice that it mixes them."""
+
+    ops = ("avg",)
+
+    def _agg(self, data, op, denom=None):
+        dist.all_reduce(data)
+        return data / dist.get_world_size()
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_a_call_on_the_default_group_is_refused_between_hosts(ranks, backend):
+    def work(rank):
+        model = make({"first": (3, 3), "second": (3, 3)})
+        with pytest.raises(InputError, match=r"pass group=self\.group"):
+            step(HierarchicalAggregation(OnTheDefaultGroup, 2), model, noise(model, rank))
+        result = step(HierarchicalAggregation(OnTheDefaultGroup, 1), model, noise(model, rank))
+        near(result, stacked(model).mean(0))
+
+    ranks(4, work, backend=backend)
+
+
 def test_commands_check_a_child_against_the_number_of_hosts():
     path = "gossip:topology=[[1],[0,2],[1]]"
     choices.require_fit(create(two_by_two(path)), 6)
