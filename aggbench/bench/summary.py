@@ -36,7 +36,7 @@ def _whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def _split(timings: list[Timing], span: int, median_s: float) -> dict[str, Any]:
+def _split(timings: list[Timing], span: float, median_s: float) -> dict[str, Any]:
     """The rank that computes longest sets the pace, and the others' wait for it is not traffic."""
     working = [
         [max(0.0, e - b) for e, b in zip(t.elapsed_s, t.blocked_s or (), strict=True)]
@@ -51,12 +51,14 @@ def _split(timings: list[Timing], span: int, median_s: float) -> dict[str, Any]:
     }
 
 
-def _samples(ranks_seconds: list[list[float]], span: int) -> list[float]:
+def _samples(ranks_seconds: list[list[float]], span: float) -> list[float]:
     """The slowest rank's seconds in each period, averaged over `span` periods at a time."""
-    return tracing.means([max(period) for period in zip(*ranks_seconds, strict=True)], span)
+    slowest = [max(period) for period in zip(*ranks_seconds, strict=True)]
+    # In halves, since two samples may share the middle period.
+    return tracing.means([seconds for seconds in slowest for _ in range(2)], round(2 * span))
 
 
-def _span(periods: list[tracing.Period], timing: Timing) -> int:
+def _span(periods: list[tracing.Period], timing: Timing) -> float:
     """The periods in a sample, so that the median sample has the mean bytes.
 
     Where the bytes follow no cycle that leaves two samples, whose median is their mean.
@@ -64,8 +66,7 @@ def _span(periods: list[tracing.Period], timing: Timing) -> int:
     sizes = tracing.means([tracing.bytes_in(period) for period in periods], timing.cycle)
     if math.isclose(statistics.median(sizes), statistics.fmean(sizes), rel_tol=_COVERED):
         return timing.cycle
-    count = len(timing.elapsed_s)
-    return count if count % 2 else count // 2
+    return len(timing.elapsed_s) / 2
 
 
 def _traced(periods: list[tracing.Period], timing: Timing, case: Case) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def summarize(timings: list[Timing], case: Case) -> dict[str, Any]:
     result: dict[str, Any] = {"samples_s": samples, "median_s": statistics.median(samples)}
     pace_s = max(timing.yardstick_s for timing in timings)
     result["launches"] = [{"samples": len(samples), "yardstick_s": pace_s}]
-    result |= {"sample_steps": span * first.period, "delay": first.delay}
+    result |= {"sample_steps": math.ceil(span * first.period), "delay": first.delay}
     if way := next(filter(None, (each.unseen for each in meters)), None):
         return result | {"unseen": way}
     if all(timing.blocked_s is not None for timing in timings):
