@@ -27,8 +27,9 @@ def check_sizes(
     """Refuse hosts that nothing joins, and warn of a link that joins none."""
     for cluster in filter(None, clusters):
         cluster.require_joins(max(world_sizes))
-    size = min((size for size in world_sizes if size > 1), default=0) * warns
-    if size and any(each and each.between and each.ranks_per_host >= size for each in clusters):
+    size = min((size for size in world_sizes if size > 1), default=0)
+    is_unused = any(each and each.between and each.ranks_per_host >= size for each in clusters)
+    if warns and size and is_unused:
         warnings.warn(
             f"all {size} ranks are on one host, so nothing crosses the link between hosts: raise "
             "--world-size, or lower --ranks-per-host",

@@ -27,6 +27,8 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200
 _FEWEST_CYCLES = 3
 # Steps are watched for a cycle in rounds, for a longer time once they have been seen to differ.
 _ROUND_STEPS, _MOST_ROUNDS, _WATCH_S, _WATCH_UNEVEN_S = 12, 20, 0.1, 5
+# However slow the steps are, a cycle that fits in one round is then seen twice.
+_FEWEST_UNEVEN_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -107,14 +109,17 @@ class _Stopwatch:
         """The periods after which the bytes repeat, as with an undeclared dense step."""
         report("untimed steps, to see whether their bytes differ")
         sizes, start = list[float](), time.perf_counter()
-        for _ in range(_MOST_ROUNDS):
+        for done in range(1, _MOST_ROUNDS + 1):
             counters = [Meter() for _ in range(-(-_ROUND_STEPS // self.period))]
             for counter in counters:
                 self.time(None, counter)
             mine = [time.perf_counter() - start, *(float(each.wire_bytes) for each in counters)]
             spent_s, *latest = comm.all_reduce(mine, "max")
             sizes += latest
-            if spent_s > (_WATCH_S if tracing.cycle_of(sizes) else _WATCH_UNEVEN_S):
+            if tracing.cycle_of(sizes):
+                if spent_s > _WATCH_S:
+                    break
+            elif spent_s > _WATCH_UNEVEN_S and done >= _FEWEST_UNEVEN_ROUNDS:
                 break
         return tracing.cycle_of(sizes) or 1
 
@@ -153,7 +158,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         return counters[-1]
 
     watch.warm_up(case.settings.warmup)
-    with unseen.watching() as way_round:
+    with unseen.detect_bypass() as bypass:
         cycle = watch.find_cycle()
         enough = watch.count_samples(case.cluster, cycle)
         samples = case.settings.iters or enough
@@ -168,7 +173,7 @@ def time_steps(subject: Subject, case: Case) -> Timing:
         for _ in range(BATCHES * cycle) if apart else ():
             watch.time(case.cluster, new_meter())
         counted = meter.total(counters)
-        counted.unseen = counted.unseen or way_round()
+        counted.unseen = counted.unseen or bypass()
     blocked = [counter.blocked_s / period for counter in counters]
     if apart:
         blocked = [statistics.median(tracing.means(blocked, cycle))] * len(elapsed)

@@ -17,8 +17,8 @@ _EXPECTED_WRITERS = ("aggbench.", "torch.distributed.distributed_c10d")
 
 
 @contextmanager
-def watching() -> Iterator[Callable[[], str | None]]:
-    """Gives a function that names the way which such traffic has taken so far, if any."""
+def detect_bypass() -> Iterator[Callable[[], str | None]]:
+    """Yield a function that says how traffic has bypassed the backend in the block, if any has."""
     writers = set[str]()
 
     def noting(write: Callable[..., Any]) -> Callable[..., Any]:

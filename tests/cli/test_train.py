@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from aggbench.bench.train import batches
+from aggbench import Task
+from aggbench.aggregators.registry import Recipe
+from aggbench.bench.train import batches, loop
+from aggbench.bench.train.cases import Case, Settings
 
 SPIRALS = f"--task {Path(__file__).parents[2]}/examples/own_task.py:spirals"
 
@@ -163,6 +166,17 @@ def test_a_task_with_lazy_layers_padding_and_numpy_s_generator(cli):
     assert first["data_sha256"] != second["data_sha256"]
     (case,) = cli("train --task mine.py:unseeded_task --strategy allreduce", status=1).cases
     assert "differs by rank" in case["error"]
+
+
+def test_momentum_is_applied_once_under_hierarchical(ranks):
+    def work(rank, spec):
+        model = torch.nn.Linear(2, 2)
+        task = Task(model, [], [], torch.dist, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9))
+        case = Case(Recipe.of(spec), "grads", 2, "shm", 0.1, 0, Settings(), {"lr": 0.1})
+        return loop._optimizer(task, model, case).param_groups[0]["momentum"]
+
+    spec = "hierarchical:between=(topk:momentum=0.9),ranks_per_host="
+    assert (ranks(2, work, f"{spec}1"), ranks(2, work, f"{spec}2")) == ([0, 0], [0.9, 0.9])
 
 
 def test_a_billion_steps_start_at_once(cli, monkeypatch):

@@ -12,6 +12,8 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from aggbench import comm
+from aggbench.aggregators import children
+from aggbench.aggregators.hierarchical import HierarchicalAggregation
 from aggbench.aggregators.schedule import cycle
 from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices, unseen
@@ -56,16 +58,22 @@ def _schedule(optimizer: AggregatingOptimizer, steps: int) -> LambdaLR:
     return LambdaLR(optimizer, lambda s: min((s + 1) / rising, (steps - s) / (steps - rising + 1)))
 
 
+def _corrects_momentum(strategy: Any) -> bool:
+    """Whether every gradient gets its momentum from the strategy, in place of the optimizer."""
+    if isinstance(strategy, HierarchicalAggregation):
+        children.connect(strategy)
+        # On one host, `between` never runs.
+        return strategy._agg_hosts.count > 1 and _corrects_momentum(strategy.between)
+    return isinstance(getattr(strategy, "_agg_feedback", None), MomentumCorrection)
+
+
 def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer:
     strategy = case.recipe.build(model=model, world_size=case.world_size)
     inner = task.optimizer(list(model.parameters()))
     scale = case.lr / case.about["lr"]
     for group in inner.param_groups:
         group["lr"] *= scale
-        if (
-            isinstance(getattr(strategy, "_agg_feedback", None), MomentumCorrection)
-            and "momentum" in group
-        ):
+        if _corrects_momentum(strategy) and "momentum" in group:
             group["momentum"] = 0
     return AggregatingOptimizer(
         inner, model, strategy, case.settings.layout == "layer", target=case.target
@@ -116,9 +124,9 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
 
 def train(rank: int, case: Case) -> dict[str, Any]:
     """The measured keys of the run's entry."""
-    with emulation.placed_on(case.cluster), unseen.watching() as way_round:
+    with emulation.placed_on(case.cluster), unseen.detect_bypass() as bypass:
         outcome = _train(rank, case)
-        ways = routes.gather_objects(way_round(), None)
+        ways = routes.gather_objects(bypass(), None)
     if way := next(filter(None, ways), None):
         outcome["curve"] = [point | {"wire_bytes": None} for point in outcome["curve"]]
     return outcome | {"unseen": way}
