@@ -57,6 +57,7 @@ def handed_out():
     yield "Codec", aggbench.Codec()
     yield "feedback", aggbench.feedback.Feedback()
     yield "state", CodecState({}, True, [])
+    yield "hosts", aggbench.Hosts()
     yield "topology", aggbench.topology.create("ring", 2)
     yield "curve", Curve([], [], None)
 

@@ -21,17 +21,18 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from aggbench import torch_private
 from aggbench.backend.gloo import GlooTransport
 from aggbench.backend.shm.sequencer import Sequencer
-from aggbench.backend.work import CallOptions, Job, Work
+from aggbench.backend.stragglers import Straggler, WatchedJob
+from aggbench.backend.work import CallOptions, Job, Work, sleep_until
 from aggbench.errors import InputError, fold
 from aggbench.network import Cluster, Link
 from aggbench.network.replay import Lane, Links
 from aggbench.network.trace import Call
 
-_SPIN_S = 1e-4  # About what a sleep overshoots by.
 _STAMP_TAG = 1 << 29
 _ASYNC = CallOptions(blocking=False)
 
@@ -59,38 +60,6 @@ class SharedLane(Lane):
                     return end
 
 
-class Straggler:
-    """Stretches the time that this rank spends outside the backend, by a factor for each step."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._step = cluster, 0
-        self._computed_s, self._since = 0.0, time.time()
-
-    def resume(self) -> None:
-        """The time up to now was not spent computing."""
-        self._since = time.time()
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._computed_s += time.time() - self._since
-        try:
-            yield
-        finally:
-            self.resume()
-
-    def lag(self) -> None:
-        """Lose the time by which the computing so far would have taken longer."""
-        if self._cluster.stragglers:
-            with self.waiting():
-                computed_s, self._computed_s = self._computed_s, 0.0
-                slowdown = self._cluster.slowdown(dist.get_rank(), self._step)
-                _sleep_until(time.time() + computed_s * (slowdown - 1))
-
-    def end_step(self) -> None:
-        self.lag()
-        self._step += 1
-
-
 class Port:
     """This process's place in a cluster, which all its groups share.
 
@@ -110,6 +79,7 @@ active: Port | None = None
 # The cluster that the ranks are placed on, also while nothing is delayed.
 _placed: Port | None = None
 _emulators: "WeakSet[Emulator]" = WeakSet()
+_step_hook: RemovableHandle | None = None
 
 
 def host() -> int | None:
@@ -121,11 +91,13 @@ def host() -> int | None:
 
 def install(cluster: Cluster) -> None:
     """Emulate a cluster from now on. For its stragglers, an optimizer's step ends a step."""
-    global active, _placed
+    global active, _placed, _step_hook
     _placed = Port(cluster)
     active = None if cluster.is_free else _placed
+    if _step_hook is not None:
+        _step_hook.remove()
     if cluster.stragglers:
-        register_optimizer_step_post_hook(lambda *_: end_step())
+        _step_hook = register_optimizer_step_post_hook(lambda *_: end_step())
 
 
 @contextmanager
@@ -155,7 +127,7 @@ def over(network: Cluster | Link | None) -> Iterator[None]:
             if active is not None:
                 for emulator in list(_emulators):
                     emulator.drain()
-                _sleep_until(active.sending_until)
+                sleep_until(active.sending_until)
         finally:
             active = outer
 
@@ -175,15 +147,10 @@ def require_emulable(cluster: Cluster | None, backend: str) -> None:
 
 
 def on_backend(cluster: Cluster, backend: str) -> Cluster:
-    """The cluster with the costs of what will carry its calls, unless they were measured."""
-    is_plain_gloo = fold(backend) == "gloo" and cluster.transport == "shm" and not cluster.curves
-    return replace(cluster, transport="gloo") if is_plain_gloo else cluster
-
-
-def _sleep_until(deadline: float) -> None:
-    while (left := deadline - time.time()) > 0:
-        if left > _SPIN_S:
-            time.sleep(left - _SPIN_S)
+    """The cluster with the costs of the backend that will carry its calls, unless it has others."""
+    if cluster.is_transport_given or fold(backend) not in ("gloo", "nccl"):
+        return cluster
+    return replace(cluster, transport=fold(backend))
 
 
 def _stamp(*values: float) -> torch.Tensor:
@@ -216,12 +183,12 @@ class Emulator:
 
     def collective(
         self, port: Port, call: Call, begin: Callable[[], Any], options: CallOptions
-    ) -> "Job | Straggling | None":
+    ) -> "Job | WatchedJob | None":
         """`begin` starts the real operation."""
         hold = partial(self._hold, port, call, begin, CallOptions(True, options), time.time())
         with port.straggler.waiting():
             job = self._sequencer.start(hold, options.blocking)
-        return Straggling(job, port.straggler) if job and port.cluster.stragglers else job
+        return WatchedJob(job, port.straggler) if job and port.cluster.stragglers else job
 
     def _latest(self, options: CallOptions, *values: float) -> list[float]:
         """The largest of each value on the group's ranks."""
@@ -248,7 +215,7 @@ class Emulator:
             end = start + self._latest(options, end - start)[0]
         self._free_at = end
         _finish(begin())
-        _sleep_until(end)
+        sleep_until(end)
 
     def send(self, port: Port, call: Call, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
         """It ends when the last byte has left."""
@@ -279,23 +246,6 @@ class Emulator:
         return Held(job, notices, deadline, port.straggler)
 
 
-class Straggling:
-    """A collective's job, which tells a straggler's waiting from its computing."""
-
-    def __init__(self, job: Job, straggler: Straggler) -> None:
-        self._job, self._straggler, self.is_completed = job, straggler, job.is_completed
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        with self._straggler.waiting():
-            return self._job.wait(timeout)
-
-    def get_future(self) -> Future[bool]:
-        """DDP waits for it out of sight, so all the time until it ends is taken for waiting."""
-        future = self._job.get_future()
-        future.add_done_callback(lambda _: self._straggler.resume())
-        return future
-
-
 class Held:
     """A send or a receive, with the methods of gloo's handles."""
 
@@ -314,7 +264,7 @@ class Held:
         with self._straggler.waiting():
             for work in self._works:
                 work._settle(timeout)
-            _sleep_until(min(self._deadline, limit))
+            sleep_until(min(self._deadline, limit))
         if limit < self._deadline:
             raise dist.DistBackendError(f"timed out after {timeout}: the operation goes on")
         return True

@@ -14,6 +14,14 @@ from aggbench import torch_private
 from aggbench.backend import meter
 
 _NO_TIME = timedelta(0)
+_SPIN_S = 1e-4  # About what a sleep overshoots by.
+
+
+def sleep_until(deadline: float) -> None:
+    """Return as soon as the wall clock has reached a time."""
+    while (left := deadline - time.time()) > 0:
+        if left > _SPIN_S:
+            time.sleep(left - _SPIN_S)
 
 
 def timeout_in(opts: Any) -> timedelta | None:

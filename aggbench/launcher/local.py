@@ -23,7 +23,8 @@ def launch(
     host_link: str | None = None,
     network: Paths | None = None,
     stragglers: str | float = 0.0,
-    seed: int = 0,
+    straggler_seed: int = 0,
+    transport: str | None = None,
 ) -> list[T]:
     """Run `fn(local_rank, *args)` in `world_size` processes that form a process group.
 
@@ -33,8 +34,8 @@ def launch(
         backend: `shm`, `gloo`, `nccl` or `auto`.
         link: a link between hosts to emulate, such as `1gbit` or `100mbit,5ms`.
         timeout: seconds that a collective may wait for another rank.
-        ranks_per_host, host_link, network, stragglers, seed: the rest of the emulated cluster, as
-            for `init`.
+        ranks_per_host, host_link, network, stragglers, straggler_seed, transport: the rest of the
+            emulated cluster, as for `init`.
 
     Returns:
         What `fn` returned on each rank, in rank order.
@@ -42,7 +43,9 @@ def launch(
     Raises:
         The first failure, with that rank's traceback. The other ranks are ended.
     """
-    cluster = Cluster.parse(link, ranks_per_host, host_link, network, stragglers, seed)
+    cluster = Cluster.parse(
+        link, ranks_per_host, host_link, network, stragglers, straggler_seed, transport
+    )
     cluster.require_joins(whole_number("world_size", world_size, 1))
     with Pool(world_size, backend, timeout, cluster=cluster) as pool:
         return pool.run(fn, *args)

@@ -4,7 +4,6 @@ Every wait is a loop in Python, so that Ctrl-C ends it and it can say whom it is
 """
 
 import json
-import os
 import socket
 import time
 import uuid
@@ -17,6 +16,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
+from aggbench.backend import hosts
 from aggbench.errors import InputError, summarize
 from aggbench.launcher import clock
 from aggbench.launcher.job import LOOPBACK, Job
@@ -46,8 +46,7 @@ def meet(job: Job, timeout_s: float, gpus: list[str]) -> Meeting:
     client = _RendezvousClient(job, timeout_s)
     try:
         store, address = client.connect()
-        host = os.environ.get("GROUP_RANK", socket.gethostname())
-        member = Member(host, job.local_rank, gpus, Cpus.here(), address)
+        member = Member(hosts.real_name(), job.local_rank, gpus, Cpus.here(), address)
         return client.register(store, member)
     except RuntimeError as error:
         raise InputError(

@@ -68,7 +68,8 @@ def init(
     host_link: str | None = None,
     network: Paths | None = None,
     stragglers: str | float = 0.0,
-    seed: int = 0,
+    straggler_seed: int = 0,
+    transport: str | None = None,
 ) -> None:
     """Join the other processes of `torchrun`, `mpirun` or `srun`; with none, a group of one.
 
@@ -81,12 +82,16 @@ def init(
         network: files of measured times to emulate, from `nccl-tests` or `aggbench probe`.
         stragglers: the spread of the ranks' compute times, such as `10%`. A rank draws a new speed
             at each step of an optimizer.
-        seed: makes those speeds repeatable.
+        straggler_seed: makes those speeds repeatable.
+        transport: whose algorithms are costed: `shm`, `gloo`, `nccl`, or `ring` for ideal rings. By
+            default the backend's, or that of the `network` files.
     """
     if dist.is_initialized():
         raise InputError("this process is in a process group already: call aggbench.init() once")
     timeout = number_in("timeout", timeout, TIMEOUTS)
-    emulated = Cluster.parse(link, ranks_per_host, host_link, network, stragglers, seed)
+    emulated = Cluster.parse(
+        link, ranks_per_host, host_link, network, stragglers, straggler_seed, transport
+    )
     # With a GPU to spare, so that bad arguments are refused without waiting for the others.
     wants_gpu = choose_backend(backend, 1, 1, emulated) == "nccl" and dist.is_nccl_available()
     found = job.find()

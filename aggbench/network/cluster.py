@@ -5,7 +5,7 @@ import os
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import NormalDist, fmean
@@ -63,6 +63,8 @@ class Cluster:
     stragglers: float = 0.0
     seed: int = 0
     curves: tuple[Curve, ...] = ()
+    #: Whether the user or a file named the transport. Otherwise a run uses its backend's.
+    is_transport_given: bool = field(default=False, compare=False)
 
     @classmethod
     def parse(
@@ -89,6 +91,7 @@ class Cluster:
             _parse_spread(stragglers),
             whole_number("seed", seed, 0),
             curves,
+            is_transport_given=bool(transport or curves),
         )
 
     def with_links(self, links: Sequence[str]) -> list["Cluster"]:

@@ -122,6 +122,27 @@ def test_launch_takes_a_link_but_not_with_nccl():
         aggbench.init(link="100mb")
 
 
+@pytest.mark.parametrize(
+    ("given", "backend", "costed"),
+    [(None, "auto", "shm"), (None, "gloo", "gloo"), (None, "nccl", "nccl"), ("shm", "gloo", "shm")],
+)
+def test_the_transport_is_the_backends_unless_one_is_given(given, backend, costed):
+    cluster = Cluster.parse(ranks_per_host=2, transport=given)
+    assert emulation.on_backend(cluster, backend).transport == costed
+
+
+def test_a_second_init_has_its_own_transport_and_steps_its_stragglers_once():
+    def work(rank):
+        for _ in range(2):
+            dist.destroy_process_group()
+            aggbench.init(link="1gbit", stragglers="1%", straggler_seed=3, transport="ring")
+        torch.optim.SGD([torch.ones(1)]).step()
+        port = emulation.active
+        return port.cluster.transport, port.cluster.seed, port.straggler._step
+
+    assert aggbench.launch(work, 1) == [("ring", 3, 1)]
+
+
 def test_a_hosts_ranks_share_its_link_on_different_groups(ranks):
     def work(rank):
         across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])

@@ -21,7 +21,7 @@ def test_a_straggler_is_as_slow_in_each_step_as_its_seed_says():
         return times, hosts.of_ranks(None)
 
     cluster = Cluster(stragglers=2, seed=5)
-    results = aggbench.launch(work, 2, ranks_per_host=2, stragglers="200%", seed=5)
+    results = aggbench.launch(work, 2, ranks_per_host=2, stragglers="200%", straggler_seed=5)
     for rank, (times, found) in enumerate(results):
         assert found == [0, 0]
         for step, seconds in enumerate(times, 1):
