@@ -42,7 +42,7 @@ def test_examples_run_and_their_strategies_pass_the_check(code, tmp_path, pools)
 def test_commands_have_valid_options_specs_and_files(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-    for line in re.findall(r"(?:^|-m )aggbench (.*)", script, re.MULTILINE):
+    for line in re.findall(r"(?:^|-m )aggbench (.*)", script.replace("\\\n", ""), re.MULTILINE):
         name, *words = shlex.split(line, comments=True)
         given = main.commands[name].make_context(name, list(words)).params
         for spec in given.get("strategies", ()):
