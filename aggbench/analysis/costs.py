@@ -61,8 +61,10 @@ def rounded_rate(bits_per_s: float) -> str:
 
 
 def at_bandwidth(cluster: Cluster, bits_per_s: float) -> Cluster:
-    """The same cluster with faster or slower links between its hosts, and their latency."""
+    """The same cluster with faster or slower links between its hosts, and as long to wait."""
     link = cluster.between or Link(bits_per_s)
+    if cluster.measured_between:
+        return replace(cluster, speedup=bits_per_s / link.bits_per_s)
     down = link.down_bits_per_s and link.down_bits_per_s * bits_per_s / link.bits_per_s
     return replace(cluster, link=replace(link, bits_per_s=bits_per_s, down_bits_per_s=down))
 

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from aggbench.errors import InputError
 from aggbench.network import LOCAL, Cluster
 
 
 def listed(described: Cluster, links: Sequence[str]) -> list[Cluster | None]:
     """One for each of `links`, or with none the one described. None is the real machine."""
-    if described.host_link and described.ranks_per_host == 1:
-        raise InputError("--host-link joins the ranks of a host: add --ranks-per-host 2 or more")
     # Only the link between hosts goes, so that a strategy groups its ranks alike in all cases.
     unlinked = replace(described, link=None, curves=())
     found = [unlinked if each == Cluster() else each for each in described.with_links(links)]

@@ -53,7 +53,8 @@ class Cluster:
 
     `link` joins the hosts, and `host_link` the ranks of one. Where either is None, `curves` give
     the times if some were measured at that level, and otherwise it is free. `stragglers` is the
-    spread of compute times, which `seed` makes repeatable.
+    spread of compute times, which `seed` makes repeatable. `speedup` multiplies the bandwidth that
+    was measured between hosts, to ask what faster or slower links would change.
     """
 
     link: Link | None = None
@@ -63,6 +64,13 @@ class Cluster:
     stragglers: float = 0.0
     seed: int = 0
     curves: tuple[Curve, ...] = ()
+    speedup: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.link and any(curve.layout.hosts > 1 for curve in self.curves):
+            raise InputError(
+                "the link and the network both describe what joins the hosts: give one"
+            )
 
     @classmethod
     def parse(
@@ -81,7 +89,7 @@ class Cluster:
         paths = [network] if isinstance(network, str | os.PathLike) else network or ()
         curves = curve_files.read([*map(Path, paths)], ranks_per_host)
         widest = max(curves, key=lambda curve: curve.layout.hosts, default=None)
-        return cls(
+        cluster = cls(
             Link.parse(link),
             ranks_per_host or max((curve.layout.per_host for curve in curves), default=1),
             Link.parse(host_link),
@@ -90,6 +98,12 @@ class Cluster:
             whole_number("seed", seed, 0),
             curves,
         )
+        if cluster.host_link and cluster.ranks_per_host == 1:
+            raise InputError(
+                "--host-link (host_link) joins the ranks of a host: add --ranks-per-host "
+                "(ranks_per_host) 2 or more"
+            )
+        return cluster
 
     def with_links(self, links: Sequence[str]) -> list["Cluster"]:
         """A cluster for each of `links`, after this one if its hosts are joined already."""
@@ -101,29 +115,31 @@ class Cluster:
         return list(dict.fromkeys([self, *others] if self.between else others))
 
     @cached_property
-    def _levels(self) -> dict[bool, Level]:
-        """The curves that apply, by whether they were measured between hosts."""
-        given = {True: self.link, False: self.host_link}
-        found = {
-            across: tuple(curve for curve in self.curves if (curve.layout.hosts > 1) == across)
-            for across in given
-        }
-        return {key: Level(curves) for key, curves in found.items() if curves and not given[key]}
+    def measured_between(self) -> Level | None:
+        """The curves that give the times between hosts, if any do."""
+        curves = tuple(curve for curve in self.curves if curve.layout.hosts > 1)
+        return Level(curves) if curves else None
+
+    @cached_property
+    def measured_within(self) -> Level | None:
+        """The curves that give the times within a host, unless a link does."""
+        curves = tuple(curve for curve in self.curves if curve.layout.hosts == 1)
+        return Level(curves) if curves and not self.host_link else None
 
     def measured(self, layout: Layout) -> Level | None:
         """The curves that give a group's times, unless a link does."""
-        return self._levels.get(layout.hosts > 1)
+        return self.measured_between if layout.hosts > 1 else self.measured_within
 
     @cached_property
     def between(self) -> Link | None:
         """The link between hosts: the one given, or the one nearest to the measured curves."""
-        level = self._levels.get(True)
+        level = self.measured_between
         return level.link(self.ranks_per_host, self.within is None) if level else self.link
 
     @cached_property
     def within(self) -> Link | None:
         """The link within a host: the one given, or the one nearest to the measured curves."""
-        level = self._levels.get(False)
+        level = self.measured_within
         return level.link(self.ranks_per_host) if level else self.host_link
 
     def require_joins(self, world_size: int) -> None:
@@ -136,17 +152,13 @@ class Cluster:
 
     def caveats(self) -> list[str]:
         """Sentences on what the measured curves leave open."""
-        levels, found = self._levels, []
-        if True in levels and self.ranks_per_host > 1 and self.within is None:
+        found = []
+        if self.measured_between and self.ranks_per_host > 1 and self.within is None:
             found.append(
                 "Calls within a host count as free: add a log of one host, or --host-link."
             )
-        for level in levels.values():
-            if (smallest := min(curve.payload_bytes[0] for curve in level.curves)) > 2**16:
-                found.append(
-                    f"The measured sizes start at {units.format_bytes(smallest)}, so smaller "
-                    "messages may be far quicker than shown: run nccl-tests with -b 8."
-                )
+        for level in filter(None, (self.measured_between, self.measured_within)):
+            found += level.caveats()
         return list(dict.fromkeys(found))
 
     @property
@@ -195,11 +207,11 @@ class Cluster:
     def in_words(self) -> str:
         """Words for a title, such as `25 Gbit/s, 8 ranks on a host`."""
         parts = [self.link.in_words() if self.link else "no link"]
-        if level := self._levels.get(True):
+        if level := self.measured_between:
             parts = [f"the network of {level.sources}"]
         if self.ranks_per_host > 1:
             inside = f" joined by {self.host_link.in_words()}" if self.host_link else ""
-            if (level := self._levels.get(False)) and level.sources not in parts[0]:
+            if (level := self.measured_within) and level.sources not in parts[0]:
                 inside = f" as in {level.sources}"
             parts.append(f"{self.ranks_per_host:,} ranks on a host{inside}")
         if self.stragglers:

@@ -70,6 +70,11 @@ def call_cost(
         if found.reach == 0 and layout.hosts > 1:
             cost = replace(cost, host_s=min(host_s, found.wire_s))
         reach, bounds_s = found.reach, [found.least_s, found.most_s]
+        if layout.hosts > 1 and cluster.speedup != 1:
+            up_s, down_s = cost.up_s / cluster.speedup, cost.down_s / cluster.speedup
+            changed = replace(cost, up_s=up_s, down_s=down_s)
+            bounds_s = [each * changed.seconds / (cost.seconds or 1) for each in bounds_s]
+            cost = changed
     else:
         cost = _on_link(replace(cost, latency_s=inside_s), cluster.link, call, layout, sharing)
         reach = math.log2(max(2, layout.hosts))

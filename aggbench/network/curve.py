@@ -18,6 +18,9 @@ _TINY_BYTES = 64
 _MOST_RANKS, _MOST_BYTES = 2**20, 10**14
 # NCCL's own tuning table has 1 µs for a hop within a host, and 5 µs for one between hosts.
 _INSIDE_HOP = 0.2
+# A call shows a link's bandwidth if it has the bytes at which nccl-tests' own example ends, or if
+# its bytes take far longer than a change of protocol does.
+_ENOUGH_BYTES, _ENOUGH_S = 2**27, 0.01
 
 
 class Load(NamedTuple):
@@ -55,10 +58,19 @@ class Curve:
         return Load.of(traffic(self.transport, self.kind, payload_bytes, self.layout), self.layout)
 
     @cached_property
+    def shortfall(self) -> float:
+        """The factor by which its largest call is too small to show the bandwidth, or else 1."""
+        more_s = max(self.seconds[-1] - min(self.seconds), 1e-9)
+        largest = max(self.payload_bytes[-1], self.load(self.payload_bytes[-1]).bytes)
+        factors = _ENOUGH_BYTES / largest, _ENOUGH_S / more_s
+        return max(factors) if min(factors) > 1 else 1
+
+    @cached_property
     def _line(self) -> tuple[float, float]:
         """The seconds for a byte and for a hop that explain the smallest and the largest sizes."""
         sizes, times = self.payload_bytes, self.seconds
-        lower = max(0, bisect_right(sizes, sizes[-1] / 4) - 1)
+        # A curve that ends early may end on a plateau or in a jump, so its last slope is no guide.
+        lower = max(0, bisect_right(sizes, sizes[-1] / 4) - 1) if self.shortfall == 1 else 0
         first, some, most = (self.load(sizes[i]) for i in (0, lower, -1))
         first_s = median(times[: max(1, bisect_right(sizes, _TINY_BYTES))])
         byte_s, slowest_s = 0.0, times[-1] / most.bytes

@@ -42,7 +42,8 @@ def read(paths: Sequence[Path], ranks_per_host: int | None = None) -> tuple[Curv
     for path in paths:
         text = read_text(path, MOST_BYTES)
         try:
-            if text.lstrip().startswith("{"):
+            # A container's log has a JSON object around each line that nccl-tests printed.
+            if text.lstrip().startswith("{") and "algbw" not in text:
                 found = _from_json(text)
             else:
                 found = nccl_tests.parse(text, path.name, ranks_per_host)

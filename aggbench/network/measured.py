@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from aggbench.network.algorithms import Traffic, traffic
 from aggbench.network.curve import Curve, Load
 from aggbench.network.layout import Layout
 from aggbench.network.link import Link
+from aggbench.units import format_bytes
 
 # A host that sends more than the fastest common adapter, of 400 Gbit/s, has several.
 _FASTEST_LINK_BYTES_PER_S = 50e9
@@ -89,7 +91,40 @@ class Level:
         each = [self._carry(curve, kind, call, layout, sharing) for curve in self._like(kind)]
         weights = [1 / (estimate.reach + 1e-6) ** 2 for estimate in each]
         mean = Estimate(*(fmean(values, weights) for values in zip(*each, strict=True)))
-        return mean._replace(reach=min(estimate.reach for estimate in each))
+        # The range covers curves that are equally near and disagree.
+        mean_s, totals_s = mean.wire_s + mean.wait_s, [e.wire_s + e.wait_s for e in each]
+        spread_s = math.sqrt(fmean([(total_s - mean_s) ** 2 for total_s in totals_s], weights))
+        return mean._replace(
+            reach=min(estimate.reach for estimate in each),
+            least_s=min(mean.least_s, max(mean_s - spread_s, min(totals_s))),
+            most_s=max(mean.most_s, mean_s + spread_s),
+        )
+
+    def caveats(self) -> list[str]:
+        """Sentences on the sizes that were not measured, and on curves that disagree."""
+        curves, found = self._like("all_reduce"), []
+        if (smallest := min(curve.payload_bytes[0] for curve in curves)) > 2**16:
+            found.append(
+                f"The measured sizes start at {format_bytes(smallest)}, so smaller messages may be "
+                "far quicker than shown: run nccl-tests with -b 8."
+            )
+        if all(curve.shortfall > 1 for curve in curves):
+            largest = max(curve.payload_bytes[-1] for curve in curves)
+            found.append(
+                f"The measured sizes end at {format_bytes(largest)}, too early to show the "
+                "bandwidth, so larger messages may be far quicker than shown: run nccl-tests with "
+                "-e 1G."
+            )
+        whole = [curve for curve in curves if curve.shortfall == 1]
+        for one, other in permutations(whole, 2):
+            if one.layout.per_host >= other.layout.per_host and one.byte_s > 2 * other.byte_s:
+                found.append(
+                    f"{other.source} shows {one.byte_s / other.byte_s:.2g} times the bandwidth of "
+                    f"{one.source}, and they are averaged as one cluster. To compare two "
+                    "clusters, predict for each in turn."
+                )
+                break
+        return found
 
     def _carry(
         self, curve: Curve, kind: str, call: Traffic, layout: Layout, sharing: float
@@ -115,6 +150,14 @@ class Level:
         least_s, most_s = (total_s + wire_s * (pick(factors) - 1) for pick in (min, max))
         if payload < curve.payload_bytes[0]:  # All that is known is that no byte goes faster.
             least_s /= 2**beyond
+        elif beyond:  # The bandwidth may still have been rising, and is no less than it was.
+            least_s /= min(2**beyond, curve.shortfall)
+            slowest_s = curve.seconds[-1] / curve.load(curve.payload_bytes[-1]).bytes
+            most_s = max(most_s, carried * slowest_s)
+        if kind != curve.kind:
+            # An all-reduce does the job of any other with twice the bytes and hops, and a library
+            # may tune one of them and not the other.
+            least_s, most_s = min(least_s, (wire_s + total_s) / 2), max(most_s, 2 * total_s)
         return Estimate(wire_s, total_s - wire_s, reach, least_s, most_s)
 
     def _wire_factors(self, kind: str, senders: float) -> list[float]:

@@ -37,6 +37,7 @@ _START = re.compile(r"nThreads? +(\d{1,4}) +nGpus +(\d{1,4})")
 _RANK = re.compile(r"Rank +(\d{1,7}) +(?:Group +(\d{1,7}) +)?Pid +\d+ +on +(\S+)")
 _HOSTS = re.compile(r"nRanks (\d{1,7}) nNodes (\d{1,7})")
 _FAILURE = re.compile(r"Test (?:\w+ )?(?:failure|timeout).{0,120}|Out of bounds values *: *[1-9].*")
+_CRASH = re.compile(r"Segmentation fault|exited on signal|core dumped|\bKilled\b|CANCELLED AT")
 _SIZES = re.compile(
     rf"(?<![\w.])(\d{{1,15}}) +(\d{{1,15}}) +({'|'.join(_ELEMENT_BYTES)})\b"
     r"(?: +(sum|prod|max|min|avg|mulsum|none|N/A))?"
@@ -75,6 +76,7 @@ class _Run:
     hosts_by_size: dict[int, int] = field(default_factory=dict)
     ranks: list[tuple[int, str]] = field(default_factory=list)
     is_split: bool = False
+    has_ended: bool = False
     rows: list[_Row] = field(default_factory=list)
 
 
@@ -93,23 +95,34 @@ def _row(sizes: re.Match[str], times: list[tuple[str, ...]]) -> _Row:
     )
 
 
+def _is_of_another_collective(row: _Row, earlier: list[_Row]) -> bool:
+    """Whether its columns show that a table has ended, in a log whose headers were filtered out."""
+    shapes = {(r.reduces, r.has_root, r.parts > 1.5) for r in (row, *earlier[-1:]) if r.size}
+    is_reset = bool(earlier) and row.size < earlier[-1].size
+    return is_reset and (len(shapes) > 1 or row.reduces != earlier[-1].reduces)
+
+
 def _runs(text: str) -> Iterator[_Run]:
-    run, name, sizes = _Run(1), "", None
+    run, name, sizes, was_called = _Run(1), "", None, False
     for number, whole in enumerate(text.splitlines(), 1):
         line, _, debug = " ".join(whole[:_LONGEST_LINE].split()).partition(" NCCL INFO ")
-        if failure := _FAILURE.search(line):
+        run.has_ended |= "Out of bounds" in line or "Avg bus bandwidth" in line
+        is_under_way = run.rows and not run.has_ended
+        if failure := _FAILURE.search(line) or (is_under_way and _CRASH.search(line)):
             raise InputError(f"the run failed. Line {number} says {failure[0]!r}")
         if hosts := _HOSTS.search(debug):
             run.hosts_by_size[int(hosts[1])] = int(hosts[2])
-        if "_perf" in line and "concluded" not in line and (named := _PROGRAM.findall(line)):
-            name = named[-1]
-            run = run if run.rows else _Run(number)  # One that printed no row was given up.
         start, rank = _START.search(line), _RANK.search(line)
+        if "_perf" in line and "concluded" not in line and (named := _PROGRAM.findall(line)):
+            # In the header itself, the name is a logger's prefix and starts nothing.
+            name, was_called = named[-1], not start
+        if start and was_called and not run.rows:
+            run = _Run(number)  # One that printed no row was given up.
         if run.rows and (start or rank or "algbw" in line):
             yield run
             run, sizes = _Run(number), None
         if start:
-            run.ranks_per_process = int(start[1]) * int(start[2])
+            run.ranks_per_process, was_called = int(start[1]) * int(start[2]), False
         if rank:
             run.ranks.append((int(rank[1]), rank[3]))
             run.is_split |= int(rank[2] or 0) > 0
@@ -118,9 +131,12 @@ def _runs(text: str) -> Iterator[_Run]:
         # A row is printed in pieces, so an INFO line may come between its sizes and its times.
         sizes = _SIZES.search(line) or sizes
         if sizes and (times := _TIMES.findall(line, sizes.end() * (sizes.string is line))):
+            if _is_of_another_collective(row := _row(sizes, times), run.rows):
+                yield run
+                run = _Run(number)
             if not run.rows:
                 run.name, name = name, ""
-            run.rows.append(_row(sizes, times))
+            run.rows.append(row)
             sizes = None
     if run.rows:
         yield run
@@ -134,14 +150,17 @@ def _kind(run: _Run, file_name: str) -> str:
         possible = whole if row.parts < 1.5 else ["unknown", "gather", "scatter"]
     elif row.parts > 1.5:
         possible = ["reduce_scatter"] if row.reduces else ["all_gather", "all_to_all", "hypercube"]
+    elif not row.reduces:
+        possible = ["send"]
     else:
         is_one_way = row.algorithm_gb_per_s == row.bus_gb_per_s
-        possible = ["all_reduce"] * row.reduces + ["send"] * (is_one_way or not row.reduces)
+        possible = ["all_reduce", "send"] if is_one_way else ["all_reduce"]
     names = [fold(run.name), fold(file_name)]
     named = [next((_KINDS[key] for key in _KINDS if key in name), "") for name in names]
     # These two have no in-place form, so its results are not checked.
-    unchecked = len(row.errors) > 1 and row.errors[0] != row.errors[1] == "N/A"
-    choices = [named[0], *["all_to_all", "send"] * unchecked, named[1], possible[0]]
+    is_unchecked = len(row.errors) > 1 and row.errors[0] != row.errors[1] == "N/A"
+    unchecked = ["all_to_all", "send"] if is_unchecked else []
+    choices = [named[0], *unchecked, named[1], possible[0]]
     return next(kind for kind in choices if kind in possible)
 
 

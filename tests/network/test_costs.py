@@ -113,6 +113,41 @@ def test_what_the_logs_leave_open_is_in_the_range_or_said():
     assert call_cost(joined, "all_reduce", 1e9, on(2, 4)).seconds == pytest.approx(0.175, 0.01)
 
 
+def in_range(cost, seconds):
+    return cost.low * cost.seconds <= seconds <= cost.high * cost.seconds
+
+
+@pytest.mark.parametrize("count", range(2, 7))
+def test_a_sweep_that_ends_early_is_said_to_and_its_range_holds_the_bandwidth(count):
+    """The times jump with a change of protocol, and then stay flat for a while."""
+    sizes = (8, 2**18, 2**20, 2**22, 2**24, 2**25, 2**30)
+    times = (3e-5, 2e-4, 3e-4, 8.9e-4, 9e-4, 1.7e-3, 0.054)
+    whole = Curve("all_reduce", on(2, 1), "nccl", sizes, times)
+    short = replace(whole, payload_bytes=sizes[:count], seconds=times[:count])
+    cluster = Cluster(transport="nccl", curves=(short,))
+    cost = call_cost(cluster, "all_reduce", 2**30, on(2, 1))
+    assert in_range(cost, 0.054)
+    assert cost.seconds > 0.8 * 0.054
+    assert "-e 1G" in cluster.caveats()[0]
+    assert not replace(cluster, curves=(short, whole)).caveats()
+
+
+def test_logs_that_disagree_are_both_in_the_range_and_named():
+    slow, fast = measured(log(per_host=1)), measured(log(per_host=1, rate=3e10))
+    both = replace(slow, curves=slow.curves + fast.curves)
+    costs = [call_cost(each, "all_reduce", 2**29, on(2, 1)) for each in (both, slow, fast)]
+    assert all(in_range(costs[0], cost.seconds) for cost in costs)
+    assert "3 times the bandwidth" in both.caveats()[0]
+    assert not measured(log(per_host=1), log(rate=4e10)).caveats()
+
+
+def test_a_collective_with_no_curve_may_take_as_long_as_an_all_reduce_of_its_result():
+    cluster = measured(log(hosts=1))
+    for size in (8, 2**26):
+        whole_s = call_cost(cluster, "all_reduce", 4 * size, on(1, 4)).seconds
+        assert in_range(call_cost(cluster, "all_gather", size, on(1, 4)), whole_s)
+
+
 def test_any_call_has_a_time_inside_its_range_that_grows_with_its_size():
     rng, logs = random.Random(0), [log(), log(hosts=1, rate=1e11), log("all_gather", 8, 1)]
     for _ in range(400):

@@ -50,6 +50,9 @@ def prefixed(prefix):
         lambda text: text.replace(" -1 ", f" -1{INFO}\n"),
         lambda text: prefixed("[1,0]<stdout>:")(text.replace(" -1 ", f" -1 {INFO}\n")),
         prefixed(" 0: "),
+        prefixed("Mar 01 node-0 all_reduce_perf[700]: "),
+        lambda text: "".join(json.dumps({"log": line}) + "\n" for line in text.splitlines()),
+        lambda text: f"{text}Segmentation fault (core dumped)",
         prefixed("2025-03-01 12:00:00.25 "),
         lambda text: text.replace(" 0\n", " 0  2025-03-01 12:00:00\n"),
         lambda text: f"$ all_gather_perf\n{text[:300]}^C\n$ all_reduce_perf\n{text}",
@@ -85,6 +88,20 @@ def test_a_log_with_no_list_of_ranks_is_placed_only_by_evidence(read):
         read(without_ranks(log(hosts=64)))
 
 
+def test_tables_with_no_headers_between_them_are_not_merged(read):
+    text = log(per_host=1) + log("all_gather", per_host=1)
+    rows = "".join(line for line in text.splitlines(True) if "float" in line)
+    assert read(rows) == read(text)
+
+
+def test_options_that_would_be_ignored_are_refused(read):
+    with pytest.raises(InputError, match="both describe"):
+        read(log(), link="1gbit")
+    with pytest.raises(InputError, match="joins the ranks of a host"):
+        read(log(per_host=1), host_link="1gbit")
+    assert read(log(hosts=1), link="1gbit").between.bits_per_s == 1e9
+
+
 def interleaved(text):
     return "".join(line * 2 for line in text.splitlines(True))
 
@@ -106,6 +123,7 @@ def probed(**changes):
         (log().replace(" 0\n", " 17\n"), "results were wrong"),
         (log().replace("0 OK", "3 FAILED"), "run failed"),
         (log()[:1500] + "\nnode-1: Test NCCL failure common.cu:9 'remote error'", "remote error"),
+        (log().partition("# Out")[0] + "slurmstepd: *** JOB 7 CANCELLED AT 12:00", "run failed"),
         (log().replace("Group  0 Pid    707", "Group  1 Pid    707"), "NCCL_TESTS_SPLIT"),
         (log().replace("  time", " cputime"), "without -C"),
         (log().replace("93982", "93.98"), "disagree"),
