@@ -12,6 +12,7 @@ import pytest
 from aggbench.aggregators.registry import BUILT_IN
 from aggbench.analysis.report import charts
 from aggbench.analysis.report.palette import palette_for
+from aggbench.analysis.rows import Row
 from tests.analysis.cases import counted, save
 
 FILES = Path(__file__).parent / "files"
@@ -54,6 +55,21 @@ def test_a_sweep_is_one_curve_and_the_front_leaves_out_what_is_beaten(cli):
         *[(name, size) for name in ("Pareto front", "topk") for size in ("10", "100")],
         ("sign", "200"),
     ]
+
+
+def test_two_strategies_between_hosts_are_two_curves():
+    rows = [
+        Row(
+            counted(f"hierarchical:between=({inner})", 1, ("all_reduce", size))
+            | {"strategy": "hierarchical", "options": {"between": inner}}
+        )
+        for inner, size in (("qsgd:bits=2", 1e4), ("topk", 2e4), ("qsgd:bits=4", 3e4))
+    ]
+    (panel,) = charts.errors(rows)
+    assert {each.label: len(each.points) for each in panel.series[1:]} == {
+        "hierarchical:between=qsgd": 2,
+        "hierarchical:between=(topk)": 1,
+    }
 
 
 def test_measured_and_predicted_points_are_told_apart(cli):

@@ -77,6 +77,13 @@ def pareto_front(points: list[Point]) -> list[Point]:
     return front
 
 
+def _without_options(row: Row) -> str:
+    """What a sweep's cases share. Two strategies between hosts are not points of one curve."""
+    if row["strategy"] == "hierarchical" and (between := row["options"].get("between")):
+        return f"hierarchical:between={str(between).partition(':')[0]}"
+    return str(row["strategy"])
+
+
 def errors(rows: list[Row]) -> Iterator[Panel]:
     # A link changes no error or byte count, except that `hierarchical` has two hosts only on one.
     known = [row for row in without_sweeps(rows) if row.sent_bytes and row.error is not None]
@@ -85,10 +92,12 @@ def errors(rows: list[Row]) -> Iterator[Panel]:
         group = sorted(group, key=lambda row: row.is_emulated)
         group = [alike[-1] for alike in grouped(group, lambda row: row.method)]
         series = []
-        for sweep in grouped(group, ["strategy", "layout"]):
+        for sweep in grouped(group, lambda row: (_without_options(row), row["layout"])):
             first = sweep[0]
             points = [Point(r.sent_bytes, max(r.error or 0, ERROR_FLOOR), r["spec"]) for r in sweep]
-            name = label(Row(first.case | {"spec": first["strategy"]}) if sweep[1:] else first)
+            name = label(
+                Row(first.case | {"spec": _without_options(first)}) if sweep[1:] else first
+            )
             series.append(Series(name, first["strategy"], "points", sorted(points)))
         if len(group) > 1:
             sound = {row["spec"] for row in group if not row.flaw}

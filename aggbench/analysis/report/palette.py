@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from itertools import cycle
 
+#: A name of matplotlib's, or a star's points, 1 and its angle.
+Marker = str | tuple[int, int, int]
+
 # Okabe and Ito's colours, then some of Paul Tol's. No eye tells so many apart, so each has a
 # marker of its own too.
-_BUILT_IN = {
+_BUILT_IN: dict[str, tuple[str, Marker]] = {
     "allreduce": ("#000000", "o"),
     "fp16": ("#0072B2", "s"),
     "topk": ("#D55E00", "^"),
@@ -20,13 +23,18 @@ _BUILT_IN = {
     "choco": ("#AA4499", "*"),
     "localsgd": ("#888888", "d"),
     "diloco": ("#117733", "8"),
-    "hierarchical": ("#004488", r"$\spadesuit$"),
-    "partition": ("#661100", r"$\clubsuit$"),
+    "hierarchical": ("#004488", (4, 1, 0)),
+    "partition": ("#661100", (6, 1, 0)),
 }
-_SPARE = [("#663300", "H"), ("#EE3377", "s"), ("#6699CC", "^"), ("#997700", "D")]
+_SPARE: list[tuple[str, Marker]] = [
+    ("#663300", "H"),
+    ("#EE3377", "s"),
+    ("#6699CC", "^"),
+    ("#997700", "D"),
+]
 
 
-Palette = dict[str, tuple[str, str]]
+Palette = dict[str, tuple[str, Marker]]
 
 
 def palette_for(strategies: Iterable[str]) -> Palette:

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from aggbench import units
-from aggbench.analysis.report.palette import Palette
+from aggbench.analysis.report.palette import Marker, Palette
 from aggbench.analysis.report.panels import Axis, Panel, Series
 from aggbench.analysis.text import printable
 
@@ -59,8 +59,12 @@ _UNITS: dict[str, Callable[[float], str]] = {
 }
 
 
-def _short(label: str, most: int = 34) -> str:
+def _short(label: str, most: int = 31) -> str:
+    """A label that is too long first loses what many have in common, and then its middle."""
     label = re.sub(r"^[^:]*/(?=[^/:]*\.py:)", "", printable(label))
+    if len(label) > most:
+        label = re.sub(r"^[^:]*\.py:", "", label)
+        label = re.sub(r"^hierarchical:between=(?:\((.*)\)|(.*))$", r"hier. \1\2", label)
     return label if len(label) <= most else f"{label[: most // 2 - 3]}…{label[-most // 2 - 2 :]}"
 
 
@@ -114,7 +118,7 @@ def _bars(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
     return keys
 
 
-def _marks(series: Series, colour: str, marker: str, dashes: Any) -> dict[str, Any]:
+def _marks(series: Series, colour: str, marker: Marker, dashes: Any) -> dict[str, Any]:
     """A strategy's later variants have other dashes, and hollow markers."""
     marks = {"color": colour, "marker": marker, "ls": dashes}
     marks |= {} if dashes == "-" else {"mfc": "white"}
@@ -131,7 +135,7 @@ def _line(axes: Any, series: Series, marks: dict[str, Any]) -> None:
         axes.fill_between(xs, lows, highs, color=marks["color"], alpha=0.15, lw=0)
     if series.kind == "points" and len(xs) > 1:
         for x, y, note in zip(xs, ys, notes, strict=True):
-            options = _short(note.partition(":")[2], 22)
+            options = _short(note.rpartition("between=")[2].partition(":")[2].rstrip(")"), 22)
             axes.annotate(
                 options, (x, y), (0, -12), textcoords="offset points", ha="center", size=7
             )
