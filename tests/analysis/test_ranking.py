@@ -92,6 +92,16 @@ def test_hiding_traffic_from_a_link_trips_the_gate(cli):
     assert "1 faster" not in output
 
 
+@pytest.mark.parametrize(("link", "status"), [("40mbit,0.5s", 0), ("40mbit,50ms", 1)])
+def test_a_slower_emulated_transport_does_not_trip_the_gate(cli, link, status):
+    """An earlier release emulated ideal rings, and gloo waits for two more latencies here."""
+    old = EXACT | {"link": link}
+    slower = {"samples_s": [1.9, 2.0, 2.1], "median_s": 2.0, "transport": "shm"}
+    new = old | slower | {"cluster": Cluster.parse(link).to_json()}
+    shown = cli(f"compare {save('a.json', old)} {save('b.json', new)} --fail-if time:10%", status)
+    assert ("transport may explain" in words(shown.stdout)) == (status == 0)
+
+
 def test_training_that_escapes_the_link_reaches_the_target_in_no_known_time():
     def run(spec, seconds, sent):
         points = [(0, 0, 2.0), (10, seconds, 1.0)]

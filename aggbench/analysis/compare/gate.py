@@ -1,9 +1,11 @@
 """`--fail-if`: which changes are regressions."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aggbench.analysis.compare.matching import Pair
+from aggbench.analysis.scaling import measured_cost
 from aggbench.errors import InputError, choose
 from aggbench.units import NUMBER, format_bytes
 
@@ -16,6 +18,21 @@ FIGURES = {
     "peak_memory_bytes": 2**16,
     "loss": 0,
 }
+
+
+def _by_transport(pair: Pair) -> float:
+    """The factor by which another emulated transport alone slows a case. Infinite if unknown."""
+    if not (pair.old and pair.new):
+        return 1
+    row, old, new = pair.new.row, pair.old.row.emulated_on, pair.new.row.emulated_on
+    if not (old and new) or old.transport == new.transport or not row.is_emulated:
+        return 1
+    if row.is_training:
+        return math.inf
+    before, after = (measured_cost(row, replace(new, transport=c.transport)) for c in (old, new))
+    if not (before and after):
+        return math.inf
+    return 1 + max(0, after.seconds - before.seconds) / pair.old.times.median_s
 
 
 @dataclass(frozen=True)
@@ -51,7 +68,9 @@ class Limit:
         if self.figure == "median_s" and pair.change:
             # The launches of a run share what is left of the drift, which their spread hides.
             least = 1 + self.share / 2 * pair.is_drift_corrected
-            real = pair.change.low > least and pair.change.ratio > 1 + self.share
+            excused = _by_transport(pair)
+            low, ratio = pair.change.low / excused, pair.change.ratio / excused
+            real = low > least and ratio > 1 + self.share
             return f"is {pair.change.ratio - 1:.0%} slower, beyond {self}" if real else None
         old, new = pair.old.figure(self.figure) or 0, pair.new.figure(self.figure)
         if new is None:
@@ -83,8 +102,11 @@ def doubts(pair: Pair, limits: list[Limit]) -> list[str]:
         if not limit.applies_to(pair):
             found.append(f"has no known {limit.figure} in {pair.before}")
         elif limit.figure == "median_s" and pair.change and not limit.breach(pair):
-            noisy = f"is {pair.change.ratio - 1:.0%} slower, which may be noise; raise --repeat"
-            found += [noisy] * (pair.change.ratio > 1 + limit.share)
+            why = "which may be noise; raise --repeat"
+            if _by_transport(pair) > 1.01:
+                why = "which another emulated transport may explain; give both one --transport"
+            if pair.change.ratio > 1 + limit.share:
+                found.append(f"is {pair.change.ratio - 1:.0%} slower, {why}")
     return found
 
 
