@@ -123,7 +123,7 @@ def _correction(values: dict[int, float], known: int, workers: int) -> float:
 
 
 def expected(run: Measured, workers: int, host_size: int) -> list[Flow]:
-    """Its flows with that many workers, from this run alone."""
+    """The calls that a strategy would make with so many workers, going by one run of it."""
     found, share = [], run.host_size / host_size if run.shares_work else 1
     for flow in run.flows:
         size, count = flow.bytes, flow.times
@@ -144,7 +144,7 @@ def expected(run: Measured, workers: int, host_size: int) -> list[Flow]:
 
 
 def _corrected(base: Measured, others: list[Measured], workers: int, host_size: int) -> Traffic:
-    """What `base` leads one to expect, corrected by how far that is off in the other runs."""
+    """A strategy's calls with so many workers, scaled from `base` by the rule that `others` fit."""
     found, rounds = expected(base, workers, host_size), base.traffic.send_rounds
     foreseen = [(run, expected(base, run.workers, run.host_size)) for run in others]
 
@@ -220,7 +220,7 @@ def _require_carriable(base: Measured, others: list[Measured], size: int, here: 
 
 
 def carry(runs: list[Measured], size: int, cluster: Cluster) -> tuple[Traffic, list[str]]:
-    """The traffic there, from the first of the runs, and what is taken on trust.
+    """A strategy's calls on `size` ranks, from the first of its runs, and what that assumes.
 
     Raises:
         NotCarriedError: if the runs do not show what it would send.

@@ -28,8 +28,9 @@ def _unstretched_s(row: Row, key: str) -> float:
 
 
 def carried(runs: list[Measured], decoded_in: Callable[[Measured], float], there: Traffic) -> Time:
-    """A part that a host's ranks share, and one in proportion to the bytes that are decoded.
+    """A strategy's compute time in the job that makes the calls `there`.
 
+    One part is shared by a host's ranks, and another is in proportion to the bytes decoded.
     `runs` come nearest first, and `decoded_in` gives the bytes that one of them decoded.
     """
     base, row = runs[0], runs[0].row

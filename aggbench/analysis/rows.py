@@ -88,7 +88,8 @@ class Row:
 
     @property
     def is_emulated(self) -> bool:
-        return bool(self["emulated"] or self.emulated_on)
+        """Whether anything was delayed. Hosts alone only group the ranks."""
+        return not self.emulated_on.is_free if self.emulated_on else bool(self["emulated"])
 
     @property
     def escaped_the_link(self) -> bool:

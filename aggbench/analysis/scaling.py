@@ -145,7 +145,7 @@ class Scaling:
 
 def transport_of(row: Row) -> str:
     """What carries a case's calls between real hosts, or the rings that an old file assumed."""
-    if row["device"] == "cuda" and not row.is_emulated:
+    if row["device"] == "cuda":
         return "nccl"
     if row.emulated_on:
         return row.emulated_on.transport
@@ -155,7 +155,8 @@ def transport_of(row: Row) -> str:
 def own_cluster(row: Row) -> Cluster:
     """The cluster that a case ran on. The ranks of a local run count as a host each."""
     ranks_per_host = -(-row["world_size"] // row["hosts"]) if (row["hosts"] or 1) > 1 else 1
-    return row.emulated_on or Cluster(None, ranks_per_host, transport=transport_of(row))
+    cluster = row.emulated_on or Cluster(None, ranks_per_host)
+    return replace(cluster, transport=transport_of(row)) if cluster.is_free else cluster
 
 
 def measured_cost(row: Row, cluster: Cluster) -> Cost | None:

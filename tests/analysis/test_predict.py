@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aggbench import topology
-from aggbench.network import Layout
+from aggbench.network import Cluster, Layout
 from aggbench.network.curve import Curve
 from aggbench.network.curve_files import to_text
 from aggbench.network.trace import Call
@@ -166,33 +166,47 @@ def test_ranges_that_overlap_are_a_tie_and_the_more_faithful_is_recommended(cli)
 
 def test_the_ranking_is_end_to_end_with_the_overlap_that_a_strategy_has(cli):
     options = "--link 500mbit --step-time 100ms"
-    found = predicted(cli, options, EXACT, SPARSE)
+    found = predicted(cli, options, *(each | {"bucket_mb": 0.25} for each in (EXACT, SPARSE)))
     assert found["topk"]["step_s"] < found["allreduce"]["step_s"]
+    assert found["allreduce"]["end_to_end_s"] == pytest.approx(0.102 + 0.064 * 2**18 / 4e6)
     assert [each["spec"] for each in found["predictions"]] == ["allreduce", "topk"]
     weights = EXACT | {"target": "weights"}
     late = weights | {"strategy": "late", "spec": "late", "delay": 1}
     found = predicted(cli, options, weights, late)
-    assert found["allreduce"]["overlapped_s"] == pytest.approx(0.166)
-    assert found["late"]["overlapped_s"] == pytest.approx(0.102)
+    assert found["allreduce"]["end_to_end_s"] == pytest.approx(0.166)
+    assert found["late"]["end_to_end_s"] == pytest.approx(0.102)
 
 
-def test_the_bandwidth_that_keeps_gpus_busy_does(cli):
+def test_a_model_in_one_bucket_hides_nothing(cli):
+    found = predicted(cli, "--link 500mbit --step-time 100ms", EXACT, SPARSE)
+    exact = found["allreduce"]
+    assert (exact["end_to_end_s"], exact["overlapped_s"]) == pytest.approx((0.166, 0.102))
+    assert found["recommendations"][0]["strategy"] == "topk"
+    assert "buckets so small that the last one is free, allreduce" in str(found["recommendations"])
+    assert "fit in one bucket" in str(found["assumptions"])
+
+
+@pytest.mark.parametrize("bucket_mb", [None, 1, 0.01])
+def test_the_bandwidth_that_keeps_gpus_busy_does(cli, bucket_mb):
+    exact, sparse = (each | {"bucket_mb": bucket_mb} for each in (EXACT, SPARSE))
     options = "--world-size 16 --ranks-per-host 4 --step-time 100ms --link"
-    found = predicted(cli, f"{options} 100mbit,0.1ms", EXACT, SPARSE)
+    found = predicted(cli, f"{options} 100mbit,0.1ms", exact, sparse)
     rate = found["allreduce"]["busy_bits_per_s"]
-    there = predicted(cli, f"{options} {rate}bit,0.1ms", EXACT)["allreduce"]
-    assert there["overlapped_s"] == pytest.approx(0.1 / 0.9, rel=1e-3)
+    there = predicted(cli, f"{options} {rate}bit,0.1ms", exact)["allreduce"]
+    assert there["end_to_end_s"] == pytest.approx(0.1 / 0.9, rel=1e-3)
     assert found["topk"]["busy_bits_per_s"] is None
     assert "no bandwidth is enough for topk" in found["recommendations"][0]["busy"]
     assert "because of encoding" in found["recommendations"][0]["busy"]
-    assert "pass of 43.7 ms or more" in flowing(cli, "--link 1gbit", EXACT)
+    (passes,) = re.findall(r"pass of (.*?) ms or more", flowing(cli, "--link 1gbit", exact))
+    there = predicted(cli, f"--link 1gbit --step-time {passes}ms", exact)["allreduce"]
+    assert there["busy_share"] == pytest.approx(0.9, rel=1e-3)
 
 
 def test_why_two_hosts_are_slower_than_one(cli):
     options = "--world-size 8 --ranks-per-host 4 --link 100mbit --step-time 90ms"
     text = flowing(cli, options, EXACT)
     assert "puts 7.00 MB on each host's link in every step, which takes 560 ms" in text
-    assert "from 92.0 ms to 592 ms: 0.31× the samples a second, so two hosts are slower" in text
+    assert "from 92.0 ms to 652 ms: 0.28× the samples a second, so two hosts are slower" in text
 
 
 @pytest.mark.parametrize("more", ["", "--host-link 300mbit", "--stragglers 20%"])
@@ -254,6 +268,28 @@ def test_a_measured_network_gives_the_times_the_hosts_and_the_transport(cli):
     assert widths[0] < widths[1] < widths[2]
 
 
+def test_bandwidths_on_a_measured_network_agree_with_its_times(cli):
+    """Middle sizes take far longer than latency and bandwidth explain, as on real networks."""
+    sizes, times = (8, 2**20, 2**23, 2**28, 2**30), (1e-5, 1e-4, 0.05, 0.076, 0.16)
+    curve = Curve("all_reduce", Layout(2, 2, 1), "nccl", sizes, times)
+    Path("net.json").write_text(to_text([curve], {}))
+    small = counted("small", 12, ("all_reduce", 4e4))
+    found = predicted(cli, "--network net.json --step-time 100ms", EXACT, small)
+    assert (found["small"]["speedup"] > 1.5, found["small"]["beats_allreduce"]) == (True, "always")
+    assert found["allreduce"]["busy_share"] < 0.9
+    assert found["allreduce"]["busy_bits_per_s"] is None
+    assert "read as links of 76.7 Gbit/s" in str(found["assumptions"])
+
+
+def test_a_run_on_gpus_is_costed_for_nccl_however_its_ranks_were_grouped(cli):
+    grouped = {"device": "cuda", "cluster": Cluster(None, 2).to_json(), "emulated": True}
+    run = traced("allreduce", all_reduce(4e6), 4, 2, host_link_bytes=4e6, **grouped)
+    found = predicted(cli, "--link 1gbit", run)
+    assert found["allreduce"]["transport"] == "nccl"
+    assert "give --ranks-per-host" in str(found["assumptions"])
+    assert "joins the ranks" in cli("predict in.json --host-link 1gbit", status=2).stderr
+
+
 def test_a_log_of_one_host_says_nothing_about_two(cli):
     options = f"--network {measured('one.json', Layout(8, 1, 8), 20e-6, (2**25, 2**30))}"
     assert "sizes start at" in flowing(cli, options, EXACT)
@@ -281,4 +317,5 @@ def test_a_run_of_between_alone_stands_in_for_hierarchical_on_one_host(cli):
     options = "--world-size 16 --ranks-per-host 8 --link 1gbit"
     assert "it ran on one host" in flowing(cli, options, alone)
     assert predicted(cli, options, alone, half)[alone["spec"]]["wire_bytes"] == 2e6
+    assert "between hosts as fp16 did alone" in flowing(cli, options, alone, half)
     assert "was 0.0003" in flowing(cli, options, alone, half).replace("3e-4", "0.0003")

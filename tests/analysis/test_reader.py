@@ -19,7 +19,11 @@ from aggbench_cli import main
 
 FILES = Path(__file__).parent / "files"
 KEPT = sorted(FILES.iterdir())
-REFERENCE = sorted(Path(__file__).parents[2].glob("results/reference/**/*.json"))
+REFERENCE = [
+    path
+    for path in sorted(Path(__file__).parents[2].glob("results/reference/**/*.json"))
+    if "schema_version" in json.loads(path.read_text())  # The others are measured curves.
+]
 RUN = (FILES / "run-1.json").read_text()
 
 

@@ -117,6 +117,8 @@ def recommendation(ranking: Ranking, label: Label) -> list[str]:
         sentences.append(f"It depends on the device: with free encoding, {other} wins.")
     if other := _rival(ranking, lambda step: step.without_overlap, label):
         sentences.append(f"If no traffic overlaps the backward pass, {other} is the choice.")
+    if other := _rival(ranking, lambda step: step.with_small_buckets, label):
+        sentences.append(f"With buckets so small that the last one is free, {other} is the choice.")
     excluded.clear()
     for each in ranking.predictions:
         if each.objection:
@@ -132,12 +134,13 @@ def _traffic_of_two(one: Step, two: Step) -> str:
     elif not one.cost.comm.seconds:
         inside = "traffic within a host is taken to be free (see --host-link)"
     comm_s, waits_s = two.cost.comm.seconds, two.cost.unlimited.comm.seconds
-    return (
+    text = (
         f"{inside}. On two, allreduce puts {format_bytes(two.cost.link_bytes)} on each host's "
         f"link in every step, which takes {format_seconds(comm_s)}"
-        + f", and would take {format_seconds(waits_s)} with any bandwidth"
-        * (waits_s > comm_s / 2)
     )
+    if waits_s > comm_s / 2:
+        text += f", and would take {format_seconds(waits_s)} with any bandwidth"
+    return text
 
 
 def two_hosts(ranking: Ranking) -> str | None:
@@ -173,11 +176,12 @@ def _needs(name: str, step: Step) -> str:
         return f"{name} needs {rate}{each}, and keeps them {step.busy:.0%} busy here"
     if needed.wins == "always":
         return f"{name} needs no link"
-    most = replace(step, cost=step.cost.unlimited).busy
+    unlimited = replace(step, cost=step.cost.unlimited)
+    most = min(unlimited.busy, BUSY - 0.01)  # Or it could be rounded to what it does not reach.
+    encoding_s, passes_s = step.cost.compute.seconds, step.passes_s * step.slowdown
     causes = {
-        "encoding": step.cost.compute.seconds,
-        "latency and traffic within hosts": step.cost.unlimited.comm.seconds
-        - step.cover * step.passes_s,
+        "encoding": encoding_s,
+        "latency and traffic within hosts": unlimited.total.seconds - passes_s - encoding_s,
         "stragglers": step.passes_s * (step.slowdown - step.cost.cluster.slowest(1)),
     }
     cause = max(causes, key=causes.__getitem__)

@@ -124,6 +124,7 @@ def _in_place_of_one_host(rows: list[Row], everything: list[Row]) -> list[Row]:
         Row(
             row.case
             | first.pick(["strategy", "options", "spec"])
+            | {"stands_in": row["spec"]}
             | {"trace": row["trace"] | {"hosts": [*range(row["world_size"])]}}
         )
         for row in everything

@@ -31,6 +31,23 @@ def _estimate(estimated: list[Prediction]) -> str:
     )
 
 
+def _about_clusters(rankings: list[Ranking]) -> list[str]:
+    found = []
+    for cluster in dict.fromkeys(ranking.cluster for ranking in rankings):
+        if cluster.measured_between and cluster.between:
+            found.append(
+                f"The measured times are read as links of {cluster.between.in_words()} between "
+                "hosts. Other bandwidths change only their time on the wire."
+            )
+    rows = [row for each in rankings[0].strategies for row in each.rows if row.shares_links]
+    if rows and all(ranking.cluster.ranks_per_host == 1 for ranking in rankings):
+        found.append(
+            "The run had several ranks on a host, and these predictions have one: give "
+            "--ranks-per-host if yours have more."
+        )
+    return found
+
+
 def assumptions(rankings: list[Ranking]) -> list[str]:
     predictions = [each for ranking in rankings for each in ranking.predictions]
     transports = listed(TRANSPORTS[ranking.cluster.transport] for ranking in rankings)
@@ -45,12 +62,23 @@ def assumptions(rankings: list[Ranking]) -> list[str]:
         found.append(
             "This file is of an earlier release, and has the busiest rank's calls but no trace. "
             "Assumed: every rank makes those calls, one after another. Run again for a trace."
-            + _RINGS
-            * any(ranking.cluster.transport == "ring" for ranking in rankings)
+        )
+        if any(ranking.cluster.transport == "ring" for ranking in rankings):
+            found[-1] += _RINGS
+    found += _about_clusters(rankings)
+    if rankings[0].scenario.step_time_s and any(
+        each.step.cover and each.step.exposed == 1 for each in predictions
+    ):
+        found.append(
+            "The gradients fit in one bucket, which leaves after the backward pass, so none of "
+            "their traffic hides. Smaller buckets would let it: see bucket_mb."
         )
     by_text = defaultdict(list)
     for each in predictions:
         for text in each.carried.assumptions:
+            by_text[text].append(each.row["spec"])
+        if source := each.row["stands_in"]:
+            text = f"it works between hosts as {source} did alone, since its own run had one host"
             by_text[text].append(each.row["spec"])
     specs = {each.row["spec"] for each in predictions}
     for text, names in by_text.items():

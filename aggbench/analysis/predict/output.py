@@ -119,16 +119,19 @@ def _place(ranking: Ranking) -> dict[str, Any]:
 
 def _record(each: Prediction, ranking: Ranking, is_recommended: bool) -> dict[str, Any]:
     cost, step, plain = each.cost, each.step, ranking.exact
+    overlapped_s = step.with_small_buckets.total.seconds
     exact, half = cost.break_even(plain.cost), cost.break_even(ranking.half.cost)
     end_to_end = {}
     if each.scenario.step_time_s:
         end_to_end = {
             "serial_s": step.serial_s,
-            "overlapped_s": step.total.seconds,
+            "overlapped_s": overlapped_s,
             "serial_speedup": plain.serial_s / step.serial_s,
-            "overlapped_speedup": plain.total.seconds / step.total.seconds,
-            "overlapped_low_s": step.total.low_s,
-            "overlapped_high_s": step.total.high_s,
+            "overlapped_speedup": plain.with_small_buckets.total.seconds / overlapped_s,
+            "end_to_end_s": step.total.seconds,
+            "end_to_end_low_s": step.total.low_s,
+            "end_to_end_high_s": step.total.high_s,
+            "end_to_end_speedup": plain.total.seconds / step.total.seconds,
             "busy_share": step.busy,
             "busy_bits_per_s": step.busy_bandwidth.bits_per_s,
         }

@@ -1,5 +1,6 @@
 """One strategy's predicted step on one cluster, alone and in a training loop."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from aggbench.network import Cluster
 BUSY = 0.9
 
 _BACKWARD_SHARE = 2 / 3
-_DDP_BUCKET_BYTES = 25 * 2**20
+_DDP_BUCKET_MB = 25
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Step:
         passes_s: the forward and backward pass, on a rank that is no straggler.
         slowdown: how much longer the passes take on the last of the ranks that wait for each other.
         cover: the share of the passes that traffic can hide behind.
-        exposed: the share of the traffic that may come too late for that.
+        exposed: the share of the traffic that comes too late for that.
     """
 
     cost: Cost
@@ -53,7 +54,7 @@ class Step:
     def of_allreduce(cls, cost: Cost, row: Row, size: int, passes_s: float) -> "Step":
         """Gradients leave during the backward pass, except for DDP's last bucket."""
         cover = _BACKWARD_SHARE * (row["target"] == "grads")
-        exposed = _DDP_BUCKET_BYTES / max(_DDP_BUCKET_BYTES, row.model_bytes)
+        exposed = min(1, (row["bucket_mb"] or _DDP_BUCKET_MB) * 2**20 / max(1, row.model_bytes))
         return cls(cost, passes_s, cost.cluster.slowest(size), cover, exposed)
 
     @property
@@ -65,8 +66,9 @@ class Step:
         """End to end. Only traffic overlaps, since encoding needs the device too."""
         comm, hidden_s = self.cost.comm, self.cover * self.passes_s
         left = Time(
-            max(0, comm.seconds - hidden_s),
-            max(0, comm.low_s - hidden_s),
+            max(self.exposed * comm.seconds, comm.seconds - hidden_s),
+            # The last of several buckets may be nearly empty.
+            max(math.floor(self.exposed) * comm.low_s, comm.low_s - hidden_s),
             max(self.exposed * comm.high_s, comm.high_s - hidden_s),
         )
         return Time(1, 1, 1) * (self.passes_s * self.slowdown) + self.cost.compute + left
@@ -78,6 +80,10 @@ class Step:
     @property
     def without_overlap(self) -> "Step":
         return replace(self, cover=0)
+
+    @property
+    def with_small_buckets(self) -> "Step":
+        return replace(self, exposed=0)
 
     @property
     def busy(self) -> float:
@@ -95,25 +101,26 @@ class Step:
         spare_s = self._spare * self.passes_s - self.cost.compute.seconds
         if spare_s < 0:
             return BreakEven("never")
-        return self.cost.bandwidth_for(spare_s + self.cover * self.passes_s)
+        last_bucket_s = spare_s / self.exposed if self.exposed else math.inf
+        return self.cost.bandwidth_for(min(last_bucket_s, spare_s + self.cover * self.passes_s))
 
     @property
     def busy_passes_s(self) -> float | None:
         """The shortest passes that keep the GPUs `BUSY` on these links."""
         if self._spare <= 0:
             return None
-        compute_s = self.cost.compute.seconds
-        return max(compute_s / self._spare, self.cost.seconds / (self._spare + self.cover))
+        unhidden_s = self.cost.compute.seconds + self.exposed * self.cost.comm.seconds
+        return max(unhidden_s / self._spare, self.cost.seconds / (self._spare + self.cover))
 
     def passes_to_halve(self, other: "Step") -> float:
         """The time of the passes below which this step takes over twice as long as the other."""
-        lost_s = self.cost.seconds - 2 * other.cost.compute.seconds
-        gained = 2 * other.slowdown - self.slowdown
-        # The other's traffic is either hidden behind the passes, or adds to its step.
-        limits_s = [lost_s / (gained + self.cover)]
-        if gained > self.cover:
-            limits_s += [(lost_s - 2 * other.cost.comm.seconds) / (gained - self.cover)]
-        return max(0, min(limits_s))
+        low_s, high_s = 0.0, self.cost.seconds / (2 * other.slowdown - self.slowdown)
+        for _ in range(30):
+            middle_s = (low_s + high_s) / 2
+            ours, theirs = (replace(each, passes_s=middle_s).total for each in (self, other))
+            is_slower = ours.seconds > 2 * theirs.seconds
+            low_s, high_s = (middle_s, high_s) if is_slower else (low_s, middle_s)
+        return low_s
 
 
 @dataclass(frozen=True)
