@@ -5,7 +5,7 @@ import os
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import NormalDist, fmean
@@ -64,6 +64,8 @@ class Cluster:
     stragglers: float = 0.0
     seed: int = 0
     curves: tuple[Curve, ...] = ()
+    #: Whether the user or a file named the transport. Otherwise a run uses its backend's.
+    is_transport_given: bool = field(default=False, compare=False)
     speedup: float = 1.0
 
     def __post_init__(self) -> None:
@@ -97,6 +99,7 @@ class Cluster:
             _parse_spread(stragglers),
             whole_number("seed", seed, 0),
             curves,
+            is_transport_given=bool(transport or curves),
         )
         if cluster.host_link and cluster.ranks_per_host == 1:
             raise InputError(

@@ -22,7 +22,7 @@ KEPT = sorted(FILES.iterdir())
 REFERENCE = [
     path
     for path in sorted(Path(__file__).parents[2].glob("results/reference/**/*.json"))
-    if "schema_version" in json.loads(path.read_text())  # The others are measured curves.
+    if "schema_version" in json.loads(path.read_text())  # The others describe networks.
 ]
 RUN = (FILES / "run-1.json").read_text()
 
