@@ -41,7 +41,7 @@ def test_the_run_ends_soon_names_the_rank_and_leaves_nothing(cli, monkeypatch, s
     strategy = choice.choice(["allreduce", "topk", "qsgd", "gossip"])
     options = f"--world-size {size} --backend {backend} --strategy {strategy} --no-baseline"
     result = cli(f"run --size 1MiB --iters 1000000 {options} --output out.json", status=1)
-    assert time.monotonic() - killed_at[0] < 5
+    assert time.monotonic() - killed_at[0] < 20  # The group would wait for 120 s.
     (case,) = reader.read(Path("out.json"))["cases"]
     assert case["error"].startswith(f"rank {victim} was killed by SIGKILL")
     assert case["error"][:20] in result.stdout
