@@ -1,0 +1,1 @@
+"""Measuring a user's own training loop into a result file."""
