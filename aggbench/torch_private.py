@@ -166,6 +166,15 @@ def divides_by_all_ranks(ddp: Any) -> bool:
     return bool(getattr(ddp, "_divide_by_initial_world_size", True))
 
 
+def comm_hook_name(ddp: Any) -> str:
+    """That of the communication hook that DDP has been given, which is empty if it has none."""
+    return str(ddp._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def has_python_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)
+
+
 def uses_python_reducer(ddp: Any) -> bool:
     return bool(getattr(ddp, "_use_python_reducer", False))
 

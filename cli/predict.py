@@ -1,13 +1,14 @@
 """`aggbench predict`."""
 
-from functools import partial
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from aggbench import units
-from aggbench.analysis import reader
+from aggbench.analysis import reader, recordings
 from aggbench.analysis.predict import forecast, output
 from aggbench.analysis.predict.prediction import Scenario
 from aggbench.analysis.text import printable
@@ -44,6 +45,12 @@ def _gpu_bytes_per_s(device: str | None, bits_per_s: float | None) -> float | No
     return bits_per_s / 8 if bits_per_s else _GPU_BYTES_PER_S if device == "cuda" else None
 
 
+def _step_time_s(text: str) -> float:
+    if text.lower().endswith(".json") or os.path.isfile(text):  # noqa: PTH113 - It never raises.
+        return recordings.step_time_s(reader.read(Path(text)))
+    return units.parse_seconds(text, needs_unit=False)
+
+
 @click.command(context_settings={"show_default": True})
 @click.argument("file", type=FILE)
 @click.option(
@@ -71,8 +78,9 @@ def _gpu_bytes_per_s(device: str | None, bits_per_s: float | None) -> float | No
 @click.option(
     "--step-time",
     "step_time_s",
-    type=Parsed("time", partial(units.parse_seconds, needs_unit=False)),
-    help="Your forward and backward pass, such as 0.2 or 200ms, to rank end to end.",
+    type=Parsed("time|file", _step_time_s),
+    help="Your forward and backward pass, such as 0.2 or 200ms, or a file of training.record that "
+    "has measured it, to rank end to end.",
 )
 @click.option(
     "--device",
@@ -110,7 +118,7 @@ def predict(
     style: str,
     **circumstances: Any,
 ) -> None:
-    """Predict from a run which strategy wins on another cluster, and how sure that is.
+    """Predict from a run or a recording which strategy wins on another cluster, and how sure that is.
 
     Options marked * can be repeated, and the rankings are their product.
     """
@@ -127,6 +135,9 @@ def predict(
         **circumstances,
     )
     document, timed = reader.read(file), reader.read(compute_from) if compute_from else None
+    if document["kind"] == "record":
+        step_time_s = scenario.step_time_s or recordings.step_time_s(document)
+        document, scenario = recordings.as_run(document), replace(scenario, step_time_s=step_time_s)
     if device == "cpu" and all(case["device"] != "cpu" for case in (timed or document)["cases"]):
         raise click.BadParameter("these times are a GPU's: run on the CPU.", param_hint="--device")
     rankings = forecast.forecast(document, scenario, timed, bool(transport or cluster.curves))

@@ -38,7 +38,7 @@ def run_and_save(
 
     Exits with 1 if a case failed or could not be saved.
     """
-    from aggbench.bench import machine
+    from aggbench.launcher import machine
 
     with joined() as site, termination_as_interrupt(), ExitStack() as files:
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench import torch_private
-from aggbench.aggregators import checkpoint, children, driver, overrides, workers
+from aggbench.aggregators import checkpoint, children, driver, observer, overrides, workers
 from aggbench.aggregators import ops as _ops
 from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.driver import Call, Driver, Options
@@ -282,7 +282,7 @@ class Aggregation:
         # As in `_call`, since the four methods may be called directly.
         self.__require_target(target)
         _ops.require(type(self).__name__, self.ops, op, denom)
-        with default_group.group_of_one():
+        with default_group.group_of_one(), observer.aggregating(self, model):
             self._agg_driver.aggregate(self, unwrap(model), target, by_layer, op, denom)
 
     def state_dict(self) -> dict[str, Any]:
@@ -317,7 +317,7 @@ def _call(
     children.pass_group_down(strategy, own.children_of(strategy).held)
     outer, own.options = own.options, options
     try:
-        with default_group.group_of_one():
+        with default_group.group_of_one(), observer.aggregating(strategy, model):
             return method(model, op, denom)
     finally:
         own.options = outer

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aggbench.aggregators import agreement, children, ops, overrides, schedule
+from aggbench.aggregators import agreement, children, observer, ops, overrides, schedule
 from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.children import Child, Children
 from aggbench.aggregators.frozen import FrozenWeights
@@ -36,6 +36,7 @@ from aggbench.packing.model import Gradients, Weights
 
 if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
+    from aggbench.aggregators.registry import Recipe
 
 TARGETS = ("grads", "weights")
 
@@ -61,6 +62,7 @@ class Driver:
         self.states = states or {target: State() for target in TARGETS}
         self.options, self.has_bound_weights = Options(), False
         self.assumed_world_size: int | None = None  # What a spec gave a constructor unasked.
+        self.recipe: Recipe | None = None  # What `create` made the strategy from.
         self.inherited_group: dist.ProcessGroup | None = None
         self.parent: weakref.ref[Aggregation] | None = None
         self.group_owner: object = None  # What keeps a group alive that was made for it.
@@ -235,6 +237,7 @@ class Call:
         self._in_flight: PendingExchange | None = None
         self._scheduled_by_parent: set[str] = set()
         strategy._agg_expect()
+        self._sample = observer.active and observer.active.sample(self, op)
 
     def start(self, layers: Layers, put: Put, done: Callable[[], None] | None = None) -> None:
         """Start a bucket. At its end `put` writes the result to the layers, and `done` is told."""
@@ -250,10 +253,13 @@ class Call:
     def _steps(self, bucket: Bucket, put: Put, done: Callable[[], None] | None) -> Steps:
         if self._scale != 1:
             bucket._layers.scale(1 / self._scale)
+        position = self._sample.before(bucket._layers.sources) if self._sample else 0
         result = yield from run(self.strategy, self._level, bucket, self._op)
         if meter.active is not None:
             meter.active.end_decoding()
         put(bucket._layers, result)
+        if self._sample:
+            self._sample.after(bucket._layers.sources, position)
         if self._scale != 1:
             bucket._layers.scale(self._scale)
         if done is not None:
@@ -268,6 +274,8 @@ class Call:
         if self.state.deferred:
             self.state.finish_deferred(call=self.index)
         self.state.calls, self.state.steps = self.index + 1, self.step + 1
+        if self._sample:
+            self._sample.finish()
 
     def child(self, strategy: "Aggregation") -> Child | None:
         """A strategy's place in this call's, or None if it is that. It is put on its group."""

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 class Sample(Protocol):
     """Sees the tensors of one exchange, and changes none."""
 
-    def before(self, tensors: list[Tensor]) -> None:
-        """A bucket is about to start. Buckets end in the order of their start."""
+    def before(self, tensors: list[Tensor]) -> int:
+        """A bucket is about to start. This gives the position to pass to `after`."""
 
-    def after(self, tensors: list[Tensor]) -> None:
-        """The earliest bucket that was in flight now holds its result."""
+    def after(self, tensors: list[Tensor], position: int) -> None:
+        """A bucket now holds its result."""
 
     def finish(self) -> None:
         """The exchange has ended. All its ranks get here, so this may communicate."""

@@ -1,6 +1,7 @@
 """The strategies by name, and making one from a spec."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -113,6 +114,14 @@ def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
     return named, any(p.kind == p.VAR_KEYWORD for p in listed)
 
 
+def as_json(value: Any) -> Any:
+    """An option's value as JSON can hold it."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return getattr(value, "__name__", None) or str(value)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A strategy's class, and the options that a spec gave it."""
@@ -198,6 +207,9 @@ class Recipe:
         unused = [(key, _AROUND_CODEC[key]) for key in ("decay", "then") if key not in own]
         return {k: v for k, v in (options | self.given).items() if (k, v) not in unused}
 
+    def recorded_as_json(self) -> dict[str, Any]:
+        return {key: as_json(value) for key, value in self.recorded().items()}
+
     def needs(self, name: str) -> bool:
         parameter = _parameters(self.cls)[0].get(name)
         return parameter is not None and parameter.default is parameter.empty
@@ -272,7 +284,9 @@ def create(
     if isinstance(spec, Codec):
         return CompressedAggregation(spec, group=group)
     size = dist.get_world_size(group) if default_group.exists() else 1
-    return Recipe.of(spec).build(group, world_size=size)
+    strategy = (recipe := Recipe.of(spec)).build(group, world_size=size)
+    strategy._agg_driver.recipe = recipe
+    return strategy
 
 
 @contextmanager

@@ -139,6 +139,11 @@ class State:
         any_kept = any(_split(tree)[1] for tree in (self.layers, *self._buckets.values()))
         return bool(any_kept or self._unpacked or self._former_buckets)
 
+    def residuals(self) -> list[Tensor]:
+        """What error feedback holds back, in any child too."""
+        found = trees.leaves([*self._buckets.values()])
+        return [leaf for path, leaf in found if path[-1] == "residual" and isinstance(leaf, Tensor)]
+
     def is_in_use(self) -> bool:
         """Whether a strategy has fetched it or loaded it. That is quicker to tell than entries."""
         return bool(self._buckets or self._unpacked or self.layers or self._former_buckets)

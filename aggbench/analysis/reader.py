@@ -43,7 +43,10 @@ def _is_too_deep(document: Any) -> bool:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    text, again = read_text(path, MOST_BYTES), "Pass a file that aggbench run or train saved"
+    text, again = (
+        read_text(path, MOST_BYTES),
+        "Pass a file that aggbench run, train or training.record saved",
+    )
     try:
         document = json.loads(text, parse_constant=_refuse)
         if not isinstance(document, dict) or "schema_version" not in document:
@@ -92,8 +95,9 @@ def read(path: Path) -> dict[str, Any]:
         cause = str(error).removeprefix("data").lstrip(".").strip()[:300]
         raise InputError(f"{path} is not a valid result file: {cause}. Run it again") from None
     for case in document["cases"]:
-        if document["kind"] == "run":
-            case.pop("curve", None)  # It is what tells a training run.
+        for kind, key in (("train", "curve"), ("record", "history")):
+            if document["kind"] != kind:
+                case.pop(key, None)  # It is what tells a case of that kind.
         case |= {key: value for key, value in _DEFAULTS.items() if case.get(key) is None}
         case |= {key: int(case[key]) for key in ("world_size", "hosts", "period")}
         case["spec"] = case.get("spec") or specs.compose(case["strategy"], case["options"])

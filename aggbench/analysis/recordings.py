@@ -11,13 +11,14 @@ from aggbench.analysis.compare.entries import Entry
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_BYTES
 from aggbench.analysis.rows import Row
+from aggbench.analysis.sources import Source
 from aggbench.analysis.text import Table
 from aggbench.errors import InputError
 from aggbench.network.trace import ROOTED, Call, Pattern, Trace
 from aggbench.units import format_bytes, format_seconds
 
 #: What recordings must share to be ranked together.
-SETTING = ("model", "world_size", "hosts", "device", "dtype", "link", "cluster")
+SETTING = ("model", "world_size", "hosts", "device", "dtype", "shards", "link", "cluster")
 
 LEGEND = (
     "step: the median, on rank 0. waiting: the part of it in which training stood still for the "
@@ -99,7 +100,8 @@ def figures(row: Row) -> dict[str, tuple[float | None, Callable[[float], str]]]:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    return {name: "?" if it is None else show(it) for name, (it, show) in figures(row).items()}
+    shown = figures(row).items()
+    return {name: "?" if it is None else show(it) for name, (it, show) in shown}
 
 
 def in_words(row: Row) -> str:
@@ -157,7 +159,7 @@ class Ranking:
                 if moved.verdict == "faster":
                     lead = f"is {findings.times(1 / moved.ratio)} faster than"
                 else:
-                    lead = "saves no time over" if moved.ratio >= 1 else "is not clearly faster than"
+                    lead = "saves no time over" if moved.ratio >= 1 else "is about as fast as"
                 found.append(f"{name} {lead} {other}: a step takes {times}.")
         return found or [in_words(row) for row in self.rows if row.ok]
 
@@ -172,10 +174,10 @@ class Ranking:
         return found
 
 
-def rows_in(named: list[tuple[str, dict[str, Any]]]) -> list[Row]:
-    """The cases of those documents that are recordings, each with its `file`'s name."""
-    recorded = [(name, document) for name, document in named if document["kind"] == "record"]
-    return [Row(case | {"file": name}) for name, each in recorded for case in each["cases"]]
+def rows_in(sources: list[Source]) -> list[Row]:
+    """The cases of those that are recordings, each with the name of its `file`."""
+    recorded = [each for each in sources if each.document["kind"] == "record"]
+    return [Row(case | {"file": s.name}) for s in recorded for case in s.document["cases"]]
 
 
 def blocks(rankings: list[Ranking]) -> list[Table | str]:
@@ -236,7 +238,7 @@ def _why_no_run(row: Row) -> str | None:
 
 
 def as_run(document: dict[str, Any]) -> dict[str, Any]:
-    """A recording's aggregation alone, as `run` would have it. All ranks must make the same calls."""
+    """A recording's aggregation as `run` would have it, if all ranks make the same calls."""
     step_time_s(document)
     row = Row(document["cases"][0])
     if why := _why_no_run(row):

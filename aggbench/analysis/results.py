@@ -12,6 +12,7 @@ from typing import Any
 
 from aggbench.errors import InputError
 from aggbench.files import replace_whole
+from aggbench.network import LOCAL, Cluster
 
 SCHEMA_VERSION = 1
 
@@ -43,6 +44,13 @@ MEASURED_KEYS = (
     "claims",
     "consensus",
 )
+
+
+def cluster_keys(cluster: Cluster | None) -> dict[str, Any]:
+    """The keys of the result file that say what was emulated."""
+    if cluster is None:
+        return {"link": LOCAL, "cluster": None, "transport": None}
+    return {"link": cluster.name, "cluster": cluster.to_json(), "transport": cluster.transport}
 
 
 def new_document(kind: str, command: str, **about: Any) -> dict[str, Any]:

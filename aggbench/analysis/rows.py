@@ -75,6 +75,11 @@ class Row:
         return "curve" in self.case
 
     @property
+    def is_recording(self) -> bool:
+        """Whether its times are those of a user's whole training step."""
+        return "history" in self.case
+
+    @property
     def is_half(self) -> bool:
         return self["strategy"] in ("fp16", "bf16")
 

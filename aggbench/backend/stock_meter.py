@@ -1,10 +1,11 @@
 """Counting the calls on a stock backend such as NCCL, as they pass through torch's dispatcher.
 
-That slows every torch op, so it is for steps that are not timed.
+`recording` slows every torch op, so it is for steps that are not timed. `watching_groups` slows
+only the calls, and misses those that do not come from Python.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -96,18 +97,47 @@ class _Watcher(torch_private.DispatchMode):
             self._counter.end(index, call.kind, work._source_rank() if is_from_anyone else None)
 
 
+def _timing_waits(then: Callable[[dist.Work], None]) -> AbstractContextManager[object]:
+    stock_wait = dist.Work.wait
+
+    def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        counter = meter.active or meter.Meter()
+        start, result = counter.block(), stock_wait(work, *args, **kwargs)
+        counter.unblock(start)
+        then(work)
+        return result
+
+    return patch.object(dist.Work, "wait", wait)
+
+
 @contextmanager
 def recording(counter: meter.Meter) -> Iterator[None]:
     """Count the calls in a block on every backend, this package's included."""
-    watcher, stock_wait = _Watcher(counter), dist.Work.wait
+    watcher = _Watcher(counter)
+    with meter.recording(counter), watcher, _timing_waits(watcher.waited_for):
+        yield
 
-    def wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-        start, result = counter.block(), stock_wait(work, *args, **kwargs)
-        counter.unblock(start)
-        watcher.waited_for(work)
-        return result
 
-    with meter.recording(counter), watcher, patch.object(dist.Work, "wait", wait):
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(group, Group) or (counter := meter.active) is None:
+            return method(group, *args, **kwargs)
+        with _Watcher(counter):
+            return method(group, *args, **kwargs)
+
+    return watched
+
+
+@contextmanager
+def watching_groups() -> Iterator[None]:
+    """Have stock groups count any thread's calls on the active meter, as this package's do."""
+    starts = (*_KINDS, *_KINDS.values())
+    with ExitStack() as patches:
+        for name in dir(dist.ProcessGroup):
+            if name.removeprefix("_").startswith(starts):
+                method = _watched(getattr(dist.ProcessGroup, name))
+                patches.enter_context(patch.object(dist.ProcessGroup, name, method))
+        patches.enter_context(_timing_waits(lambda _: None))
         yield
 
 

@@ -9,6 +9,7 @@ import torch
 
 from aggbench import units
 from aggbench.aggregators.registry import Recipe
+from aggbench.analysis.results import cluster_keys
 from aggbench.backend import emulation
 from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
@@ -69,7 +70,7 @@ class Case:
         """The keys of the result file that say what was run."""
         return {
             "strategy": self.recipe.name,
-            "options": choices.options_of(self.recipe),
+            "options": self.recipe.recorded_as_json(),
             "model": self.workload.name,
             "layout": self.layout,
             "target": self.target,
@@ -78,7 +79,7 @@ class Case:
             "device": self.device,
             "backend": self.backend,
             "dtype": self.dtype,
-            **clusters.keys_of(self.cluster),
+            **cluster_keys(self.cluster),
             "sample": self.workload.sample,
             "kernels": self.settings.kernels,
             "bucket_mb": self.settings.bucket_mb if self.layout == "bucketed" else None,

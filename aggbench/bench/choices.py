@@ -1,6 +1,5 @@
 """What `run` and `train` both decide about strategies, backends and devices."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence, Sized
 from functools import cache
@@ -25,18 +24,6 @@ LAYOUTS = ("layer", "packed", "bucketed")
 DTYPES = tuple(ITEM_BYTES)
 _MOST_CASES = 10_000
 _MOST_IDLE_STEPS = 100_000
-
-
-def _plain(value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError):
-        return getattr(value, "__name__", None) or str(value)
-
-
-def options_of(recipe: Recipe) -> dict[str, Any]:
-    """With the defaults filled in, as JSON can hold them."""
-    return {key: _plain(value) for key, value in recipe.recorded().items()}
 
 
 def _obstacle(strategy: Any, target: str, op: str) -> str | None:

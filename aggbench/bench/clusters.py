@@ -3,10 +3,9 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from aggbench.errors import InputError
-from aggbench.network import LOCAL, Cluster
+from aggbench.network import Cluster
 
 
 def listed(described: Cluster, links: Sequence[str]) -> list[Cluster | None]:
@@ -34,13 +33,6 @@ def check_sizes(
             "--world-size, or lower --ranks-per-host",
             stacklevel=1,
         )
-
-
-def keys_of(cluster: Cluster | None) -> dict[str, Any]:
-    """The keys of the result file that say what was emulated."""
-    if cluster is None:
-        return {"link": LOCAL, "cluster": None, "transport": None}
-    return {"link": cluster.name, "cluster": cluster.to_json(), "transport": cluster.transport}
 
 
 def suffix(cluster: Cluster | None) -> str:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from aggbench.bench import choices, machine
+from aggbench.bench import choices
 from aggbench.errors import InputError
-from aggbench.launcher import job, placement, resources, supervisor
+from aggbench.launcher import job, machine, placement, resources, supervisor
 from aggbench.launcher.pool import Pool
 from aggbench.network import Cluster
 

@@ -6,6 +6,7 @@ from aggbench.training.hook import attach
 from aggbench.training.mixed_precision import autocast_forward
 from aggbench.training.optimizer import AggregatingOptimizer
 from aggbench.training.range_test import find_lr
+from aggbench.training.recording.recorder import Recorder, record
 from aggbench.training.sampler import DistributedSamplerWrapper
 from aggbench.training.schedules import NoamLR, StepwiseGradualLR
 from aggbench.training.stopping import EarlyStopping
@@ -16,9 +17,11 @@ __all__ = [
     "DistributedState",
     "EarlyStopping",
     "NoamLR",
+    "Recorder",
     "StepwiseGradualLR",
     "attach",
     "autocast_forward",
     "find_lr",
     "precise_bn",
+    "record",
 ]

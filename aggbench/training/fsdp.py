@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aggbench import torch_private
-from aggbench.aggregators import overrides
+from aggbench.aggregators import observer, overrides
 from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.compression.compressed import CompressedAggregation
@@ -101,7 +101,8 @@ class _ReduceScatter:
         if input_tensor.numel():
             seeds = CodecState(step=state.steps)
             seeds._rank = group.rank()
-            total = scatter.reduce_scatter(output_tensor, input_tensor, agg.codec, seeds, group)
+            with observer.aggregating(agg, self._model):
+                total = scatter.reduce_scatter(output_tensor, input_tensor, agg.codec, seeds, group)
             scale = 1 / group.size() if op == dist.ReduceOp.AVG else torch_private.factor_of(op)
             torch.mul(total, scale, out=output_tensor)
         state.calls, state.steps, state.step_matters = state.calls + 1, state.steps + 1, True

@@ -18,7 +18,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from aggbench import torch_private
-from aggbench.aggregators import children, ops, overrides, registry, schedule
+from aggbench.aggregators import children, observer, ops, overrides, registry, schedule
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import Call, loss_scale
 from aggbench.aggregators.plan import Plan
@@ -171,7 +171,8 @@ class _Hook:
         try:
             if self._error is not None:
                 raise self._error
-            with torch.no_grad(), _on_own_stream(arrival):
+            observed = observer.aggregating(self._agg, self._model, blocks_training=False)
+            with torch.no_grad(), _on_own_stream(arrival), observed:
                 self._start_what_is_ready(arrival, whole)
                 if is_last:
                     self._finish()

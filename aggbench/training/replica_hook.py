@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aggbench import torch_private
-from aggbench.aggregators import agreement, children
+from aggbench.aggregators import agreement, children, observer
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import Call, loss_scale
 from aggbench.aggregators.plan import Plan
@@ -93,7 +93,9 @@ class ReplicaHook:
             driver.require_in_step(agg, state)
             self._plan.begin(state, resolve(agg.group).size())
             overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
-            call = Call(agg, state, "avg", scale=loss_scale(agg, self._scaler), async_op=overlaps)
+            with observer.aggregating(agg, self._model):
+                scale = loss_scale(agg, self._scaler)
+                call = Call(agg, state, "avg", scale=scale, async_op=overlaps)
             self._pass = _Pass(call, deque(self._packs))
         return self._pass
 
@@ -108,7 +110,8 @@ class ReplicaHook:
             )
         now.arrived.add(index)
         while now.waiting and now.arrived.issuperset(now.waiting[0].indices):
-            self._start(now, now.waiting.popleft())
+            with observer.aggregating(self._agg, self._model):
+                self._start(now, now.waiting.popleft())
 
     @torch.no_grad()
     def _start(self, now: _Pass, pack: Pack) -> None:
@@ -134,9 +137,10 @@ class ReplicaHook:
         if (now := self._begin()) is None:
             return
         self._pass = None
-        while now.waiting:
-            self._start(now, now.waiting.popleft())
-        now.call.finish()
+        with observer.aggregating(self._agg, self._model):
+            while now.waiting:
+                self._start(now, now.waiting.popleft())
+            now.call.finish()
         if self._empty:
             # All a replica's ranks must have the same gradients, as clipping communicates on them.
             here = [self._members[index].grad is not None for index in self._empty]

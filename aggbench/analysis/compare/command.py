@@ -1,13 +1,14 @@
 """Which comparison a set of files and options asks for."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from aggbench.analysis import sources, training
+from aggbench.analysis import recordings, sources, text, training
 from aggbench.analysis.compare import differences, gate, matching
-from aggbench.analysis.compare.entries import ORDERS
+from aggbench.analysis.compare.entries import ORDERS, Entry
 from aggbench.analysis.compare.output import Outcome
 from aggbench.analysis.time_to_target import Test
 from aggbench.errors import InputError
@@ -76,9 +77,44 @@ def _rank(source: sources.Source, keep: Test, request: Request) -> Answer:
     return Answer(outcome.render(request.style), warnings)
 
 
+def _rank_recordings(found: list[sources.Source], keep: Test, request: Request) -> Answer:
+    rows = recordings.rows_in(found)
+    if request.limits:
+        raise InputError("--fail-if compares recordings of one strategy: pass two such files")
+    if request.sort in ("memory", "change"):
+        raise InputError(f"recordings have no {request.sort}: sort by time, bytes, error or name")
+    is_baseline: Test = partial(sources.is_strategy, wanted="allreduce")
+    if request.baseline:
+        is_baseline = sources.require_some("strategy", request.baseline, [r.case for r in rows])
+    rows = [row for row in rows if keep(row.case) or is_baseline(row.case)]
+    if not rows:
+        raise InputError(f"{found[0].name} has no step yet: let the job train for longer")
+    rows.sort(key=lambda row: ORDERS[request.sort or "time"](Entry([row])))
+    rankings = recordings.Ranking.all_in(rows, lambda row: is_baseline(row.case))
+    warnings = differences.between_machines(found)
+    if request.style not in ("csv", "json"):
+        blocks = [*recordings.blocks(rankings), *(f"Warning: {each}" for each in warnings)]
+        return Answer(text.lay_out(blocks, request.style))
+    records = recordings.records(rankings)
+    warnings += [note for ranking in rankings for note in ranking.notes()]
+    if request.style == "csv":
+        return Answer(text.comma_separated(records), warnings)
+    return Answer(json.dumps({"recordings": records, "warnings": warnings}, indent=2) + "\n")
+
+
 def compare(request: Request) -> Answer:
     found, limits = sources.load(request.files), list(request.limits)
     keep = sources.selection(found, request.strategies, request.models)
+    if "record" in (kinds := {each.document["kind"] for each in found}):
+        if len(kinds) > 1:
+            raise InputError(
+                "a recording times whole steps of your own loop, and the other files do not: "
+                "compare it with other recordings, or pass it to predict as --step-time"
+            )
+        # Recordings of one strategy are before and after a change, as two runs are.
+        keys = {Entry([row]).key() for row in recordings.rows_in(found)}
+        if not request.across and (len(found) == 1 or len(keys) > 1):
+            return _rank_recordings(found, keep, request)
     if len(found) == 1 and not request.across:
         return _rank(found[0], keep, request)
     if request.baseline:

@@ -50,9 +50,9 @@ def warnings(sources: list[Source], pairs: list[Pair], is_ranking: bool) -> list
         found += examples.values()
     if lone := [old for pair, old, _ in matched if pair.change and not pair.change.from_launches]:
         remedy = "train --seeds 3" if lone[0].is_training else "run --repeat 8"
+        remedy = "" if lone[0].is_recording else f" Have that measured with {remedy}."
         found.append(
             f"Where a side has one launch, launches are assumed to differ by "
-            f"{ASSUMED_LAUNCH_STDEV:.0%}, and a busy machine does worse. Have that measured with "
-            f"{remedy}."
+            f"{ASSUMED_LAUNCH_STDEV:.0%}, and a busy machine does worse.{remedy}"
         )
     return found

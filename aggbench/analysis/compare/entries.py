@@ -75,7 +75,7 @@ class Entry:
 
 
 def _times_of_run(row: Row) -> Times:
-    launches, samples = row["launches"] or [], row["samples_s"]
+    launches, samples = [] if row.is_recording else row["launches"] or [], row["samples_s"]
     ends = list(accumulate([int(launch["samples"]) for launch in launches], initial=0))
     if len(launches) < 2 or ends[-1] != len(samples):
         return Times(row["median_s"], [row["median_s"]], samples)
@@ -93,7 +93,7 @@ def _per_step(start: dict[str, Any], end: dict[str, Any]) -> float:
 
 def entries_of(document: dict[str, Any]) -> list[Entry]:
     rows = [Row(case) for case in document["cases"]]
-    if document["kind"] == "run":
+    if document["kind"] != "train":
         return [Entry([row]) for row in rows]
     return [*map(Entry, grouped(rows, lambda row: Entry([row]).key()))]
 

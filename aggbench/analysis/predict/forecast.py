@@ -94,9 +94,13 @@ class Ranking:
         if self.row["shards"] == ALL_RANKS:
             gather = Flow("all_gather", whole / size, 2, WORLD)
             return Traffic((gather, Flow("reduce_scatter", gradient_bytes, 1, WORLD)), size)
-        shards = min(size, self.strategies[0].runs[0].host_size_on(size, self.cluster.ranks_per_host))
+        shards = min(
+            size, self.strategies[0].runs[0].host_size_on(size, self.cluster.ranks_per_host)
+        )
         within = Flow("all_gather", whole / shards, 2, HOST), Flow("reduce_scatter", whole, 1, HOST)
-        return Traffic((*within, Flow("all_reduce", gradient_bytes / shards, 1, ACROSS)), size, shards)
+        return Traffic(
+            (*within, Flow("all_reduce", gradient_bytes / shards, 1, ACROSS)), size, shards
+        )
 
     @cached_property
     def exact(self) -> Step:
@@ -166,7 +170,9 @@ def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> l
 
 def _require_some(document: dict[str, Any], timed: dict[str, Any] | None) -> list[list[Scaling]]:
     if document["kind"] != "run" or (timed and timed["kind"] != "run"):
-        raise InputError("predict needs the result of aggbench run, and this is one of train")
+        raise InputError(
+            "predict needs the result of aggbench run, and this is one of train or record"
+        )
     if found := scalings(document, timed):
         return found
     raise InputError(

@@ -11,8 +11,8 @@ from aggbench.network import Cluster
 #: The share of a step for which a GPU counts as kept busy.
 BUSY = 0.9
 
-_BACKWARD_SHARE = 2 / 3
-_DDP_BUCKET_BYTES = 25 * 2**20
+BACKWARD_SHARE = 2 / 3
+DDP_BUCKET_BYTES = 25 * 2**20
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Step:
     @classmethod
     def of_allreduce(cls, cost: Cost, row: Row, size: int, passes_s: float) -> "Step":
         """Gradients leave during the backward pass, except for DDP's last bucket."""
-        cover = _BACKWARD_SHARE * (row["target"] == "grads")
-        exposed = _DDP_BUCKET_BYTES / max(_DDP_BUCKET_BYTES, row.model_bytes)
+        cover = BACKWARD_SHARE * (row["target"] == "grads")
+        exposed = DDP_BUCKET_BYTES / max(DDP_BUCKET_BYTES, row.model_bytes)
         return cls(cost, passes_s, cost.cluster.slowest(size), cover, exposed)
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from aggbench.analysis import conditions
+from aggbench.analysis import conditions, recordings
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.costs import Cost, at_bandwidth
 from aggbench.analysis.predict.forecast import Ranking
@@ -29,7 +29,7 @@ def _settings(
     rows: list[Row], apart_from: Iterable[str] = ()
 ) -> Iterator[tuple[str, list[Row], Callable[[Row], str]]]:
     """Each workload's title and rows, and how to label them. Layouts share a chart."""
-    rows = [row for row in rows if not row.is_training]
+    rows = [row for row in rows if not (row.is_training or row.is_recording)]
     keys = [key for key in CONDITIONS if key not in ("layout", "bucket_mb", *apart_from)]
     named = {
         "model",
@@ -221,6 +221,34 @@ def consensus(rows: list[Row]) -> Iterator[Panel]:
         )
 
 
+def _recorded(rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
+    for ranking in recordings.Ranking.all_in([row for row in rows if row.is_recording]):
+        yield describe(ranking.rows[0], recordings.SETTING), ranking.rows
+
+
+def recorded_steps(rows: list[Row]) -> Iterator[Panel]:
+    for title, group in _recorded(rows):
+        bars = []
+        for row in sorted(group, key=lambda row: row["median_s"]):
+            point = Point(recordings.passes_s(row), row["median_s"], "", *row.quartiles_s)
+            bars.append(Series(row["spec"], row["strategy"], "bar", [point]))
+        yield Panel(
+            title, Axis("time not waiting", "s", False), Axis("step time", "s", False), bars
+        )
+
+
+def recorded_losses(rows: list[Row]) -> Iterator[Panel]:
+    for title, group in _recorded(rows):
+        series = []
+        for row in group:
+            known = [each for each in row["history"] if each.get("loss") is not None]
+            points = [Point(each["seconds"], each["loss"]) for each in known]
+            series += [Series(row["spec"], row["strategy"], "curve", points)] * bool(points)
+        if series:
+            axes = Axis("training time", "s", False), Axis("training loss", is_log=False)
+            yield Panel(title, *axes, series)
+
+
 @dataclass(frozen=True)
 class Maker:
     """`panels(rows)` takes the rows that succeeded. `needs` says what to run if there are none."""
@@ -275,6 +303,18 @@ MAKERS = {
         "What the busiest rank has sent so far. A band spans the seeds.",
         "aggbench train",
         partial(_losses, "wire_bytes", Axis("sent", "B")),
+    ),
+    "recorded-time": Maker(
+        "Recorded time per step",
+        "The median of a whole training step on rank 0. Its pale part is the wait for aggregation.",
+        "training.record",
+        recorded_steps,
+    ),
+    "recorded-loss": Maker(
+        "Recorded loss against time",
+        "Rank 0's training loss. A point is the mean of the steps since the one before.",
+        "training.record with a loss",
+        recorded_losses,
     ),
     "consensus": Maker(
         "Disagreement against gossip rounds",

@@ -19,7 +19,8 @@ def drawable(sources: list[Source]) -> list[Row]:
     """Those that succeeded, with a time that covers their traffic. Of like cases, the last."""
     rows = (row for source in sources for row in rows_of(source.document) if row.ok)
     rows = (row for row in rows if not row.escaped_the_link)
-    return list({(Entry([r]).key(), r.is_training and r["seed"]): r for r in rows}.values())
+    keyed = {(Entry([r]).key(), r.is_training and r["seed"], r.is_recording): r for r in rows}
+    return list(keyed.values())
 
 
 def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:

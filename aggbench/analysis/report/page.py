@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from aggbench import __version__
-from aggbench.analysis import conditions, findings, tables, training
+from aggbench.analysis import conditions, findings, recordings, tables, training
 from aggbench.analysis.compare import differences
 from aggbench.analysis.compare.entries import IDENTITY, Entry
 from aggbench.analysis.conditions import describe, grouped
@@ -22,6 +22,7 @@ from aggbench.analysis.text import printable
 from aggbench.units import format_bytes, format_seconds
 
 MOST_PANELS, MOST_SERIES = 12, 120
+_KINDS = ("run", "train", "record")
 
 #: A cell's text, and the number that it sorts by.
 Cell = tuple[str, float | None]
@@ -40,9 +41,10 @@ def _run_findings(rows: list[Row]) -> list[str]:
 
 
 def findings_of(sources: list[Source], rows: list[Row]) -> list[str]:
-    """Each comes from within one file, since another may be of another machine or day."""
-    found = []
-    for source in sources:
+    """Each comes from within one file, unless it is of recordings, which have a file each."""
+    rankings = recordings.Ranking.all_in(recordings.rows_in(sources))
+    found = [sentence for ranking in rankings for sentence in ranking.verdicts()]
+    for source in (each for each in sources if each.document["kind"] != "record"):
         document, name = source.document, f" ({source.name})" * (len(sources) > 1)
         is_run = document["kind"] == "run"
         sentences = _run_findings(rows_of(document)) if is_run else training.verdicts(document)
@@ -62,6 +64,8 @@ def _cell(value: float | None, show: Callable[[float], str]) -> Cell:
 
 
 def _cells(row: Row) -> dict[str, Cell]:
+    if row.is_recording:
+        return {name: _cell(*figure) for name, figure in recordings.figures(row).items()}
     entry = Entry([row])
     cells = {"step time": _cell(entry.figure("median_s"), format_seconds)}
     if row.is_training:
@@ -156,7 +160,9 @@ def render(sources: list[Source], rows: list[Row], palette: Palette) -> str:
     lead, *others = findings_of(sources, rows)
     cases = [Row(case) for each in sources for case in each.document["cases"]]
     succeeded = sum(row.ok and not row.escaped_the_link for row in cases)
-    notes = findings.cautions([row for row in rows if not row.is_training])
+    notes = findings.cautions([row for row in rows if not (row.is_training or row.is_recording)])
+    for ranking in recordings.Ranking.all_in(recordings.rows_in(sources)):
+        notes += ranking.notes()
     notes += findings.about_flaws([row for row in cases if row.escaped_the_link])
     notes += differences.between_machines(sources)[:4]
     notes += ["Where files have the same case, the charts show the last."] * (succeeded > len(rows))
@@ -165,7 +171,7 @@ def render(sources: list[Source], rows: list[Row], palette: Palette) -> str:
         findings=others[:MOST_PANELS],
         notes=notes,
         sections=_sections(rows, palette),
-        tables=[*filter(None, (_table(kind, sources, palette) for kind in ("run", "train")))],
+        tables=[*filter(None, (_table(kind, sources, palette) for kind in _KINDS))],
         sources=[*map(_provenance, sources)],
         version=__version__,
     )

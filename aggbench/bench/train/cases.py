@@ -14,6 +14,7 @@ import torch
 
 from aggbench import files, trees
 from aggbench.aggregators.registry import Recipe
+from aggbench.analysis.results import cluster_keys
 from aggbench.backend import emulation
 from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
@@ -72,14 +73,14 @@ class Case:
     def identity(self) -> dict[str, Any]:
         return {
             "strategy": self.recipe.name,
-            "options": choices.options_of(self.recipe),
+            "options": self.recipe.recorded_as_json(),
             "layout": self.settings.layout,
             "target": self.target,
             "op": "avg",
             "world_size": self.world_size,
             "device": self.settings.device,
             "backend": self.backend,
-            **clusters.keys_of(self.cluster),
+            **cluster_keys(self.cluster),
             "skew": self.settings.skew,
             "seed": self.seed,
             **self.about,

@@ -15,6 +15,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -82,7 +83,9 @@ class Recorder:
         self._log, self._log_every, self._error_every = log, log_every, error_every
         file = self._claim_together(Path(path))
         self._setting = description.of_setting(model, hosts.of_ranks(None))
-        self._ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+        self._ddp = next(
+            (m for m in model.modules() if isinstance(m, DistributedDataParallel)), None
+        )
         self._gradient_bytes = sum(p.numel() * p.element_size() for p in trained)
         self._strategy: Aggregation | None = None
         self._schedules: dict[Driver, Schedule] = {}
@@ -185,7 +188,7 @@ class Recorder:
         if getattr(self._inside, "aggregating", False):
             yield
             return
-        if strategy._agg_driver not in self._schedules and id(model) in self._modules:
+        if strategy._agg_driver not in self._schedules and id(unwrap(model)) in self._modules:
             self._meet(strategy)
         step, counter = self._step, self._traffic.counter or meter.Meter()
         start = self._clock.mark() if blocks_training else None
@@ -232,10 +235,10 @@ class Recorder:
         if self._pauses or ddp is None or not ddp.require_forward_param_sync:
             return
         self._step.waits.append(tail)
-        if counter and self._traffic.is_stock and not torch_private.comm_hook_name(ddp):
+        if counter and self._traffic.is_stock and not torch_private.has_python_comm_hook(ddp):
             # DDP's own all-reduce never passes through Python, so it is worked out.
-            ranks = range(ddp.process_group.size())
-            counter.count(Collective("all_reduce", self._gradient_bytes, ranks), 0, "DDP")
+            ranks = dist.get_process_group_ranks(ddp.process_group)
+            counter.count(Collective("all_reduce", self._gradient_bytes, ranks), "DDP")
 
     def _end_step(self, *_: object) -> None:
         if self._pauses or torch_private.is_making_optimizer_state():

@@ -17,6 +17,8 @@ from aggbench.backend import routes
 from aggbench.training.recording.sketch import Sketch
 
 _PROBE_BYTES = 4 * 2**20
+# All-reduce is timed in these samples only, since on a slow link that takes long.
+_TIMED_SAMPLES = (1, 8, 64)
 
 
 @dataclass
@@ -97,23 +99,27 @@ class ErrorSample:
         self._divisor = ops.divisor(op, call.denom, call.group.size())
         self._uncounted, self._report = uncounted, report
         self._sketches: list[Sketch] = []
-        self._bytes = 0
+        self._bytes = self._elements = 0
 
-    def _add(self, side: int, tensors: list[Tensor]) -> None:
+    def _add(self, side: int, tensors: list[Tensor], position: int) -> int:
+        """Gives the position after the last tensor."""
         with self._uncounted():
             for tensor in filter(Tensor.is_floating_point, tensors):
-                self._made_on(tensor.device)[side].add(tensor)
+                self._made_on(tensor.device)[side].add(tensor, position)
+                position += tensor.numel()
+        return position
 
     def _made_on(self, device: torch.device) -> list[Sketch]:
         self._sketches = self._sketches or [Sketch(self._number, device) for _ in range(2)]
         return self._sketches
 
-    def before(self, tensors: list[Tensor]) -> None:
+    def before(self, tensors: list[Tensor]) -> int:
         self._bytes += sum(tensor.nbytes for tensor in tensors)
-        self._add(0, tensors)
+        position, self._elements = self._elements, self._add(0, tensors, self._elements)
+        return position
 
-    def after(self, tensors: list[Tensor]) -> None:
-        self._add(1, tensors)
+    def after(self, tensors: list[Tensor], position: int) -> None:
+        self._add(1, tensors, position)
 
     def finish(self) -> None:
         with self._uncounted():
@@ -130,6 +136,6 @@ class ErrorSample:
             dist.all_reduce(worst, dist.ReduceOp.MAX, control)
             *figures, size = (each if math.isfinite(each) else None for each in worst.tolist())
             allreduce_s = None
-            if size and self._group.size() > 1 and math.log(self._number, 8).is_integer():
+            if size and self._group.size() > 1 and self._number in _TIMED_SAMPLES:
                 allreduce_s = _estimate_allreduce(int(size), given.device, self._group)
             self._report(Finding(figures[0], figures[1], figures[2], allreduce_s))

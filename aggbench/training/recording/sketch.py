@@ -22,17 +22,16 @@ class Sketch:
         bits = torch.randint(2, (_SIGNS,), generator=generator, device="cpu", dtype=torch.float32)
         self._signs = bits.mul_(2).sub_(1).to(device)
         self.values = torch.zeros(WIDTH, dtype=torch.float32, device=device)
-        self._length = 0
 
-    def add(self, tensor: Tensor) -> None:
-        """Append a tensor's elements."""
+    def add(self, tensor: Tensor, position: int) -> None:
+        """Add a tensor that has so many elements before it."""
         rest = tensor.detach().reshape(-1)
         with torch.autocast(self.values.device.type, enabled=False):
             while len(rest):
-                row, column = divmod(self._length, WIDTH)
+                row, column = divmod(position, WIDTH)
                 signs = self._signs[row % _SIGNS :][:_ROWS_AT_ONCE]
                 width = min(len(rest), WIDTH - column)
                 rows = min(len(signs), len(rest) // WIDTH) if width == WIDTH else 1
                 block = rest[: rows * width].to(self.values).view(rows, width)
                 self.values[column : column + width].addmv_(block.T, signs[:rows])
-                rest, self._length = rest[rows * width :], self._length + rows * width
+                rest, position = rest[rows * width :], position + rows * width
