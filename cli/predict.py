@@ -118,9 +118,10 @@ def predict(
     style: str,
     **circumstances: Any,
 ) -> None:
-    """Predict from a run or a recording which strategy wins on another cluster, and how sure that is.
+    """Predict from a run which strategy wins on another cluster, and how sure that is.
 
-    Options marked * can be repeated, and the rankings are their product.
+    The file may be one of training.record. Options marked * can be repeated, and the rankings are
+    their product.
     """
     if LOCAL in links:
         raise click.BadParameter(

@@ -10,7 +10,7 @@ from aggbench.backend.meter import Meter
 
 _MOST_WINDOWS, _MOST_SAMPLES = 128, 24
 # The first step sets up, and DDP rebuilds its buckets in the second.
-_SETUP_STEPS = 2
+SETUP_STEPS = 2
 _COVERED = 0.05
 
 #: The figures of a window. Each is the mean of the values that it has, which may be none.
@@ -71,7 +71,7 @@ class History:
 
     def __init__(self) -> None:
         self.steps, self.cycle = 0, 1
-        self._warmup_steps, self._warmup = _SETUP_STEPS, Window()
+        self._warmup_steps, self._warmup = SETUP_STEPS, Window()
         self._windows, self._open, self._cycles = list[Window](), Window(), 1
         # By kind, peers and the size's power of two, since sizes may differ in every step.
         self._calls, self._bytes = Counter[tuple[str, int, int]](), Counter[tuple[str, int, int]]()
@@ -82,7 +82,7 @@ class History:
         """Take on the schedule of a strategy that has just made its first call."""
         self.cycle = cycle
         if not self._windows:
-            self._warmup_steps = _SETUP_STEPS + warmup_steps
+            self._warmup_steps = warmup_steps
 
     @property
     def steady_steps(self) -> int:

@@ -35,7 +35,7 @@ from aggbench.packing import dtensors
 from aggbench.packing.model import unwrap
 from aggbench.training.recording import description, writer
 from aggbench.training.recording.clock import BackwardTail, Clock, Mark, Span
-from aggbench.training.recording.history import History, Window
+from aggbench.training.recording.history import SETUP_STEPS, History, Window
 from aggbench.training.recording.sampling import ErrorSample, Finding, Schedule
 from aggbench.training.recording.traffic import Traffic
 
@@ -169,8 +169,8 @@ class Recorder:
         if self._history.steps:
             self._writer.write(case := self._case())
             self.path = self._writer.file.path
-            lines = [f"{recordings.in_words(Row(case))} Saved {self.path}"]
-            for line in lines + [*recordings.concerns(Row(case)).values()]:
+            summary = f"{recordings.in_words(Row(case))} Saved {self.path}"
+            for line in [summary, *recordings.concerns(Row(case)).values()]:
                 print(printable(f"aggbench: {line}"), file=sys.stderr)
         self._writer.file.close()
 
@@ -204,10 +204,12 @@ class Recorder:
 
     def _meet(self, strategy: Aggregation) -> None:
         """Of several strategies on one model, the first that is not all-reduce names the case."""
-        self._schedules[strategy._agg_driver] = Schedule(self._error_every or 0)
+        cycle = schedule.cycle(strategy)
+        warmup = SETUP_STEPS + schedule.warm_up_cycles(strategy) * cycle
+        self._schedules[strategy._agg_driver] = Schedule(self._error_every or 0, warmup)
         if self._strategy is None or type(self._strategy) is AllReduceAggregation:
-            self._strategy, cycle = strategy, schedule.cycle(strategy)
-            self._history.expect(cycle, schedule.warm_up_cycles(strategy) * cycle)
+            self._strategy = strategy
+            self._history.expect(cycle, warmup)
 
     def sample(self, call: Call, op: str) -> ErrorSample | None:
         """Nothing that this rank alone has seen decides it, not even a pause or a skipped step."""
@@ -238,7 +240,8 @@ class Recorder:
         if counter and self._traffic.is_stock and not torch_private.has_python_comm_hook(ddp):
             # DDP's own all-reduce never passes through Python, so it is worked out.
             ranks = dist.get_process_group_ranks(ddp.process_group)
-            counter.count(Collective("all_reduce", self._gradient_bytes, ranks), "DDP")
+            size = self._gradient_bytes
+            counter.count(Collective("all_reduce", size, ranks), "DDP", size)
 
     def _end_step(self, *_: object) -> None:
         if self._pauses or torch_private.is_making_optimizer_state():

@@ -29,16 +29,16 @@ class Schedule:
     """
 
     every: int
+    calls_left: int
     taken: int = 0
-    _calls_left: int = 1
     _gaps: random.Random = field(default_factory=lambda: random.Random(0))
 
     def is_due(self, period: int) -> bool:
-        """Count an exchange. The first is left out, since the ranks may start from equal values."""
-        if is_due := self._calls_left <= 0:
+        """Count an exchange."""
+        if is_due := self.calls_left <= 0:
             self.taken += 1
-            self._calls_left = self.every + self._gaps.randint(-(self.every // 2), self.every // 2)
-        self._calls_left -= period
+            self.calls_left = self.every + self._gaps.randint(-(self.every // 2), self.every // 2)
+        self.calls_left -= period
         return is_due
 
 
