@@ -311,7 +311,7 @@ def test_compare_predict_and_report_take_recordings(ranks, tmp_path):
     table = command("compare", tmp_path)
     assert "qsgd:bits=4 is 2.0× faster than stock DDP" in table
     assert "gossip saves no time over stock DDP" in table
-    assert "3 of the 6 steps" in table
+    assert "3 of the 10 steps" in table
     assert "The gate passed" in command("compare", hook, hook, "--fail-if", "median:10%")
     assert command("compare", tmp_path, "--format", "csv").startswith("file,strategy")
 
