@@ -1,6 +1,9 @@
 """A strategy in a training loop that is written with Hugging Face's Accelerate."""
 
+import itertools
+import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from aggbench import comm
+from aggbench import comm, training
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint, extras
@@ -25,6 +28,7 @@ from accelerate.utils import DistributedDataParallelKwargs  # noqa: E402
 
 __all__ = ["averaged_weights", "prepare"]
 
+_LOG_EVERY = 50
 _models_so_far = WeakKeyDictionary[Accelerator, int]()
 _replicas = WeakValueDictionary[int, Replica]()  # By the id of the model, which each keeps alive.
 
@@ -83,6 +87,26 @@ class _StateHooks:
             checkpoint.resume(self._replica, [optimizer], str(path))
 
 
+def _record(
+    accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, path: str | os.PathLike[str]
+) -> None:
+    """The loss is whatever `accelerator.backward` is given."""
+    steps, backward = itertools.count(_LOG_EVERY, _LOG_EVERY), accelerator.backward
+
+    def log(metrics: dict[str, float]) -> None:
+        accelerator.log(metrics, step=next(steps))
+
+    recorder = training.record(path, model, optimizer, log=log, log_every=_LOG_EVERY)
+
+    @wraps(backward)
+    def wrapper(loss: torch.Tensor, **options: Any) -> Any:
+        if loss.numel() == 1:
+            recorder.add_loss(loss)
+        return backward(loss, **options)
+
+    accelerator.backward = wrapper
+
+
 def prepare(
     accelerator: Accelerator,
     model: nn.Module,
@@ -91,6 +115,7 @@ def prepare(
     *,
     target: str | None = None,
     bucket_mb: float | None = None,
+    record: str | os.PathLike[str] | None = None,
 ) -> tuple[nn.Module, Any]:
     """Use this in place of `accelerator.prepare(model, optimizer)`, on all ranks.
 
@@ -100,6 +125,7 @@ def prepare(
         spec: a strategy, or its spec.
         target: `"grads"` or `"weights"`; by default, what the strategy is made for.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
+        record: a file for `training.record`, whose figures also go to `accelerator.log`.
 
     Returns:
         The prepared model and optimizer.
@@ -129,6 +155,8 @@ def prepare(
     if replica.is_started:
         _StateHooks(accelerator, replica, prepared.optimizer)
         _replicas[id(unwrap(model))] = replica
+    if record is not None:
+        _record(accelerator, model, prepared, record)
     return model, prepared
 
 

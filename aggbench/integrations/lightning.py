@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from aggbench import training
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint as rank_files
@@ -39,6 +41,7 @@ class AggregationStrategy(DDPStrategy):
         spec: a strategy, or its spec.
         target: `"grads"` or `"weights"`; by default, what the strategy is made for.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
+        record: a file for `training.record`, whose figures also go to the trainer's loggers.
         options: those of `DDPStrategy`, such as `find_unused_parameters`.
 
     Example:
@@ -51,6 +54,7 @@ class AggregationStrategy(DDPStrategy):
         *,
         target: str | None = None,
         bucket_mb: float | None = None,
+        record: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         if given := [name for name in _REPLACED if options.get(name) is not None]:
@@ -60,7 +64,8 @@ class AggregationStrategy(DDPStrategy):
         self._ddp_options = {name: options[name] for name in options.keys() & of_ddp.keys()}
         self._make_replica = partial(Replica, spec, target, bucket_mb)
         self._replica = self._make_replica()  # A bad spec is refused before any process starts.
-        self._loaded_from = ""
+        self._loaded_from, self._record, self._pause = "", record, ExitStack()
+        self._recorder: training.Recorder | None = None
         self._signatures: dict[str, int] = {}
 
     @property
@@ -86,15 +91,42 @@ class AggregationStrategy(DDPStrategy):
         self._replica.after_step(optimizer)
         return result
 
+    def on_train_start(self) -> None:
+        if self._record is None or not self.optimizers:
+            return
+        trainer = self.lightning_module.trainer
+
+        def log(metrics: dict[str, float]) -> None:
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.global_step)
+
+        every = max(1, trainer.log_every_n_steps)
+        self._recorder = training.record(
+            self._record, self.model, self.optimizers[0], log=log, log_every=every
+        )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().training_step(*args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if self._recorder is not None and isinstance(loss, Tensor) and loss.numel() == 1:
+            self._recorder.add_loss(loss)
+        return output
+
     def on_validation_start(self) -> None:
+        if self._recorder is not None:
+            self._pause.enter_context(self._recorder.paused())
         if self._replica.averager is not None:
             self._replica.averager.average()
 
     def on_validation_end(self) -> None:
         if self._replica.averager is not None:
             self._replica.averager.restore()
+        self._pause.close()
 
     def on_train_end(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
+            self._recorder = None
         if self._replica.averager is not None:
             self._replica.averager.keep_average()
 

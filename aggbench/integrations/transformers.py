@@ -1,6 +1,8 @@
 """A strategy under the `Trainer` of Hugging Face's Transformers, or a subclass of it."""
 
+import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from aggbench import comm
+from aggbench import comm, training
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint, extras
@@ -102,12 +104,51 @@ class AggregationCallback(TrainerCallback):
             self._replica.averager.keep_average()
 
 
+class RecordingCallback(TrainerCallback):
+    """Records each call of `train`, less its evaluations and checkpoints."""
+
+    def __init__(self, trainer: Trainer, path: str | os.PathLike[str]) -> None:
+        self._trainer, self._path, self._pause = trainer, path, ExitStack()
+        self._recorder: training.Recorder | None = None
+
+    def around_log(self, log: Callable[..., Any]) -> Callable[..., Any]:
+        """A callback sees the logs only after the loggers have."""
+
+        @wraps(log)
+        def wrapper(logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+            if self._recorder is not None and "loss" in logs:
+                self._recorder.add_loss(logs["loss"])
+                logs = logs | self._recorder.metrics()
+                logs.pop("aggbench/loss", None)
+            return log(logs, *args, **kwargs)
+
+        return wrapper
+
+    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        self._recorder = training.record(self._path, self._trainer.model_wrapped, optimizer)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._pause.close()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._recorder is not None and (control.should_evaluate or control.should_save):
+            self._pause.enter_context(self._recorder.paused())
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._pause.close()
+        if self._recorder is not None:
+            self._recorder.close()
+
+
 def attach(
     trainer: Trainer,
     spec: Aggregation | str,
     *,
     target: str | None = None,
     bucket_mb: float | None = None,
+    record: str | os.PathLike[str] | None = None,
 ) -> Aggregation:
     """Make a `Trainer` aggregate with a strategy. Call it on all ranks, before `trainer.train()`.
 
@@ -118,6 +159,7 @@ def attach(
         spec: a strategy, or its spec.
         target: `"grads"` or `"weights"`; by default, what the strategy is made for.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
+        record: a file for `training.record`, whose figures also go to the trainer's logs.
 
     Returns:
         The strategy. Its state is saved and resumed with the trainer's checkpoints.
@@ -130,6 +172,9 @@ def attach(
     require_unsharded(trainer.model)
     replica = Replica(spec, target, bucket_mb)
     accelerator.ddp_handler = on_group(accelerator.ddp_handler, replica.host_group())
+    if record is not None:
+        trainer.add_callback(recording := RecordingCallback(trainer, record))
+        trainer.log = recording.around_log(trainer.log)
     callback = AggregationCallback(trainer, replica)
     trainer.add_callback(callback)
     trainer.train = callback.around_train(trainer.train)

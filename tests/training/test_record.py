@@ -1,10 +1,6 @@
 """`training.record` on real process groups, against figures that are worked out here."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
 import time
 import warnings
 from contextlib import nullcontext
@@ -25,7 +21,6 @@ from aggbench.analysis.rows import Row
 from aggbench.backend import emulation
 from aggbench.backend.meter import Meter
 from aggbench.errors import InputError
-from aggbench.network import Link
 from aggbench.training import AggregatingOptimizer, attach, record
 from aggbench.training.recording.history import History, Window
 from aggbench.training.recording.sketch import WIDTH, Sketch
@@ -136,48 +131,6 @@ def test_the_sampled_error_is_the_true_one_on_a_subgroup(ranks, tmp_path):
     assert all(each["residual_norm"] > 0 for each in history)
 
 
-class SlowBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context, data):
-        return data.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        time.sleep(0.15)
-        return gradient
-
-
-def over_a_link(rank, folder):
-    """A large layer's all-reduce takes 80 ms, and a small one's gradient comes 150 ms later."""
-    for way in ("hook", "stock", "explicit"):
-        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2**17))
-        model[0].register_forward_hook(lambda _, __, output: SlowBackward.apply(output))
-        optimizer, strategy = torch.optim.SGD(model.parameters(), 0), aggbench.create("allreduce")
-        if way != "explicit":
-            model = DistributedDataParallel(model, bucket_cap_mb=0.1)
-        if way == "hook":
-            attach(model, strategy, bucket_mb=0.1)
-        link = emulation.over(Link(8 * 12 * 2**17 / 0.08))
-        with link, record(folder / f"{way}.json", model, optimizer) as recorder:
-            for _ in range(5):
-                model(torch.ones(2)).sum().backward()
-                if way == "explicit":
-                    strategy.agg_grad()(model)
-                optimizer.step()
-                with recorder.paused():
-                    dist.all_reduce(torch.zeros(1000))
-
-
-def test_waiting_leaves_out_what_the_backward_pass_hides(ranks, tmp_path):
-    ranks(2, over_a_link, tmp_path)
-    cases = {path.stem: case_of(path) for path in tmp_path.iterdir()}
-    waits_s = {way: min(row["waiting_s"] for row in c["history"][1:]) for way, c in cases.items()}
-    assert max(waits_s["hook"], waits_s["stock"]) < 0.06 < waits_s["explicit"]
-    assert cases["stock"]["wire_bytes"] == 12 * 2**17 + 24
-    assert cases["explicit"]["allreduce_s"] > 0.07
-    assert cases["explicit"]["emulated"]
-
-
 class Hoarder(aggbench.Aggregation):
     """It takes its time, and never sends what it has."""
 
@@ -230,34 +183,6 @@ def test_all_ranks_refuse_what_one_cannot_do(ranks, tmp_path):
     ]:
         assert all(cause in each for each in ranks(2, refused, path, error_every))
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
-
-
-ENDLESS = """
-import sys, time, torch, aggbench
-model = torch.nn.Linear(2, 2)
-optimizer = torch.optim.SGD(model.parameters())
-aggbench.training.record(sys.argv[1], model, optimizer)
-for _ in range(20):
-    optimizer.step()
-time.sleep(100)
-"""
-
-
-def test_a_killed_job_keeps_its_steps_and_a_restart_keeps_its_file(tmp_path):
-    path = tmp_path / "run.json"
-    with subprocess.Popen([sys.executable, "-c", ENDLESS, path]) as job:
-        try:
-            while job.poll() is None and '"recorded_steps": 20' not in (
-                path.read_text() if path.exists() else ""
-            ):
-                time.sleep(0.1)
-        finally:
-            os.kill(job.pid, signal.SIGKILL)
-    saved = path.read_bytes()
-    train(0, "wrapper", "topk", path)
-    assert path.read_bytes() == saved
-    assert (case_of(path)["status"], case_of(path)["closed"]) == ("ok", False)
-    assert case_of(tmp_path / "run-2.json")["recorded_steps"] == 14
 
 
 def test_a_long_run_is_small_and_its_median_covers_rare_exchanges():

@@ -109,6 +109,10 @@ class History:
             self._windows = [Window.joined(windows[i : i + 2]) for i in range(0, len(windows), 2)]
             self._cycles *= 2
 
+    def add_to_last(self, figures: Window) -> None:
+        """For a loss that is given after its step has ended."""
+        (self._open if self._open.steps else [self._warmup, *self._windows][-1]).absorb(figures)
+
     def _note_operations(self) -> None:
         steps = self._counted_steps
         self._operations = [

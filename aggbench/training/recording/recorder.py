@@ -133,7 +133,7 @@ class Recorder:
         elif not isinstance(loss, Real):
             got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"add_loss takes one number, and got {got}: pass the mean loss")
-        if not (self._is_closed or self._pauses):
+        if not self._is_closed:
             self._step.losses.append(loss)
 
     @contextmanager
@@ -144,7 +144,7 @@ class Recorder:
             return
         start, self._pauses = self._clock.mark(), 1
         try:
-            with meter.recording():
+            with self._traffic.paused():
                 yield
         finally:
             self._pauses = 0
@@ -167,6 +167,8 @@ class Recorder:
         self._writer.stop()
         self._read_ended(wait=True)
         if self._history.steps:
+            self._clock.has_passed(self._clock.mark(), wait=True)
+            self._history.add_to_last(self._losses(self._step))
             self._writer.write(case := self._case())
             self.path = self._writer.file.path
             summary = f"{recordings.in_words(Row(case))} Saved {self.path}"
@@ -267,8 +269,15 @@ class Recorder:
             if self._rank == 0 and not self._is_closed:
                 self._tell()
 
+    def _losses(self, step: _Step) -> Window:
+        found = Window()
+        for loss in map(float, step.losses):
+            self._has_diverged = not abs(loss) < 1e30
+            found.add("loss", None if self._has_diverged else loss)
+        return found
+
     def _figures(self, step: _Step) -> Window:
-        found, clock = Window(), self._clock
+        found, clock = self._losses(step), self._clock
         own_s, waiting_s = clock.overlap(step.samplings, step.waits), clock.seconds(step.waits)
         whole_s = clock.seconds([(step.start, step.end)]) - clock.seconds(step.pauses)
         found.add("step_s", max(1e-9, whole_s - own_s))
@@ -280,9 +289,6 @@ class Recorder:
             # To tell a GPU's encoding from its communication, the host would have to wait for it.
             if not clock.on_gpu or self._strategy is None:
                 found.add("encoding_s", max(0, step.encoding_s))
-        for loss in map(float, step.losses):
-            self._has_diverged = not abs(loss) < 1e30
-            found.add("loss", None if self._has_diverged else loss)
         for finding in step.findings:
             found.add("relative_error", finding.error)
             found.add("residual_norm", finding.residual or None)

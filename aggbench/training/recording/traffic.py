@@ -1,6 +1,7 @@
 """Counting a step's calls: always on this package's backend, and within a budget on a stock one."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from aggbench.backend import meter, stock_meter
 from aggbench.backend.meter import Meter
@@ -20,7 +21,7 @@ class Traffic:
     def __init__(self) -> None:
         self.is_stock = stock_meter.is_needed()
         self._outer, self._patches = meter.active, ExitStack()
-        self._debt_s = 0.0
+        self._debt_s, self._is_closed = 0.0, False
         self.counter: Meter | None = None
         self._start(is_counted=True)
 
@@ -45,6 +46,16 @@ class Traffic:
         self._start(is_counted)
         return counted
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The recording may be closed within the block, which must then put no meter back."""
+        counter, meter.active = meter.active, Meter()
+        try:
+            yield
+        finally:
+            if not self._is_closed:
+                meter.active = counter
+
     def close(self) -> None:
         self._patches.close()
-        meter.active = self._outer
+        meter.active, self._is_closed = self._outer, True

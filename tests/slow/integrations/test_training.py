@@ -13,6 +13,9 @@ from torch.testing import assert_close
 
 import aggbench
 from aggbench import comm, integrations
+from aggbench.aggregators import observer
+from aggbench.analysis import reader
+from aggbench.backend import meter
 from aggbench.errors import InputError
 from aggbench.launcher.pool import Pool
 from tests import test_public
@@ -486,3 +489,56 @@ def test_what_cannot_work_is_refused_with_the_remedy(on, tmp_path):
                 attempt()
 
     on(3, work)
+
+
+@each_framework
+@pytest.mark.parametrize("spec", ["topk:ratio=0.1", "localsgd:period=2"])
+def test_a_recording_changes_nothing_and_counts_the_steps_alone(on, framework, spec, tmp_path):
+    def work(runs, _):
+        plain = runs.Run(tmp_path / "plain", spec)(framework)
+        run = runs.Run(tmp_path / "run", spec, {"record": tmp_path / "run.json"})(framework)
+        if observer.active is not None:  # A loop under Accelerate has no end to be told of.
+            observer.active.close()
+            meter.active = None
+        assert_same(run.weights, plain.weights)
+        if comm.rank() == 0:
+            (case,) = reader.read(tmp_path / "run.json")["cases"]
+            assert (case["spec"], case["recorded_steps"]) == (spec, 8)
+            assert case["waiting_s"] > 0
+            assert case["relative_error"] is not None
+            if framework != "accelerate":
+                sent = (plain.bytes_in_step(2) + plain.bytes_in_step(3)) / 2
+                assert case["payload_bytes"] == pytest.approx(sent, rel=0.05)
+
+    on(2, work)
+
+
+def test_a_recording_shows_in_each_frameworks_logger(on, tmp_path):
+    def work(runs, _):
+        run = runs.Run(tmp_path, "qsgd", {"record": tmp_path / "run.json"}, validates=False)
+        run.model = run.make_model()
+        trainer = runs.make_trainer(run, logging_steps=4, save_strategy="no")
+        integrations.transformers.attach(trainer, run.spec, **run.options)
+        trainer.train()
+        assert trainer.state.log_history[0]["aggbench/wire_bytes"] > 0
+
+        logger = runs.lightning.pytorch.loggers.CSVLogger(tmp_path, "logs", 0)
+        trainer = runs.make_lightning(run, logger=logger, log_every_n_steps=4)
+        runs.fit(trainer, runs.Module(run.make_model()))
+
+        accelerator, model, logged = runs.make_accelerator(), torch.nn.Linear(2, 1), []
+        accelerator.log = lambda values, step: logged.append((step, values))
+        model, optimizer = integrations.accelerate.prepare(
+            accelerator, model, runs.adam(model), run.spec, **run.options
+        )
+        for _ in range(50):
+            accelerator.backward(model(torch.ones(2)).sum())
+            optimizer.step()
+        observer.active.close()
+        if comm.rank() == 0:
+            assert "aggbench/waiting_s" in Path(logger.log_dir, "metrics.csv").read_text()
+            assert [(step, "aggbench/loss" in values) for step, values in logged] == [(50, True)]
+            for name in ("run.json", "run-2.json", "run-3.json"):
+                assert reader.read(tmp_path / name)["cases"][0]["history"][-1]["loss"]
+
+    on(2, work)
