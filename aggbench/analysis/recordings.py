@@ -229,7 +229,7 @@ def _why_no_run(row: Row) -> str | None:
     if row["shards"]:
         return "its model is sharded"
     if row["encoding_s"] is None:
-        return "on a GPU it has no time for encoding alone"
+        return "it has no time for encoding alone, as on a GPU or under PyTorch's hooks"
     for call in row["operations"]:
         is_unknown = call["kind"] == "send" or (call["kind"] in ROOTED and not call["bytes"])
         if is_unknown or call["peers"] + 1 != row["world_size"]:

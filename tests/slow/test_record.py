@@ -95,17 +95,13 @@ def test_a_killed_job_keeps_its_steps_and_a_restart_keeps_its_file(tmp_path):
 
 
 def under_fsdp(rank, folder):
-    mesh = sharded.mesh_of(2)
     for way, spec in [("attach", "topk"), ("wrapper", "localsgd:period=2"), ("all", "bf16")]:
         weights = []
         for path in (folder / f"{way}.json", None):
-            is_whole = way == "all"
-            model = sharded.shard(
-                sharded.Network(), (sharded.mesh_of(1) if is_whole else mesh)["shard"]
-            )
-            strategy = aggbench.create(
-                spec, group=None if is_whole else mesh["replicate"].get_group()
-            )
+            mesh = sharded.mesh_of(1 if way == "all" else 2)
+            model = sharded.shard(sharded.Network(), mesh["shard"])
+            replicas = None if way == "all" else mesh["replicate"].get_group()
+            strategy = aggbench.create(spec, group=replicas)
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
             if way == "wrapper":
                 optimizer = AggregatingOptimizer(optimizer, model, strategy)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from aggbench import comm, specs, torch_private
+from aggbench import comm, specs
 from aggbench.aggregators import registry
 from aggbench.aggregators.base import Aggregation
 from aggbench.analysis.results import cluster_keys
@@ -48,12 +47,12 @@ def _named(name: str, spec: str, options: dict[str, Any]) -> dict[str, Any]:
     return {"strategy": name, "options": options, "spec": spec, "target": "grads"}
 
 
-def of_no_strategy(ddp: DistributedDataParallel | None, is_sharded: bool) -> dict[str, Any]:
-    """DDP and FSDP2 average exactly, unless DDP has a hook of somebody else's."""
-    if ddp is not None and (hook := torch_private.comm_hook_name(ddp)):
+def of_no_strategy(hook: str | None, is_sharded: bool) -> dict[str, Any]:
+    """DDP and FSDP2 average exactly, unless DDP has a hook. `hook` is None without DDP."""
+    if hook:
         return _named(hook, f"DDP with {hook}", {})
-    if ddp is not None or is_sharded:
-        return _named("allreduce", "stock FSDP2" if ddp is None else "stock DDP", {})
+    if hook is not None or is_sharded:
+        return _named("allreduce", "stock FSDP2" if hook is None else "stock DDP", {})
     return _named("none", "no strategy", {})
 
 

@@ -81,13 +81,14 @@ class Recorder:
             raise InputError("this model has no parameter to train: pass the one that is trained")
         self._rank, self._size = comm.rank(), comm.world_size()
         self._log, self._log_every, self._error_every = log, log_every, error_every
-        file = self._claim_together(Path(path))
+        file = self._claim_together(Path(path).expanduser())
         self._setting = description.of_setting(model, hosts.of_ranks(None))
         self._ddp = next(
             (m for m in model.modules() if isinstance(m, DistributedDataParallel)), None
         )
         self._gradient_bytes = sum(p.numel() * p.element_size() for p in trained)
         self._strategy: Aggregation | None = None
+        self._hook: str | None = None
         self._schedules: dict[Driver, Schedule] = {}
         self._history, self._unlogged, self._lock = History(), Window(), threading.Lock()
         self._allreduce_s: float | None = None
@@ -174,6 +175,8 @@ class Recorder:
             summary = f"{recordings.in_words(Row(case))} Saved {self.path}"
             for line in [summary, *recordings.concerns(Row(case)).values()]:
                 print(printable(f"aggbench: {line}"), file=sys.stderr)
+        else:
+            print("aggbench: nothing was recorded: the optimizer never stepped", file=sys.stderr)
         self._writer.file.close()
 
     def __enter__(self) -> Self:
@@ -248,6 +251,8 @@ class Recorder:
     def _end_step(self, *_: object) -> None:
         if self._pauses or torch_private.is_making_optimizer_state():
             return
+        if self._hook is None and self._ddp is not None:
+            self._hook = torch_private.comm_hook_name(self._ddp)
         step, self._step = self._step, _Step(self._clock.mark())
         before, self._stepped_at = self._stepped_at, time.perf_counter()
         steady_steps = self._history.steady_steps + len(self._ended) + 1
@@ -287,7 +292,7 @@ class Recorder:
             found.add("wire_bytes", counted.wire_bytes)
             found.add("payload_bytes", counted.payload_bytes)
             # To tell a GPU's encoding from its communication, the host would have to wait for it.
-            if not clock.on_gpu or self._strategy is None:
+            if not (self._hook if self._strategy is None else clock.on_gpu):
                 found.add("encoding_s", max(0, step.encoding_s))
         for finding in step.findings:
             found.add("relative_error", finding.error)
@@ -316,7 +321,7 @@ class Recorder:
         if self._strategy is not None:
             named = description.of_strategy(self._strategy)
         else:
-            named = description.of_no_strategy(self._ddp, bool(self._setting["shards"]))
+            named = description.of_no_strategy(self._hook, bool(self._setting["shards"]))
         with self._lock:
             measured = self._history.summary()
         ending = {"allreduce_s": self._allreduce_s, "diverged": self._has_diverged}

@@ -134,7 +134,7 @@ class ErrorSample:
             # Backends differ in what the maximum of a NaN is.
             worst = exact.new_tensor(mine).nan_to_num_(math.inf, math.inf)
             dist.all_reduce(worst, dist.ReduceOp.MAX, control)
-            *figures, size = (each if math.isfinite(each) else None for each in worst.tolist())
+            *figures, size = (each if each < 1e30 else None for each in worst.tolist())
             allreduce_s = None
             if size and self._group.size() > 1 and self._number in _TIMED_SAMPLES:
                 allreduce_s = _estimate_allreduce(int(size), given.device, self._group)
