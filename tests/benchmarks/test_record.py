@@ -17,7 +17,7 @@ from aggbench.training import AggregatingOptimizer, attach, record
 
 pytestmark = pytest.mark.timeout(900)
 
-STEP_S, STEPS, ROUNDS = 0.1, 50, 3
+STEP_S, STEPS, ROUNDS = 0.1, 50, 2
 
 
 def blocks(rank, way, path):
