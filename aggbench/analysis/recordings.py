@@ -9,7 +9,7 @@ from aggbench.analysis import conditions, findings
 from aggbench.analysis.compare import change
 from aggbench.analysis.compare.entries import Entry
 from aggbench.analysis.conditions import describe, grouped
-from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_BYTES
+from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_MB
 from aggbench.analysis.rows import Row
 from aggbench.analysis.sources import Source
 from aggbench.analysis.text import Table
@@ -46,7 +46,7 @@ def _saves_no_time(row: Row) -> str | None:
     """By the overlap that `predict` assumes for DDP."""
     if row.is_baseline or not row["allreduce_s"] or (passes := passes_s(row)) is None:
         return None
-    exposed = DDP_BUCKET_BYTES / max(DDP_BUCKET_BYTES, row.model_bytes)
+    exposed = min(1, DDP_BUCKET_MB * 2**20 / max(1, row.model_bytes))
     stock_s = max(exposed * row["allreduce_s"], row["allreduce_s"] - BACKWARD_SHARE * passes)
     saved_s = stock_s - row["waiting_s"]
     if saved_s > 0.02 * row["median_s"]:

@@ -4,14 +4,11 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from aggbench.errors import InputError
 from aggbench.network import Cluster
 
 
 def listed(described: Cluster, links: Sequence[str]) -> list[Cluster | None]:
     """One for each of `links`, or with none the one described. None is the real machine."""
-    if described.host_link and described.ranks_per_host == 1:
-        raise InputError("--host-link joins the ranks of a host: add --ranks-per-host 2 or more")
     # Only the link between hosts goes, so that a strategy groups its ranks alike in all cases.
     unlinked = replace(described, link=None, curves=())
     found = [unlinked if each == Cluster() else each for each in described.with_links(links)]
@@ -26,8 +23,9 @@ def check_sizes(
     """Refuse hosts that nothing joins, and warn of a link that joins none."""
     for cluster in filter(None, clusters):
         cluster.require_joins(max(world_sizes))
-    size = min((size for size in world_sizes if size > 1), default=0) * warns
-    if size and any(each and each.between and each.ranks_per_host >= size for each in clusters):
+    size = min((size for size in world_sizes if size > 1), default=0)
+    is_unused = any(each and each.between and each.ranks_per_host >= size for each in clusters)
+    if warns and size and is_unused:
         warnings.warn(
             f"all {size} ranks are on one host, so nothing crosses the link between hosts: raise "
             "--world-size, or lower --ranks-per-host",
