@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from aggbench import units
-from aggbench.analysis import reader, recordings
-from aggbench.analysis.predict import forecast, output
+from aggbench.analysis import reader
+from aggbench.analysis.predict import forecast, output, recordings
 from aggbench.analysis.predict.prediction import Scenario
 from aggbench.analysis.text import printable
 from aggbench.network import LOCAL, TRANSPORTS, Cluster

@@ -22,6 +22,7 @@ from aggbench.backend import emulation
 from aggbench.backend.meter import Meter
 from aggbench.errors import InputError
 from aggbench.training import AggregatingOptimizer, attach, record
+from aggbench.training.recording.clock import Clock
 from aggbench.training.recording.history import History, Window
 from aggbench.training.recording.sketch import WIDTH, Sketch
 
@@ -148,10 +149,9 @@ def warned(rank, path):
     return [str(each.message) for each in caught], logged
 
 
-def test_it_logs_and_says_once_that_no_time_is_saved_and_that_the_residual_grows(ranks, tmp_path):
+def test_it_logs_and_says_once_that_the_residual_grows(ranks, tmp_path):
     (said, logged), others = ranks(2, warned, tmp_path / "run.json")
     assert others == ([], [])
-    assert sum("Hoarder saves no time" in each for each in said) == 1
     assert sum("residual of Hoarder keeps growing" in each for each in said) == 1
     assert len(logged) == 2
     assert logged[1]["aggbench/step_s"] > logged[1]["aggbench/waiting_s"] > 0.004
@@ -160,10 +160,25 @@ def test_it_logs_and_says_once_that_no_time_is_saved_and_that_the_residual_grows
 def test_a_residual_that_has_levelled_off_is_no_concern():
     def topics(norms):
         history = [{"step": i + 1, "residual_norm": norm} for i, norm in enumerate(norms)]
-        return [*recordings.concerns(Row({"history": history, "spec": "topk"}))]
+        return [*recordings.warnings_about(Row({"history": history, "spec": "topk"}))]
 
     assert topics([min(step, 10) for step in range(1, 40)]) == []
     assert topics([step**0.5 for step in range(1, 40)]) == ["residual"]
+
+
+@pytest.mark.parametrize(
+    ("waiting_s", "backward_passes", "saves"), [(0.1, 1, True), (0.5, 1, False), (0.5, 8, True)]
+)
+def test_it_says_when_no_time_is_saved(waiting_s, backward_passes, saves):
+    """Of all-reduce's second, a pass of 0.9 s hides 0.6 s, and one of eight an eighth of that."""
+    case = {"status": "ok", "spec": "topk", "history": [], "elements": 10**9, "dtype": "float32"}
+    case |= {"median_s": 0.9 + waiting_s, "waiting_s": waiting_s, "allreduce_s": 1}
+    said = recordings.warnings_about(Row(case | {"backward_passes": backward_passes}))
+    assert ("saves no time" not in said.get("time", "")) == saves
+
+
+def test_only_the_part_of_a_sample_that_was_waited_for_is_taken_off():
+    assert Clock(torch.device("cpu")).overlap([(0, 1), (2, 4), (5, 6)], [(3, 9)]) == 2
 
 
 def refused(rank, path, error_every):

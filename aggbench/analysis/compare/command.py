@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from aggbench.analysis import recordings, sources, text, training
+from aggbench.analysis import sources, text, training
 from aggbench.analysis.compare import differences, gate, matching
+from aggbench.analysis.compare import recordings as recorded
 from aggbench.analysis.compare.entries import ORDERS, Entry
 from aggbench.analysis.compare.output import Outcome
 from aggbench.analysis.time_to_target import Test
@@ -78,7 +79,7 @@ def _rank(source: sources.Source, keep: Test, request: Request) -> Answer:
 
 
 def _rank_recordings(found: list[sources.Source], keep: Test, request: Request) -> Answer:
-    rows = recordings.rows_in(found)
+    rows = recorded.rows_in(found)
     if request.limits:
         raise InputError("--fail-if compares recordings of one strategy: pass two such files")
     if request.sort in ("memory", "change"):
@@ -90,12 +91,12 @@ def _rank_recordings(found: list[sources.Source], keep: Test, request: Request) 
     if not rows:
         raise InputError(f"{found[0].name} has no step yet: let the job train for longer")
     rows.sort(key=lambda row: ORDERS[request.sort or "time"](Entry([row])))
-    rankings = recordings.Ranking.all_in(rows, lambda row: is_baseline(row.case))
+    rankings = recorded.RecordedRanking.all_in(rows, lambda row: is_baseline(row.case))
     warnings = differences.between_machines(found)
     if request.style not in ("csv", "json"):
-        blocks = [*recordings.blocks(rankings), *(f"Warning: {each}" for each in warnings)]
+        blocks = [*recorded.blocks(rankings), *(f"Warning: {each}" for each in warnings)]
         return Answer(text.lay_out(blocks, request.style))
-    records = recordings.records(rankings)
+    records = recorded.records(rankings)
     warnings += [note for ranking in rankings for note in ranking.notes()]
     if request.style == "csv":
         return Answer(text.comma_separated(records), warnings)
@@ -112,7 +113,7 @@ def compare(request: Request) -> Answer:
                 "compare it with other recordings, or pass it to predict as --step-time"
             )
         # Recordings of one strategy are before and after a change, as two runs are.
-        keys = {Entry([row]).key() for row in recordings.rows_in(found)}
+        keys = {Entry([row]).key() for row in recorded.rows_in(found)}
         if not request.across and (len(found) == 1 or len(keys) > 1):
             return _rank_recordings(found, keep, request)
     if len(found) == 1 and not request.across:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from aggbench.analysis import conditions, recordings
+from aggbench.analysis.compare import recordings as recorded
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.costs import Cost, at_bandwidth
 from aggbench.analysis.predict.forecast import Ranking
@@ -231,8 +232,8 @@ def consensus(rows: list[Row]) -> Iterator[Panel]:
 
 
 def _recorded(rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
-    for ranking in recordings.Ranking.all_in([row for row in rows if row.is_recording]):
-        yield describe(ranking.rows[0], recordings.SETTING), ranking.rows
+    for ranking in recorded.RecordedRanking.all_in([row for row in rows if row.is_recording]):
+        yield describe(ranking.rows[0], recorded.SETTING), ranking.rows
 
 
 def recorded_steps(rows: list[Row]) -> Iterator[Panel]:

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from aggbench import __version__
 from aggbench.analysis import conditions, findings, recordings, tables, training
 from aggbench.analysis.compare import differences
+from aggbench.analysis.compare import recordings as recorded
 from aggbench.analysis.compare.entries import IDENTITY, Entry
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.report import charts, plots
@@ -42,7 +43,7 @@ def _run_findings(rows: list[Row]) -> list[str]:
 
 def findings_of(sources: list[Source], rows: list[Row]) -> list[str]:
     """Each comes from within one file, unless it is of recordings, which have a file each."""
-    rankings = recordings.Ranking.all_in(recordings.rows_in(sources))
+    rankings = recorded.RecordedRanking.all_in(recorded.rows_in(sources))
     found = [sentence for ranking in rankings for sentence in ranking.verdicts()]
     for source in (each for each in sources if each.document["kind"] != "record"):
         document, name = source.document, f" ({source.name})" * (len(sources) > 1)
@@ -161,7 +162,7 @@ def render(sources: list[Source], rows: list[Row], palette: Palette) -> str:
     cases = [Row(case) for each in sources for case in each.document["cases"]]
     succeeded = sum(row.ok and not row.escaped_the_link for row in cases)
     notes = findings.cautions([row for row in rows if not (row.is_training or row.is_recording)])
-    for ranking in recordings.Ranking.all_in(recordings.rows_in(sources)):
+    for ranking in recorded.RecordedRanking.all_in(recorded.rows_in(sources)):
         notes += ranking.notes()
     notes += findings.about_flaws([row for row in cases if row.escaped_the_link])
     notes += differences.between_machines(sources)[:4]

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from aggbench import comm, specs
 from aggbench.aggregators import registry
@@ -15,10 +15,14 @@ from aggbench.packing import dtensors
 from aggbench.packing.model import unwrap
 
 
+def trained_parameters(model: nn.Module) -> list[Tensor]:
+    return [p for p in dtensors.named_parameters(model).values() if p.requires_grad]
+
+
 def of_setting(model: nn.Module, hosts: list[int]) -> dict[str, Any]:
     """Only parameters that are trained count, as under LoRA."""
     bare = unwrap(model)
-    trained = [p for p in dtensors.named_parameters(bare).values() if p.requires_grad]
+    trained = trained_parameters(bare)
     elements = Counter[torch.dtype]()
     for parameter in trained:
         elements[parameter.dtype.to_real()] += parameter.numel() * (1 + parameter.is_complex())
@@ -52,7 +56,8 @@ def of_no_strategy(hook: str | None, is_sharded: bool) -> dict[str, Any]:
     if hook:
         return _named(hook, f"DDP with {hook}", {})
     if hook is not None or is_sharded:
-        return _named("allreduce", "stock FSDP2" if hook is None else "stock DDP", {})
+        spec = "stock FSDP2" if hook is None else "stock DDP"
+        return _named("allreduce", spec, {}) | {"stock": True}
     return _named("none", "no strategy", {})
 
 

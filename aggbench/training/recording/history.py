@@ -137,7 +137,9 @@ class History:
         times_s = [each.sums["step_s"] / each.steps for each in samples]
         found |= {"status": "ok", "error": None, "operations": self._operations}
         found |= {"samples_s": times_s, "median_s": statistics.median(times_s)}
-        found |= {name: whole.mean(name) for name in ("wire_bytes", "payload_bytes")}
+        found |= {
+            name: whole.mean(name) for name in ("wire_bytes", "payload_bytes", "backward_passes")
+        }
         for name in ("waiting_s", "encoding_s"):
             known = [value for each in samples if (value := each.mean(name)) is not None]
             found[name] = statistics.median(known) if known else None

@@ -22,7 +22,7 @@ _TIMED_SAMPLES = (1, 8, 64)
 
 
 @dataclass
-class Schedule:
+class SampleSchedule:
     """Which of a strategy's exchanges are sampled. It goes by counts that all its ranks share.
 
     The gaps vary, so that they never keep pace with something that the strategy does regularly.
@@ -43,7 +43,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Finding:
+class SampleResult:
     """What a sample found, on the worst rank. A figure that is not finite is None.
 
     Attributes:
@@ -93,7 +93,7 @@ class ErrorSample:
         op: str,
         number: int,
         uncounted: Callable[[], AbstractContextManager[None]],
-        report: Callable[[Finding], None],
+        report: Callable[[SampleResult], None],
     ) -> None:
         self._state, self._group, self._number = call.state, call.group, number
         self._divisor = ops.divisor(op, call.denom, call.group.size())
@@ -138,4 +138,4 @@ class ErrorSample:
             allreduce_s = None
             if size and self._group.size() > 1 and self._number in _TIMED_SAMPLES:
                 allreduce_s = _estimate_allreduce(int(size), given.device, self._group)
-            self._report(Finding(figures[0], figures[1], figures[2], allreduce_s))
+            self._report(SampleResult(figures[0], figures[1], figures[2], allreduce_s))

@@ -18,6 +18,7 @@ from aggbench.analysis import reader
 from aggbench.backend import meter
 from aggbench.errors import InputError
 from aggbench.launcher.pool import Pool
+from aggbench.training.recording.recorder import close_current
 from tests import test_public
 
 each_framework = pytest.mark.parametrize("framework", ["transformers", "accelerate", "lightning"])
@@ -498,7 +499,7 @@ def test_a_recording_changes_nothing_and_counts_the_steps_alone(on, framework, s
         plain = runs.Run(tmp_path / "plain", spec)(framework)
         run = runs.Run(tmp_path / "run", spec, {"record": tmp_path / "run.json"})(framework)
         if observer.active is not None:  # A loop under Accelerate has no end to be told of.
-            observer.active.close()
+            close_current()
             meter.active = None
         assert_same(run.weights, plain.weights)
         if comm.rank() == 0:
@@ -534,7 +535,7 @@ def test_a_recording_shows_in_each_frameworks_logger(on, tmp_path):
         for _ in range(50):
             accelerator.backward(model(torch.ones(2)).sum())
             optimizer.step()
-        observer.active.close()
+        close_current()
         if comm.rank() == 0:
             assert "aggbench/waiting_s" in Path(logger.log_dir, "metrics.csv").read_text()
             assert [(step, "aggbench/loss" in values) for step, values in logged] == [(50, True)]
