@@ -1,7 +1,7 @@
 """Times as the training sees them: the host's on a CPU, and those of the stream on a GPU."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -60,13 +60,33 @@ class BackwardTail:
     ) -> None:
         self._clock, self._report = clock, report
         self._pass: int | None = None
-        hook = torch_private.unsaved_hook(lambda _: self._arrive())
-        self._handles = [p.register_post_accumulate_grad_hook(hook) for p in parameters]
+        self._parameters, self._first = parameters, set[Tensor]()
+        self._handles: dict[Tensor, Any] = {}
+        self._watch(parameters)
 
-    def _arrive(self) -> None:
+    def _watch(self, parameters: Collection[Tensor]) -> None:
+        for parameter in self._handles.keys() - {*parameters}:
+            self._handles.pop(parameter).remove()
+        hook = torch_private.unsaved_hook(lambda parameter: self._arrive(parameter))
+        for p in parameters:
+            if p not in self._handles and p.requires_grad:
+                self._handles[p] = p.register_post_accumulate_grad_hook(hook)
+
+    def end_step(self, was_seen: bool) -> bool:
+        """Watch only the parameters that have come first in a pass, or all if a pass was missed.
+
+        A hook on each would make the backward pass take the GIL from a strategy's thread again and
+        again. This returns whether the step's pass may have been missed.
+        """
+        is_missed = not was_seen and len(self._handles) == len(self._first)
+        self._watch(self._first if was_seen else self._parameters)
+        return is_missed
+
+    def _arrive(self, parameter: Tensor) -> None:
         # DDP adds its callback after the last gradient, so this one comes before it.
         if (running := torch_private.backward_pass()) != self._pass:
             self._pass = running
+            self._first.add(parameter)
             torch_private.after_backward_pass(self._begin)
 
     def _begin(self) -> None:
@@ -74,5 +94,4 @@ class BackwardTail:
         torch_private.after_backward_pass(lambda: self._report((start, self._clock.mark())))
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._watch(())

@@ -42,6 +42,8 @@ class _Step:
     samples: list[SampleResult] = field(default_factory=list)
     encoding_s: float = 0
     backward_passes: int = 0
+    has_synced: bool = False
+    is_incomplete: bool = False
     counted: meter.Meter | None = None
 
 
@@ -81,8 +83,10 @@ class StepObserver:
         self._undo = ExitStack()
         self._undo.callback(self._traffic.close)
         self._undo.callback(optimizer.register_step_post_hook(self._end_step).remove)
+        self._tail: BackwardTail | None = None
         if self._ddp is not None:
-            self._undo.callback(BackwardTail(trained, self._clock, self._end_backward).remove)
+            self._tail = BackwardTail(trained, self._clock, self._end_backward)
+            self._undo.callback(self._tail.remove)
         observer.active = self
 
     def close(self) -> None:
@@ -181,6 +185,7 @@ class StepObserver:
         if self._pauses or ddp is None or not ddp.require_forward_param_sync:
             return
         self._step.waits.append(tail)
+        self._step.has_synced = True
         if counter and self._traffic.is_stock and not torch_private.has_python_comm_hook(ddp):
             # DDP's own all-reduce never passes through Python, so it is worked out.
             ranks = dist.get_process_group_ranks(ddp.process_group)
@@ -199,6 +204,7 @@ class StepObserver:
             self._stepped_at - before, steady_steps, self._history.cycle
         )
         step.end = self._step.start
+        step.is_incomplete = self._tail is not None and self._tail.end_step(step.has_synced)
         self._ended.append(step)
         self._read_ended(wait=False)
 
@@ -222,7 +228,8 @@ class StepObserver:
         own_s, waiting_s = clock.overlap(step.samplings, step.waits), clock.seconds(step.waits)
         whole_s = clock.seconds([(step.start, step.end)]) - clock.seconds(step.pauses)
         found.add("step_s", max(1e-9, whole_s - own_s))
-        if self._strategy is not None or self._ddp is not None or self._size == 1:
+        is_known = self._strategy is not None or self._ddp is not None or self._size == 1
+        if is_known and not step.is_incomplete:
             found.add("waiting_s", max(0, waiting_s - own_s))
         found.add("backward_passes", step.backward_passes or None)
         if (counted := step.counted) is not None:
