@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -130,9 +130,12 @@ class AggregationStrategy(DDPStrategy):
         if self._replica.averager is not None:
             self._replica.averager.keep_average()
 
+    def _unrecorded(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._recorder is None else self._recorder.paused()
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
         averager = self._replica.averager
-        with self._replica.averaged():
+        with self._unrecorded(), self._replica.averaged():
             state: dict[str, Any] = super().lightning_module_state_dict()
             self._signatures = self._replica.signatures() if self._replica.is_started else {}
             if averager is not None and averager.own and self.is_global_zero:
