@@ -10,6 +10,7 @@ import torch
 from aggbench import units
 from aggbench.aggregators import children
 from aggbench.aggregators.registry import Recipe
+from aggbench.analysis.results import cluster_keys
 from aggbench.analysis.rows import ALL_RANKS
 from aggbench.backend import emulation
 from aggbench.bench import capacity, choices, clusters
@@ -81,7 +82,7 @@ class Case:
         """The keys of the result file that say what was run."""
         return {
             "strategy": self.recipe.name,
-            "options": choices.options_of(self.recipe),
+            "options": self.recipe.recorded_as_json(),
             "model": self.workload.name,
             "layout": self.layout,
             "target": self.target,
@@ -90,7 +91,7 @@ class Case:
             "device": self.device,
             "backend": self.backend,
             "dtype": self.dtype,
-            **clusters.keys_of(self.cluster),
+            **cluster_keys(self.cluster),
             "sample": self.workload.sample,
             "kernels": self.settings.kernels,
             "shards": self.shards,

@@ -171,7 +171,9 @@ def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> l
 
 def _require_some(document: dict[str, Any], timed: dict[str, Any] | None) -> list[list[Scaling]]:
     if document["kind"] != "run" or (timed and timed["kind"] != "run"):
-        raise InputError("predict needs the result of aggbench run, and this is one of train")
+        raise InputError(
+            "predict needs the result of aggbench run, and this is one of train or record"
+        )
     if found := scalings(document, timed):
         return found
     raise InputError(

@@ -12,8 +12,8 @@ from aggbench.network import Cluster
 #: The share of a step for which a GPU counts as kept busy.
 BUSY = 0.9
 
-_BACKWARD_SHARE = 2 / 3
-_DDP_BUCKET_MB = 25
+BACKWARD_SHARE = 2 / 3
+DDP_BUCKET_MB = 25
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Step:
     @classmethod
     def of_allreduce(cls, cost: Cost, row: Row, size: int, passes_s: float) -> "Step":
         """Gradients leave during the backward pass, except for DDP's last bucket."""
-        cover = _BACKWARD_SHARE * (row["target"] == "grads")
-        exposed = min(1, (row["bucket_mb"] or _DDP_BUCKET_MB) * 2**20 / max(1, row.model_bytes))
+        cover = BACKWARD_SHARE * (row["target"] == "grads")
+        exposed = min(1, (row["bucket_mb"] or DDP_BUCKET_MB) * 2**20 / max(1, row.model_bytes))
         return cls(cost, passes_s, cost.cluster.slowest(size), cover, exposed)
 
     @property
