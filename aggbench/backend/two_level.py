@@ -19,6 +19,13 @@ from aggbench.backend.shm.transport import ShmTransport
 from aggbench.backend.staging import as_bytes, concatenated
 from aggbench.backend.work import CallOptions, Work
 
+# A rail would refuse another dtype on some ranks only, in mid-call, and leave the rest waiting.
+# The whole group's gloo refuses it on all ranks alike.
+_REDUCED_BY_GLOO = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
+}
+
 
 class TwoLevelTransport(GlooTransport):
     """A rail is the ranks that have the same place on their hosts, and has a gloo of its own.
@@ -113,6 +120,8 @@ class TwoLevelTransport(GlooTransport):
 
     def _all_reduce(self, tensor: Tensor, options: CallOptions, op: Any) -> Any:
         """Each rail carries an equal share of the host's total."""
+        if tensor.dtype not in _REDUCED_BY_GLOO:
+            return super()._all_reduce(tensor, options, op)
         shards = [*tensor.detach().view(-1).tensor_split(len(self._rails))]
         shards += [shards[0][:0]] * (len(self._hosts[self._host]) - len(shards))
         mine = [shards[self._place]]
@@ -173,7 +182,7 @@ class TwoLevelTransport(GlooTransport):
     def _reduce(self, tensor: Tensor, options: CallOptions, op: Any, root: int) -> Any:
         """The way of a broadcast, backwards."""
         host, place = self._places[root]
-        if place >= len(self._rails):
+        if place >= len(self._rails) or tensor.dtype not in _REDUCED_BY_GLOO:
             return super()._reduce(tensor, options, op, root)
 
         def steps(options: CallOptions) -> None:

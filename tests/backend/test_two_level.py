@@ -98,6 +98,20 @@ def test_a_call_that_fails_on_one_host_is_never_paired_with_another(ranks):
     assert all("out of use" in second for _, second in errors)
 
 
+def test_a_dtype_that_gloo_cannot_reduce_is_refused_on_all_ranks_and_breaks_nothing(ranks):
+    def work(rank):
+        with group_on("aaab") as group:
+            tensor = torch.ones(1, dtype=torch.int16)
+            with pytest.raises(RuntimeError, match="Invalid scalar type"):
+                dist.all_reduce(tensor, group=group)
+            with pytest.raises(RuntimeError, match="Invalid scalar type"):
+                dist.reduce(tensor, 0, group=group)
+            dist.all_reduce(tensor := tensor.int(), group=group)
+        return tensor.item()
+
+    assert ranks(4, work) == [4] * 4
+
+
 def test_all_fall_back_if_one_host_has_no_shared_memory(ranks, tmp_path):
     def work(rank):
         directory = str(tmp_path / "missing") if rank == 2 else "/dev/shm"
