@@ -14,6 +14,7 @@ from aggbench.network.replay import replay
 from aggbench.network.trace import ROOTED
 
 _COVERED = 0.05
+_MACHINE_SHARE = 0.1
 
 
 def _operations(counted: meter.Meter, timing: Timing) -> list[dict[str, Any]]:
@@ -69,15 +70,31 @@ def _span(periods: list[tracing.Period], timing: Timing) -> float:
     return len(timing.elapsed_s) / 2
 
 
-def _traced(periods: list[tracing.Period], timing: Timing, case: Case) -> dict[str, Any]:
+def _machine_warning(split: dict[str, Any], links_s: float, cluster: Cluster) -> str | None:
+    """A call ends no sooner than it really does, so a small machine can outlast the links."""
+    excess_s = split.get("comm_s", 0) - links_s
+    if cluster.between is None or excess_s <= _MACHINE_SHARE * split["median_s"]:
+        return None
+    return (
+        f"on {cluster.in_words()}, over {_MACHINE_SHARE:.0%} of the emulated step is this "
+        "machine's own time to communicate or to wait for a core. A prediction leaves that out"
+    )
+
+
+def _traced(
+    periods: list[tracing.Period], timing: Timing, case: Case, split: dict[str, Any]
+) -> dict[str, Any]:
     if (trace := tracing.trace_of(periods, timing.steps, timing.hosts)) is None:
         return {}
-    ranks_per_host, host_link_bytes = timing.hosts.count(0), None
+    ranks_per_host = timing.hosts.count(0)
+    found: dict[str, Any] = {"trace": trace.to_json(), "host_link_bytes": None}
     in_order = [rank // ranks_per_host for rank in range(case.world_size)]
     if timing.hosts == in_order and in_order[-1] > 0:
         cluster = case.cluster or Cluster(ranks_per_host=ranks_per_host)
-        host_link_bytes = _whole(round(replay(trace, cluster).host_link_bytes, 3))
-    return {"trace": trace.to_json(), "host_link_bytes": host_link_bytes}
+        replayed = replay(trace, cluster)
+        found["host_link_bytes"] = _whole(round(replayed.host_link_bytes, 3))
+        found["warning"] = _machine_warning(split, replayed.seconds, cluster)
+    return found
 
 
 def summarize(timings: list[Timing], case: Case) -> dict[str, Any]:
@@ -103,4 +120,4 @@ def summarize(timings: list[Timing], case: Case) -> dict[str, Any]:
         # One end of such a call hands nothing over, and yet its link carries all of it.
         calls = ([o for o in each if o["kind"] == kind] for each in everyones)
         operations += max(calls, key=lambda some: sum(o["bytes"] * o["count"] for o in some))
-    return result | {"operations": operations} | _traced(periods, first, case)
+    return result | {"operations": operations} | _traced(periods, first, case, result)
