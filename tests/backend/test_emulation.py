@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import aggbench
-from aggbench.backend import emulation, hosts
+from aggbench.backend import emulation, hosts, meter
 from aggbench.network import Cluster, Link
 from aggbench.network.replay import Lane
 from tests.training.loops import flat, loss_of, network
@@ -93,6 +93,20 @@ def test_an_asynchronous_operation_ends_while_the_rank_does_something_else(ranks
         return at_first
 
     assert False in ranks(2, work)
+
+
+def test_the_time_between_polls_is_communication(ranks):
+    def work(rank):
+        with meter.recording() as counted:
+            pending = dist.irecv(torch.ones(1), 1) if rank == 0 else None
+            for _ in range(5 if pending else 0):
+                assert not pending.is_completed()
+                time.sleep(0.02)
+        dist.barrier()  # Only now is the message sent.
+        pending.wait() if pending else dist.send(torch.ones(1), 0)
+        return counted.blocked_s
+
+    assert ranks(2, work)[0] > 0.05
 
 
 def test_ddp_and_pytorchs_hook_give_what_they_give_without_a_link(ranks):

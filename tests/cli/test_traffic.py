@@ -105,10 +105,11 @@ def test_a_time_covers_a_dense_step_that_is_not_declared(on_two_ranks):
 
 
 @pytest.mark.parametrize("name", ["Polling", "WaitsInTheNextCall"])
-def test_waiting_out_of_sight_is_communication(on_two_ranks, name):
+def test_a_call_that_is_waited_for_out_of_sight_is_in_the_trace_and_the_time(on_two_ranks, name):
     case = on_two_ranks[0][name]
     assert case["median_s"] > 0.99 * CROSSING_S
-    assert case["comm_s"] > CROSSING_S / 2
+    replayed = replay(Trace.from_json(case["trace"]), Cluster.from_json(case["cluster"]))
+    assert replayed.seconds == pytest.approx(CROSSING_S, 0.01)
 
 
 def test_a_small_sample_has_the_bytes_of_a_low_rank_strategy(cli):
