@@ -99,6 +99,9 @@ class Row:
     @property
     def shares_links(self) -> bool:
         """Whether it ran on several hosts of several ranks, with the bytes between them known."""
+        if self.is_training:
+            cluster = self.emulated_on
+            return cluster is not None and 1 < cluster.ranks_per_host < self["world_size"]
         is_known = self["host_link_bytes"] is not None and self["trace"]
         return bool(is_known and self["trace"]["hosts"].count(0) > 1)
 

@@ -168,7 +168,7 @@ def blocks(
                 filter(None, [f"lr {row['lr']:g}", f"seed {row['seed']}", describe(row, around)])
             )
             found.append(f"{row['status'].capitalize()}: {row['spec']} ({where}): {row.reason}")
-    found += findings.about_ranks(rows) + findings.about_flaws(rows)
+    found += findings.about_ranks(rows) + findings.about_hosts(rows) + findings.about_flaws(rows)
     for comparison in comparisons:
         where = describe(comparison.best[0].rows[0], around)
         found.append(conditions.prefixed(where, _verdict(comparison)))

@@ -44,6 +44,7 @@ class Meter:
     Attributes:
         device: a GPU that is waited for whenever the time is read.
         calls: if it is a list, each call is added to it, for a trace.
+        tally: if it is a counter, each call is counted in it, for a run too long to list them.
         operations: counts (kind, bytes handed over, peers).
         groups: the names of those that they were on.
         decode_s: the time from the end of a gather or a receive to the next call, or to the end
@@ -54,6 +55,7 @@ class Meter:
 
     device: torch.device | None = None
     calls: list[Call] | None = None
+    tally: Counter[Call] | None = None
     operations: Counter[tuple[str, int, int]] = field(default_factory=Counter)
     groups: set[str] = field(default_factory=set)
     blocked_s: float = 0.0
@@ -86,6 +88,8 @@ class Meter:
         if peers and kind != "recv":
             self.operations[kind, payload, 1 if kind == "send" else peers] += 1
             self.groups.add(group)
+        if self.tally is not None:
+            self.tally[call] += 1
         if (calls := self.calls) is None:
             return 0
         calls.append(call)

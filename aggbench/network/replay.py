@@ -90,6 +90,10 @@ class Links:
         first = max(sent + one_way_s, posted + share.latency_s if share.ready_s else posted)
         return max(share.book(first), left + one_way_s)
 
+    def host_bytes_of(self, rank: int, call: Call) -> dict[tuple[int, str], float]:
+        """The bytes that a rank's call puts on its host's link, in each direction."""
+        return self._share(rank, call).host_bytes
+
     def _use(self, rank: int, call: Call) -> Share:
         if (share := self._shares.get((rank, call))) is None:
             if len(self._shares) > 2**16:  # Sizes may vary for as long as a program runs.

@@ -9,6 +9,7 @@ from aggbench.bench import sampling
 from aggbench.bench.workloads import Workload
 from aggbench.network import Link
 from tests import odd_strategies
+from tests.cli.test_train import SPIRALS
 
 QUICK = "--iters 2 --warmup 1"
 
@@ -40,6 +41,18 @@ def test_training_over_a_link(cli):
     assert (baseline["unseen"], unseen["curve"][-1]["wire_bytes"]) == (None, None)
     assert (baseline["cluster"]["stragglers"], baseline["cluster"]["seed"]) == (0.1, 3)
     assert "emulated" in result.stdout
+
+
+def test_training_on_hosts_counts_the_bytes_between_them(cli):
+    cluster = "--world-size 4 --ranks-per-host 2 --transport ring"
+    result = cli(f"train {SPIRALS} --steps 2 {cluster} --strategy hierarchical:between=fp16")
+    size = 4 * result.cases[0]["elements"]
+    # In the second step, since the first also compares the ranks' models.
+    sent = [
+        case["curve"][2]["wire_bytes"] - case["curve"][1]["wire_bytes"] for case in result.cases
+    ]
+    assert sent == pytest.approx([1.5 * size, size / 2], 0.05)
+    assert "on the busiest host's link" in " ".join(result.stdout.split())
 
 
 def test_probe_finds_no_more_than_the_link_has(cli):

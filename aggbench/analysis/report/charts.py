@@ -281,7 +281,7 @@ MAKERS = {
     ),
     "loss-bytes": Maker(
         "Loss against bytes",
-        "What the busiest rank has sent so far. A band spans the seeds.",
+        "What the busiest rank, or emulated host, has sent so far. A band spans the seeds.",
         "aggbench train",
         partial(_losses, "wire_bytes", Axis("sent", "B")),
     ),

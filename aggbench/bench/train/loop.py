@@ -17,7 +17,7 @@ from aggbench.aggregators.hierarchical import HierarchicalAggregation
 from aggbench.aggregators.schedule import cycle
 from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices, unseen
-from aggbench.bench.train import batches
+from aggbench.bench.train import batches, traffic
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.evaluation import evaluate
 from aggbench.bench.train.task import Task
@@ -93,10 +93,10 @@ def _time_aggregation(
     optimizer._aggregate = timed  # type: ignore[method-assign,assignment]
 
 
-def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
+def _warm_up(task: Task, case: Case, device: torch.device) -> tuple[meter.Meter, int] | None:
     """Steps on a spare model, so that the first run does not pay for imports and page faults.
 
-    On NCCL, which is too slow to watch in timed steps, it returns the wire bytes of a mean one.
+    On NCCL, which is too slow to watch in timed steps, it counts some, and says how many.
     """
     model = copy.deepcopy(task.model).to(device).train()
     optimizer = _optimizer(task, model, case)
@@ -111,7 +111,7 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
             report()
         optimizer.agg._agg_wait()
 
-    most, counted = case.about["steps"], meter.Meter()
+    most, counted = case.about["steps"], traffic.new_meter(case)
     period = min(most, cycle(optimizer.agg))
     # A GPU compiles a kernel at its first use, which may be after the strategy's own warm-up.
     steps(3 + min(most, choices.steps_to_settle(optimizer.agg)) * (device.type == "cuda"))
@@ -119,7 +119,7 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> float | None:
         return None
     with stock_meter.recording(counted):
         steps(period)
-    return counted.wire_bytes / period
+    return counted, period
 
 
 def train(rank: int, case: Case) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def _train(rank: int, case: Case) -> dict[str, Any]:
         copy.deepcopy(task.model).to(device).train(),
         copy.deepcopy(task.model).to(device).eval(),
     )
-    optimizer, spent, counted = _optimizer(task, model, case), _Spent(), meter.Meter()
+    optimizer, spent, counted = _optimizer(task, model, case), _Spent(), traffic.new_meter(case)
     now = meter.Meter(device).now
     _time_aggregation(optimizer, spent, now)
     schedule = _schedule(optimizer, steps)
@@ -174,7 +174,10 @@ def _train(rank: int, case: Case) -> dict[str, Any]:
             optimizer.agg._agg_wait()
         spent.aggregating_s += now() - waiting_since
         spent.seconds += now() - start if stop else 0
-        mine = counted.wire_bytes if watched is None else watched * stop
+        if watched is None:
+            mine = traffic.sent(counted, case)
+        else:
+            mine = traffic.sent(watched[0], case, stop / watched[1])
         seconds, aggregating, sent = zip(
             *routes.gather_objects((spent.seconds, spent.aggregating_s, mine), None),
             strict=True,
@@ -190,7 +193,7 @@ def _train(rank: int, case: Case) -> dict[str, Any]:
             {
                 "step": stop,
                 "seconds": max(seconds),
-                "wire_bytes": max(sent),
+                "wire_bytes": traffic.busiest(sent),
                 **scores,
             }
         )
