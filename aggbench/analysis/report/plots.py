@@ -119,9 +119,9 @@ def _bars(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
 
 
 def _marks(series: Series, colour: str, marker: Marker, dashes: Any) -> dict[str, Any]:
-    """A strategy's later variants have other dashes, and hollow markers."""
+    """A strategy's later variants have other dashes, and markers that are filled otherwise."""
     marks = {"color": colour, "marker": marker, "ls": dashes}
-    marks |= {} if dashes == "-" else {"mfc": "white"}
+    marks["mfc"] = (colour, "white", "#F0E442", "#999999")[_VARIANTS.index(dashes)]
     if (series.strategy, series.kind) == ("allreduce", "points"):
         return marks | _RING  # Other exact strategies lie on top of it.
     dashed = {"ls": "--"} if (series.kind, dashes) == ("predicted", "-") else {}
@@ -150,9 +150,9 @@ def _lines(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
         dashes = seen.setdefault(series.label, _VARIANTS[len(seen) % len(_VARIANTS)])
         _line(axes, series, marks := _marks(series, colour, marker, dashes))
         crossing = crossings.get(series.label)
-        label = f"{_short(series.label, 20)}, {crossing}" if crossing else series.label
+        label = f"{_short(series.label, 21)}, {crossing}" if crossing else _short(series.label)
         marks.update(marker=marker, markevery=None)
-        keys.setdefault(label, Line2D([], [], **marks))
+        keys.setdefault(series.label, Line2D([], [], label=label, **marks))
     for kind, meaning in _MEANINGS.items():
         if any(series.kind == kind for series in panel.series):
             keys[meaning] = Line2D([], [], **_marks(Series("", "", kind, []), "#777777", "o", "-"))
@@ -192,7 +192,7 @@ def draw(panels: list[Panel], palette: Palette, suffix: str) -> bytes:
         for panel, part in zip(panels, parts.flat, strict=True):
             keys = (_bars if _is_bars(panel) else _lines)(part.subplots(), panel, palette)
             part.suptitle(textwrap.fill(_short(panel.title, 120), 62), size=10)
-            labels = [*map(_short, keys)]
+            labels = [artist.get_label() or key for key, artist in keys.items()]
             columns = 3 if max(map(len, labels)) <= 16 else 2
             part.legend(keys.values(), labels, loc="outside lower center", ncols=columns)
         undated = {
