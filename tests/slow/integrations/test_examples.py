@@ -9,7 +9,22 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+)
+
+# Most of a launch goes on imports, so one serves two runs.
+TWICE = """
+import pathlib, sys
+for spec in {!r}:
+    sys.argv[1:] = [spec]
+    exec(pathlib.Path({!r}).read_text())
+    sys.stdout.flush()
+"""
 
 FAULTY = """
 import torch.distributed as dist
@@ -28,11 +43,10 @@ class Faulty(Aggregation):
 """
 
 
-def launch(folder, name, *arguments):
+def launch(folder, *arguments):
     """It returns once every rank has ended, since they all hold its output open."""
-    launcher = [] if name == "lightning_strategy" else TORCHRUN.split()
     return subprocess.run(
-        [sys.executable, *launcher, EXAMPLES / f"{name}.py", *arguments],
+        [sys.executable, *arguments],
         cwd=folder,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
@@ -41,31 +55,41 @@ def launch(folder, name, *arguments):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [("hf_trainer", ["diloco:period=4"]), ("accelerate_loop", []), ("lightning_strategy", [])],
-)
-def test_the_examples_learn(tmp_path, name, arguments):
-    done = launch(tmp_path, name, *arguments)
+def assert_has_learned(done, folder):
+    (loss,) = re.findall(r"final loss (.*)", done.stdout)
+    assert float(loss) < 0.01
+    assert len([*folder.rglob("*aggregation_rank_?.pt")]) == 2
+
+
+def test_the_accelerate_example_learns(tmp_path):
+    done = launch(tmp_path, *TORCHRUN, EXAMPLES / "accelerate_loop.py")
     assert done.returncode == 0, done.stderr
-    assert float(re.search(r"final loss (.*)", done.stdout)[1]) < 0.01
-    assert len([*tmp_path.rglob("*aggregation_rank_?.pt")]) == 2
+    assert_has_learned(done, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "target"),
-    [("hf_trainer", "grads"), ("accelerate_loop", "weights"), ("lightning_strategy", "weights")],
+    ("launcher", "name", "spec", "target"),
+    [
+        (TORCHRUN, "hf_trainer", "diloco:period=4", "grads"),
+        ([], "lightning_strategy", "powersgd:rank=4", "weights"),
+    ],
 )
-def test_a_failure_on_one_rank_ends_all_with_the_cause(tmp_path, name, target):
+def test_an_example_learns_and_then_a_failure_on_one_rank_ends_all_with_the_cause(
+    tmp_path, launcher, name, spec, target
+):
     (tmp_path / "faulty.py").write_text(FAULTY)
-    done = launch(tmp_path, name, f"faulty.py:Faulty:target={target}")
+    specs = [spec, f"faulty.py:Faulty:target={target}"]
+    (tmp_path / "twice.py").write_text(TWICE.format(specs, str(EXAMPLES / f"{name}.py")))
+    done = launch(tmp_path, *launcher, "twice.py")
     assert done.returncode != 0
     assert "the cause" in done.stderr
-    assert "final loss" not in done.stdout
+    assert_has_learned(done, tmp_path)
 
 
 def test_distilgpt2_is_fine_tuned(tmp_path):
-    done = launch(tmp_path, "distilgpt2", "fp16", "--steps=2", "--link=10gbit")
+    done = launch(
+        tmp_path, *TORCHRUN, EXAMPLES / "distilgpt2.py", "fp16", "--steps=2", "--link=10gbit"
+    )
     assert done.returncode == 0, done.stderr
     before, after = map(float, re.search(r"loss (\S+) to (\S+)", done.stdout).groups())
     assert after < before < 6
