@@ -63,10 +63,14 @@ class LoadTracker:
     """Puts the parameters that `load_state_dict` has changed in `state.replaced`.
 
     Weights that are swapped out for an evaluation, and back before the next step, do not count.
+
+    Attributes:
+        is_paused: whether the model holds other weights for a while, so that loads do not count.
     """
 
     def __init__(self, model: nn.Module, state: State) -> None:
         self._state, self._model = state, weakref.ref(model)
+        self.is_paused: Callable[[], bool] = lambda: False
         # By name: the signature before the first load since the last step, and the mark it had.
         self._before: dict[str, tuple[int, int | None]] = {}
         self._until_step: list[RemovableHandle] = []
@@ -82,6 +86,8 @@ class LoadTracker:
         weakref.finalize(self, _remove, self._until_step)
 
     def _before_load(self, module: nn.Module, path: str) -> None:
+        if self.is_paused():
+            return
         for name, weight in module.named_parameters(path, recurse=False):
             if name not in self._before:
                 self._before[name] = signature(weight), self._state.replaced.get(name)
@@ -90,7 +96,8 @@ class LoadTracker:
             self._until_step.append(register_optimizer_step_pre_hook(hook))
 
     def _after_load(self, module: nn.Module, path: str) -> None:
-        self._mark(dict(module.named_parameters(path, recurse=False)))
+        if not self.is_paused():
+            self._mark(dict(module.named_parameters(path, recurse=False)))
 
     def _before_step(self, optimizer: object) -> None:
         """They may have been put back by other means, such as `copy_`."""

@@ -51,6 +51,11 @@ def is_synchronous(strategy: Any) -> bool:
     return claims_to_agree or not any(map(lets_ranks_drift, children.family(strategy)))
 
 
+def agrees_in_every_call(strategy: Any) -> bool:
+    """Whether each call gives all ranks the same result, as DDP and FSDP2 need of gradients."""
+    return is_synchronous(strategy) and cycle(strategy) == 1
+
+
 def usual_target(strategy: Any) -> str:
     """Whether a strategy aggregates `grads` or `weights` if the user does not say."""
     return str(strategy.target or ("weights" if lets_ranks_drift(strategy) else "grads"))

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from pathlib import Path
@@ -9,7 +11,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,66 +18,41 @@ from aggbench import comm, training
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError
 from aggbench.integrations import checkpoint, extras
-from aggbench.integrations.replica import FOR_FSDP, Replica, require_unsharded
-from aggbench.launcher import job
+from aggbench.integrations.replica import Replica, require_unsharded
 from aggbench.packing.model import unwrap
+from aggbench.training.ownership import parameters_of
 
 extras.require("accelerate", "accelerate")
 
-from accelerate import Accelerator, DDPCommunicationHookType, DistributedType  # noqa: E402
-from accelerate.utils import DistributedDataParallelKwargs  # noqa: E402
+from accelerate import Accelerator  # noqa: E402
+
+from aggbench.integrations.accelerator_ddp import on_group, require_ddp  # noqa: E402
 
 __all__ = ["averaged_weights", "prepare"]
 
 _LOG_EVERY = 50
-_models_so_far = WeakKeyDictionary[Accelerator, int]()
+_strategies = WeakKeyDictionary[Accelerator, list[Aggregation]]()
 _replicas = WeakValueDictionary[int, Replica]()  # By the id of the model, which each keeps alive.
-
-
-def require_ddp(accelerator: Accelerator, on_cpus: str) -> None:
-    """Refuse a set-up in which the accelerator would not use plain DDP.
-
-    `on_cpus` is the argument that makes it join the other processes where there is no GPU.
-    """
-    kind, layout = accelerator.distributed_type, accelerator.parallelism_config
-    if kind == DistributedType.NO:
-        if comm.world_size() > 1 or ((found := job.find()) and found.world_size > 1):
-            raise InputError(f"each process would train alone: on CPUs, pass {on_cpus}")
-    elif not kind.value.startswith("MULTI_") or (layout and layout.non_data_parallel_size > 1):
-        name = "parallelism_config" if kind.value.startswith("MULTI_") else kind.value
-        raise InputError(
-            f"the integrations replace DDP, and this run uses {name}: turn that off, or " + FOR_FSDP
-        )
-    options = accelerator.ddp_handler
-    if options is not None and options.comm_hook != DDPCommunicationHookType.NO:
-        raise InputError("the strategy takes the place of DDP's comm_hook: leave that out")
-
-
-def on_group(options: DistributedDataParallelKwargs | None, group: dist.ProcessGroup | None) -> Any:
-    """Accelerate's options for DDP with a process group added, for which they have no field."""
-
-    class OnGroup(DistributedDataParallelKwargs):
-        def to_kwargs(self) -> dict[str, Any]:
-            return {**super().to_kwargs(), "process_group": group}
-
-    return options if group is None else OnGroup(**vars(options) if options else {})
 
 
 class _StateHooks:
     """Adds each rank's file to `save_state` and `load_state`."""
 
-    def __init__(self, accelerator: Accelerator, replica: Replica, optimizer: Optimizer) -> None:
-        self._replica, self._optimizer = replica, optimizer
-        index = _models_so_far[accelerator] = _models_so_far.get(accelerator, -1) + 1
-        self._name = checkpoint.file_name(comm.rank(), index)
+    def __init__(
+        self, accelerator: Accelerator, replica: Replica, optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._replica, self._optimizers = replica, optimizers
+        earlier = _strategies.setdefault(accelerator, [])
+        self._name = checkpoint.file_name(comm.rank(), len(earlier))
+        earlier.append(replica.agg)
         self._loading: Path | None = None
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._note_folder)
         # Accelerate's hook runs before it loads rank 0's weights and optimizer, and this one after.
-        optimizer.register_load_state_dict_post_hook(self._load)
+        optimizers[-1].register_load_state_dict_post_hook(self._load)
 
     def _save(self, models: object, weights: object, folder: str) -> None:
-        torch.save(checkpoint.contents(self._replica, [self._optimizer]), Path(folder, self._name))
+        torch.save(checkpoint.contents(self._replica, self._optimizers), Path(folder, self._name))
 
     def _note_folder(self, models: object, folder: str) -> None:
         self._loading = Path(folder, self._name)
@@ -84,7 +60,19 @@ class _StateHooks:
     def _load(self, optimizer: Optimizer) -> None:
         path, self._loading = self._loading, None
         if path is not None:
-            checkpoint.resume(self._replica, [optimizer], str(path))
+            checkpoint.resume(self._replica, self._optimizers, str(path))
+
+
+def _warn_of_other_optimizers(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Their state differs between ranks, and `load_state` would give rank 0's to all."""
+    given = {id(parameter) for each in optimizers for parameter in parameters_of(each)}
+    others = (n for n, p in model.named_parameters() if p.requires_grad and id(p) not in given)
+    if name := next(others, None):
+        warnings.warn(
+            f"no optimizer given to prepare has {name!r}: freeze it, or pass a list of all the "
+            "model's optimizers so that each rank's state of them is saved",
+            stacklevel=3,
+        )
 
 
 def _record(
@@ -110,7 +98,7 @@ def _record(
 def prepare(
     accelerator: Accelerator,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     spec: Aggregation | str,
     *,
     target: str | None = None,
@@ -122,15 +110,17 @@ def prepare(
     Data loaders and schedulers still go through `accelerator.prepare`.
 
     Args:
+        optimizer: or a list of the model's optimizers. Weights are aggregated after the last.
         spec: a strategy, or its spec.
         target: `"grads"` or `"weights"`; by default, what the strategy is made for.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
         record: a file for `training.record`, whose figures also go to `accelerator.log`.
 
     Returns:
-        The prepared model and optimizer.
+        The prepared model, and the prepared optimizer or a list of them.
     """
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+    given = [*optimizer] if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+    if not isinstance(model, nn.Module) or not all(isinstance(each, Optimizer) for each in given):
         raise TypeError(
             "expected the accelerator, a model, its optimizer and a spec, but got "
             f"{type(model).__name__} and {type(optimizer).__name__} after the accelerator"
@@ -140,24 +130,31 @@ def prepare(
     require_ddp(accelerator, "Accelerator(cpu=True)")
     require_unsharded(model)
     replica = Replica(spec, target, bucket_mb)
+    if any(replica.agg is other for other in _strategies.get(accelerator, ())):
+        raise InputError("another model has this strategy: give each its own, or the spec")
     if replica.needs_ddp():
         options = accelerator.ddp_handler
         accelerator.ddp_handler = on_group(options, replica.host_group())
-        model, prepared = accelerator.prepare(model, optimizer)
-        accelerator.ddp_handler = options
+        try:
+            model, *prepared = accelerator.prepare(model, *given)
+        finally:
+            accelerator.ddp_handler = options
     else:
         # In spite of its name, this leaves out DDP and nothing else.
         model = accelerator.prepare_model(model, evaluation_mode=True)
-        prepared = accelerator.prepare(optimizer)
+        prepared = [*map(accelerator.prepare, given)]
     replica.start(model, accelerator.scaler)
     # The optimizer within steps only once a whole batch has been accumulated.
-    prepared.optimizer.register_step_post_hook(lambda stepped, *_: replica.after_step(stepped))
+    within = [each.optimizer for each in prepared]
+    within[-1].register_step_post_hook(lambda *_: replica.after_step(*within))
+    if replica.is_started and replica.target == "weights":
+        _warn_of_other_optimizers(model, within)
     if replica.is_started:
-        _StateHooks(accelerator, replica, prepared.optimizer)
+        _StateHooks(accelerator, replica, within)
         _replicas[id(unwrap(model))] = replica
     if record is not None:
-        _record(accelerator, model, prepared, record)
-    return model, prepared
+        _record(accelerator, model, prepared[-1], record)
+    return model, prepared[0] if isinstance(optimizer, Optimizer) else prepared
 
 
 def averaged_weights(model: nn.Module) -> AbstractContextManager[None]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from aggbench.aggregators.agreement import signature
+from aggbench.aggregators.agreement import checksum, signature
 from aggbench.aggregators.allreduce import AllReduceAggregation
 from aggbench.backend import routes
 
@@ -17,6 +17,12 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     persistent = model.state_dict().keys()
     buffers = {n: b for n, b in model.named_buffers() if n in persistent and not b.is_sparse}
     return {**dict(model.named_parameters()), **buffers}
+
+
+def _fingerprint(tensor: Tensor) -> int:
+    """The quick signature is blind to signs, in which alone ranks differ after a step of Lion."""
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return signature(tensor) if is_frozen else checksum([tensor])
 
 
 class WeightAverager:
@@ -32,12 +38,16 @@ class WeightAverager:
         self._model = model
         self.own: dict[str, Tensor] | None = None
 
+    def holds_mean(self) -> bool:
+        """Whether the model has the mean in place of this rank's own weights."""
+        return self.own is not None
+
     def average(self) -> None:
         """All ranks call this. It does nothing if the mean is in the model already."""
-        if self.own is not None:
+        if self.holds_mean():
             return
         tensors = saved_tensors(self._model)
-        signatures = routes.gather_objects([*map(signature, tensors.values())], None)
+        signatures = routes.gather_objects([*map(_fingerprint, tensors.values())], None)
         differing = [n for n, *each in zip(tensors, *signatures, strict=True) if len({*each}) > 1]
         self.own = {name: tensors[name].detach().to("cpu", copy=True) for name in differing}
         if differing:
@@ -55,14 +65,15 @@ class WeightAverager:
         self.own = None
 
     def keep_average(self) -> None:
-        """End with the mean on all ranks."""
+        """End with the mean on all ranks, even if a callback has changed one that was there."""
+        self.own = None
         self.average()
         self.own = None
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """The mean is in the model for a block, and stays if it was there before."""
-        is_outermost = self.own is None
+        is_outermost = not self.holds_mean()
         self.average()
         try:
             yield

@@ -21,6 +21,7 @@ from aggbench.integrations.replica import Replica, require_unsharded
 
 extras.require("lightning", "lightning")
 
+from lightning.pytorch import Callback, Trainer  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 
 __all__ = ["AggregationStrategy"]
@@ -29,6 +30,19 @@ _REPLACED = (
     *("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper"),
     *("model_averaging_period", "process_group"),
 )
+
+
+class _MeanFirst(Callback):
+    """Lightning calls a strategy's hooks after the user's, which must find the mean there.
+
+    A hook that swaps the weights for validation then swaps them back before the strategy does.
+    """
+
+    def on_validation_start(self, trainer: Trainer, module: nn.Module) -> None:
+        if isinstance(trainer.strategy, AggregationStrategy):
+            trainer.strategy.on_validation_start()
+
+    on_train_end = on_validation_start
 
 
 class AggregationStrategy(DDPStrategy):
@@ -70,8 +84,13 @@ class AggregationStrategy(DDPStrategy):
 
     @property
     def agg(self) -> Aggregation:
-        """The aggbench strategy that this process trains with."""
+        """The aggbench strategy that this process trains with. From a spec, `fit` makes it."""
         return self._replica.agg
+
+    def setup(self, trainer: Trainer) -> None:
+        others = [each for each in trainer.callbacks if not isinstance(each, _MeanFirst)]
+        trainer.callbacks = [_MeanFirst(), *others]
+        super().setup(trainer)
 
     def configure_ddp(self) -> None:
         require_unsharded(self.lightning_module)
@@ -115,27 +134,27 @@ class AggregationStrategy(DDPStrategy):
     def on_validation_start(self) -> None:
         if self._recorder is not None:
             self._pause.enter_context(self._recorder.paused())
-        if self._replica.averager is not None:
-            self._replica.averager.average()
+        self._replica.average()
 
     def on_validation_end(self) -> None:
-        if self._replica.averager is not None:
-            self._replica.averager.restore()
+        self._replica.restore()
         self._pause.close()
 
     def on_train_end(self) -> None:
+        self._pause.close()
         if self._recorder is not None:
             self._recorder.close()
             self._recorder = None
-        if self._replica.averager is not None:
-            self._replica.averager.keep_average()
+        self._replica.keep_average()
 
     def _unrecorded(self) -> AbstractContextManager[None]:
         return nullcontext() if self._recorder is None else self._recorder.paused()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         averager = self._replica.averager
-        with self._unrecorded(), self._replica.averaged():
+        # After an error this rank may be saving alone, while the others wait in an exchange.
+        is_interrupted = self.lightning_module.trainer.interrupted
+        with self._unrecorded(), nullcontext() if is_interrupted else self._replica.averaged():
             state: dict[str, Any] = super().lightning_module_state_dict()
             self._signatures = self._replica.signatures() if self._replica.is_started else {}
             if averager is not None and averager.own and self.is_global_zero:
@@ -145,7 +164,10 @@ class AggregationStrategy(DDPStrategy):
         return state
 
     def _rank_file(self, filepath: Any) -> str:
-        return f"{filepath}.{rank_files.file_name(self.global_rank)}"
+        # After SLURM requeues a job, Lightning takes any digits behind "ckpt_" for a version.
+        folder, name = os.path.split(filepath)
+        name = f"{name.replace('ckpt_', 'ckpt-')}.{rank_files.file_name(self.global_rank)}"
+        return os.path.join(folder, name)  # noqa: PTH118 - It may be a URL.
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None

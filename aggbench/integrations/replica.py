@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from aggbench import comm
-from aggbench.aggregators import driver, ops, registry, schedule, workers
+from aggbench.aggregators import children, driver, ops, registry, schedule, workers
 from aggbench.aggregators.agreement import signature
 from aggbench.aggregators.base import Aggregation
 from aggbench.errors import InputError, choose, number_in
@@ -58,7 +58,7 @@ class Replica:
         ops.require(name, agg.ops, "avg", None)
         if agg.target not in (None, self.target):
             raise InputError(f"{name} aggregates only {agg.target}: leave out target")
-        if self.target == "grads" and (not schedule.is_synchronous(agg) or schedule.cycle(agg) > 1):
+        if self.target == "grads" and not schedule.agrees_in_every_call(agg):
             raise InputError(
                 f"{name} does not give all ranks the same gradients in every step: pass "
                 'target="weights"'
@@ -96,7 +96,9 @@ class Replica:
         model = unwrap(wrapped)
         ddp = find_ddp(wrapped)
         if self.averager is not None:
-            self.averager.own = None  # An error may have ended the last run with the mean in place.
+            # The weights may have been set anew since the last run, which DiLoCo's anchor and
+            # momentum would then pull on.
+            self.reset()
         if model is self._model and ddp is self._ddp:
             return
         self._require_support(ddp, scaler)
@@ -139,13 +141,13 @@ class Replica:
                 "leave it out"
             )
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, *optimizers: Optimizer) -> None:
         """Aggregate the weights, if the strategy is for them."""
         if self._model is None or self.averager is None:
             return
-        if self.averager.own is not None:
+        if self.averager.holds_mean():
             raise InputError("the optimizer has stepped on averaged weights: end that block first")
-        if new := [p for p in parameters_of(optimizer) if self._is_new(p)]:
+        if new := [p for each in optimizers for p in parameters_of(each) if self._is_new(p)]:
             require_in_model(new, self._model)
             self._trained.update(map(id, new))
         # A frozen base model, as under LoRA, is never sent and gets no state.
@@ -154,6 +156,10 @@ class Replica:
             self._aggregate(self._model)
         finally:
             driver.selection.reset(token)
+        # What is loaded over the mean gives way to this rank's own weights again.
+        for each in children.family(self.agg):
+            if (trackers := each._agg_driver.trackers) is not None:
+                trackers[0].is_paused = self.averager.holds_mean
 
     def _is_new(self, parameter: Tensor) -> bool:
         return parameter.requires_grad and id(parameter) not in self._trained
@@ -162,10 +168,27 @@ class Replica:
         """A block in which all ranks have the same weights. All ranks enter it."""
         return nullcontext() if self.averager is None else self.averager.averaged()
 
+    def average(self) -> None:
+        """Put the ranks' mean weights in the model until `restore`. All ranks call this."""
+        if self.averager is not None:
+            self.averager.average()
+
+    def restore(self) -> None:
+        """Put this rank's own weights back, if the mean is in the model."""
+        if self.averager is not None:
+            self.averager.restore()
+
+    def keep_average(self) -> None:
+        """End with the ranks' mean weights. All ranks call this."""
+        if self.averager is not None:
+            self.averager.keep_average()
+
     def reset(self) -> None:
         """Give the strategy the state that it had before it was first started."""
         assert self._initial is not None
         self.agg.load_state_dict(self._initial)
+        if self.averager is not None:
+            self.averager.own = None  # They must not replace the weights that are there now.
 
     def signatures(self, names: Sequence[str] | None = None) -> dict[str, int]:
         """Checksums of the named parameters, by default the trained ones, as they are now."""
@@ -197,6 +220,7 @@ class Replica:
             self.averager.own, tensors = None, saved_tensors(self._model)
             for name, value in state["weights"].items():
                 tensors[name].data.copy_(value)
-                self._trained.add(id(tensors[name]))
+                if isinstance(tensors[name], nn.Parameter):
+                    self._trained.add(id(tensors[name]))
             for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
                 optimizer.load_state_dict(saved)

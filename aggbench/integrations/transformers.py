@@ -21,7 +21,7 @@ extras.require("transformers", "transformers", "accelerate")
 from transformers import Trainer, TrainerCallback  # noqa: E402
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint  # noqa: E402
 
-from aggbench.integrations.accelerate import on_group, require_ddp  # noqa: E402
+from aggbench.integrations.accelerator_ddp import on_group, require_ddp  # noqa: E402
 
 __all__ = ["attach"]
 
@@ -32,6 +32,7 @@ class AggregationCallback(TrainerCallback):
     def __init__(self, trainer: Trainer, replica: Replica) -> None:
         self._trainer, self._replica = trainer, replica
         self._resumed_from: str | Path | None = None
+        self._is_between_steps = False
 
     def around_train(self, train: Callable[..., Any]) -> Callable[..., Any]:
         """No callback is told which checkpoint a run is resumed from."""
@@ -65,10 +66,19 @@ class AggregationCallback(TrainerCallback):
 
         @wraps(evaluate)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self._put_optimizer_in_eval_mode()
             with self._replica.averaged():
-                return evaluate(*args, **kwargs)
+                result = evaluate(*args, **kwargs)
+            if self._is_between_steps and self._trainer.control.should_save:
+                self._replica.average()  # A callback has seen the metrics, and asks to save.
+            return result
 
         return wrapper
+
+    def _put_optimizer_in_eval_mode(self) -> None:
+        """A schedule-free optimizer moves the weights for that, and must move this rank's own."""
+        if callable(to_eval_mode := getattr(self._trainer.optimizer, "eval", None)):
+            to_eval_mode()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
         self._replica.start(self._trainer.model_wrapped, self._trainer.accelerator.scaler)
@@ -77,16 +87,20 @@ class AggregationCallback(TrainerCallback):
             checkpoint.resume(self._replica, [optimizer], str(path))
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if self._replica.averager is not None:
-            self._replica.averager.restore()
+        self._is_between_steps = False
+        self._replica.restore()
 
     def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
         self._replica.after_step(optimizer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         may_save = control.should_save or (control.should_evaluate and args.save_strategy == "best")
-        if self._replica.averager is not None and (may_save or control.should_training_stop):
-            self._replica.averager.average()
+        self._is_between_steps = True
+        if may_save or control.should_training_stop:
+            if control.should_evaluate:
+                self._replica.restore()
+                self._put_optimizer_in_eval_mode()
+            self._replica.average()
 
     on_epoch_end = on_step_end
 
@@ -96,12 +110,12 @@ class AggregationCallback(TrainerCallback):
             folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
             contents = checkpoint.contents(self._replica, [optimizer])
             torch.save(contents, folder / checkpoint.file_name(comm.rank()))
-        if self._replica.averager is not None and not control.should_training_stop:
-            self._replica.averager.restore()
+        if not control.should_training_stop:
+            self._replica.restore()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._replica.averager is not None:
-            self._replica.averager.keep_average()
+        self._is_between_steps = False
+        self._replica.keep_average()
 
 
 class RecordingCallback(TrainerCallback):
@@ -171,6 +185,11 @@ def attach(
     require_ddp(accelerator := trainer.accelerator, "TrainingArguments(use_cpu=True)")
     require_unsharded(trainer.model)
     replica = Replica(spec, target, bucket_mb)
+    if replica.target == "weights" and trainer.args.enable_jit_checkpoint:
+        raise InputError(
+            "enable_jit_checkpoint saves when one rank gets a signal, and the mean of the weights "
+            "needs all ranks: leave it out, and set save_steps"
+        )
     accelerator.ddp_handler = on_group(accelerator.ddp_handler, replica.host_group())
     if record is not None:
         trainer.add_callback(recording := RecordingCallback(trainer, record))

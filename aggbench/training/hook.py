@@ -319,7 +319,7 @@ def _attach_to_ddp(
 def _require_hook(agg: Aggregation, caller: str, instead: str) -> None:
     """Raise unless the strategy can work on buckets of gradients, with no model."""
     name = type(agg).__name__
-    if not schedule.is_synchronous(agg) or schedule.cycle(agg) > 1:
+    if not schedule.agrees_in_every_call(agg):
         raise InputError(
             f"{caller} needs the same gradients on all ranks in every step, and {name} does not "
             f"give them: {instead}. Where Trainer, Accelerate or Lightning adds DDP, use "

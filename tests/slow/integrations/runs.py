@@ -13,13 +13,12 @@ import accelerate
 import lightning
 import peft
 import torch
-import torch.distributed as dist
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
-from aggbench import integrations
+from aggbench import comm, integrations
 from aggbench.backend import meter
 
 EPOCHS, STEPS, ACCUMULATED, BATCH, CLIP = 2, 4, 2, 2, 0.5
@@ -33,7 +32,7 @@ def data(count, seed=0):
 
 
 def training_data():
-    return data(STEPS * ACCUMULATED * BATCH * dist.get_world_size())
+    return data(STEPS * ACCUMULATED * BATCH * comm.world_size())
 
 
 def adam(model):
@@ -75,10 +74,10 @@ class Run:
         inner = self.model.get_base_model() if self.lora else self.model
         inner.transformer.wte.register_forward_pre_hook(self._note_batch)
         inner.lm_head.register_forward_hook(lambda _, __, out: self.dtypes.add(out.dtype))
-        torch.manual_seed(1 + dist.get_rank())
+        torch.manual_seed(1 + comm.rank())
         with meter.recording() as self._meter:
             FRAMEWORKS[framework](self)
-        dist.barrier()
+        comm.barrier()
         self.weights = snapshot(self.model)
         return self
 
@@ -124,7 +123,7 @@ def make_trainer(run, **more):
         run.model,
         transformers.TrainingArguments(str(run.folder), **settings | more),
         train_dataset=training_data(),
-        eval_dataset=data(dist.get_world_size(), seed=1),
+        eval_dataset=data(comm.world_size(), seed=1),
         optimizers=(adam(run.model), None),
     )
 
@@ -204,7 +203,7 @@ def make_lightning(run, **more):
         "default_root_dir": run.folder,
         **dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False),
     }
-    devices = dist.get_world_size()
+    devices = comm.world_size()
     return lightning.Trainer(
         accelerator="cpu", devices=devices, strategy=strategy, **settings | more
     )

@@ -1,9 +1,7 @@
 """The three frameworks, on real ranks that import them once."""
 
-import os
 import shutil
 import warnings
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -17,58 +15,16 @@ from aggbench.aggregators import observer
 from aggbench.analysis import reader
 from aggbench.backend import meter
 from aggbench.errors import InputError
-from aggbench.launcher.pool import Pool
 from aggbench.training.recording.recorder import close_current
 from tests import test_public
+from tests.slow.integrations.checks import (
+    DILOCO,
+    assert_alike_on_all_ranks,
+    assert_near,
+    assert_same,
+)
 
 each_framework = pytest.mark.parametrize("framework", ["transformers", "accelerate", "lightning"])
-DILOCO = "diloco:period=5"  # It exchanges in steps 1 and 6, so the ranks differ in 4 and 8.
-
-
-def in_a_new_group(rank, size, work, store_path):
-    """The frameworks train on all ranks, so the default group is made anew for each test."""
-    from tests.slow.integrations import reference, runs
-
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    if rank < size:
-        os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-        store, timeout = (
-            dist.FileStore(store_path),
-            timedelta(seconds=60),
-        )
-        dist.init_process_group("aggbench", None, timeout, size, rank, store)
-        work(runs, reference)
-        dist.barrier()
-
-
-@pytest.fixture(scope="module")
-def on(tmp_path_factory):
-    """`on(n, work)` runs `work(runs, reference)` on up to four ranks, which import those once."""
-    pools = []
-
-    def run(size, work):
-        if not pools or not pools[-1].alive:
-            pools.append(Pool(4, "shm", 120, threads=1))
-        pools[-1].run(in_a_new_group, size, work, str(tmp_path_factory.mktemp("store") / "file"))
-
-    yield run
-    for pool in pools:
-        pool.kill()
-
-
-def assert_same(weights, expected):
-    assert_close(weights, expected, rtol=0, atol=0)
-
-
-def assert_near(weights, expected):
-    names = [name for name in expected if name in weights]
-    assert len(names) >= len(expected) - 1  # A file has a tied weight under one name.
-    assert_close({n: weights[n] for n in names}, {n: expected[n] for n in names}, rtol=0, atol=2e-5)
-
-
-def assert_alike_on_all_ranks(weights):
-    assert_same(weights, {name: comm.broadcast(value) for name, value in weights.items()})
 
 
 def trained_bytes(run):
@@ -274,7 +230,8 @@ def test_a_trainer_trains_again_with_a_new_model_or_the_same(on, spec, tmp_path)
         assert_same(runs.snapshot(trainer.model), first)
         trainer.model_init = None
         trainer.train()
-        assert sum(agg.state_dict()[target]["calls"] for target in ("grads", "weights")) == 16
+        calls = sum(agg.state_dict()[target]["calls"] for target in ("grads", "weights"))
+        assert calls == (8 if spec == DILOCO else 16)
 
     on(3, work)
 
@@ -484,6 +441,7 @@ def test_what_cannot_work_is_refused_with_the_remedy(on, tmp_path):
             (lambda: train("topk", use_cpu=False), r"use_cpu=True"),
             (lambda: train("topk", times=2), "call attach once"),
             (lambda: train(DILOCO, ddp_static_graph=True), "static_graph"),
+            (lambda: train(DILOCO, enable_jit_checkpoint=True), "set save_steps"),
             (in_float16, "train in bfloat16"),
         ]:
             with pytest.raises(InputError, match=remedy):
