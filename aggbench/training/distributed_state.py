@@ -42,6 +42,7 @@ class DistributedState:
         model: the model that it aggregates, which may be in DDP or FSDP2.
 
     Example:
+        # Under a strategy for weights, each replica's model needs a key of its own.
         state = {"model": model, "strategy": DistributedState(strategy, model)}
         torch.distributed.checkpoint.save(state, checkpoint_id="step-100")
     """
@@ -96,6 +97,13 @@ class DistributedState:
                 "several groups of ranks saved their strategies under one key, and have "
                 "overwritten each other: give each group's DistributedState a key of its own"
             )
+        writers, readers = {writer for writer, _ in found}, {*ranks.gather([comm.rank()])}
+        if len(writers) == len(readers) and writers != readers:
+            warnings.warn(
+                f"the ranks {sorted(readers)} are loading the state of the ranks {sorted(writers)}."
+                " If both groups saved a strategy, give each one's DistributedState its own key",
+                stacklevel=2,
+            )
         # As torch.distributed.checkpoint itself does, it trusts the file.
         read = partial(torch.load, map_location="cpu", weights_only=False)
         records = [read(io.BytesIO(slot[1].numpy().data)) for slot in slots if len(slot) > 1]
@@ -112,12 +120,16 @@ class DistributedState:
         is_same = placements == [self._placement(ranks)] and all(
             regions.get(name, region) == region for name, region in here[0].regions.items()
         )
-        if not all(ranks.gather([is_same])):
+        signatures = [record["signatures"] for record in records]
+        if all(ranks.gather([is_same])):
+            strategy.load_state_dict(here[0].state)
+        else:
             with_buffers = any(ranks.gather([record["with_buffers"] for record in records]))
             self._reshard(ranks, here, weights, with_buffers)
-            return
-        strategy.load_state_dict(here[0].state)
-        if signatures := records[0]["signatures"]:
+            # Any old replica's weights will do. Those of other shards cannot be compared.
+            held = ranks.gather([*zip((s.regions for s in here), signatures, strict=True)])
+            signatures = [theirs for old, theirs in held if old == regions]
+        if any(signatures):
             handles: list[RemovableHandle] = []
             check = partial(_warn_of_other_weights, signatures, handles)
             handles.append(self._model.register_forward_pre_hook(check, prepend=True))
@@ -201,11 +213,11 @@ def _signatures(model: nn.Module) -> list[int]:
 
 @torch_private.never_compiled
 def _warn_of_other_weights(
-    saved: list[int], handles: list[RemovableHandle], model: nn.Module, _: object
+    saved: list[list[int]], handles: list[RemovableHandle], model: nn.Module, _: object
 ) -> None:
     """Before the first forward pass, since the weights may be loaded after the strategy."""
     handles.pop().remove()
-    if _signatures(model) != saved:
+    if _signatures(model) not in saved:
         warnings.warn(
             "this rank's weights are not those that its strategy was saved with. Under a strategy "
             "for weights the replicas differ, and torch.distributed.checkpoint stores a key only "

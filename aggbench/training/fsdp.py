@@ -100,7 +100,7 @@ class _ReduceScatter:
         state = agg._agg_driver.state_for(agg, self._model, "grads")
         if input_tensor.numel():
             seeds = CodecState(step=state.steps)
-            seeds._rank = group.rank()
+            seeds._rank = dist.get_rank()  # Not the group's, or all replicas would round alike.
             with observer.aggregating(agg, self._model):
                 total = scatter.reduce_scatter(output_tensor, input_tensor, agg.codec, seeds, group)
             scale = 1 / group.size() if op == dist.ReduceOp.AVG else torch_private.factor_of(op)

@@ -1,5 +1,6 @@
 """A strategy between the replicas of an FSDP2 model, during its backward pass."""
 
+import warnings
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,8 @@ class _Pass:
 
     call: Call
     waiting: deque[Pack]
+    expected: deque[int]
+    versions: list[int]
     arrived: set[int] = field(default_factory=set)
     started: set[int] = field(default_factory=set)
 
@@ -47,6 +50,7 @@ class ReplicaHook:
         self._outline: list[tuple[int, bool]] | None = None
         self._hooked: dict[int, Tensor] = {}
         self._pass: _Pass | None = None
+        self._has_compared_weights = False
         children.pass_group_down(agg)
         children.connect(agg)
         self._make_plan()
@@ -67,11 +71,14 @@ class ReplicaHook:
         turns = {id(p): -turn for turn, own in enumerate(by_module) for p in own}
         present = [int(p.requires_grad and id(p) in turns) for p in self._members]
         self._plan, self._parts = Plan(self._agg, gradients, self._layout), UsedParts()
-        self._packs = sorted(
-            self._plan.packs(self._agg, present),
-            key=lambda pack: max((turns[id(self._members[i])], -i) for i in pack.indices),
-        )
         self._indices = {id(p): index for index, p in enumerate(self._members) if present[index]}
+        self._order = sorted(
+            self._indices.values(), key=lambda i: (turns[id(self._members[i])], -i)
+        )
+        places = {index: place for place, index in enumerate(self._order)}
+        packs = self._plan.packs(self._agg, present)
+        self._last = {pack: max(pack.indices, key=places.__getitem__) for pack in packs}
+        self._packs = sorted(packs, key=lambda pack: places[self._last[pack]])
         packed = {index for pack in self._packs for index in pack.indices}
         self._empty = [index for index in self._indices.values() if index not in packed]
         self._hooked = {id(p): p for p in self._members if id(p) in self._hooked}
@@ -97,8 +104,11 @@ class ReplicaHook:
             with observer.aggregating(agg, self._model):
                 scale = loss_scale(agg, self._scaler)
                 call = Call(agg, state, "avg", scale=scale, async_op=overlaps)
-            self._pass = _Pass(call, deque(self._packs))
+            self._pass = _Pass(call, deque(self._packs), deque(self._order), self._versions())
         return self._pass
+
+    def _versions(self) -> list[int]:
+        return [torch_private.version_of(self._members[index]) for index in self._order]
 
     def _arrive(self, parameter: Tensor) -> None:
         if (now := self._begin()) is None or (index := self._indices.get(id(parameter))) is None:
@@ -109,19 +119,17 @@ class ReplicaHook:
                 "backward pass: use aggbench.training.AggregatingOptimizer in place of attach"
             )
         now.arrived.add(index)
-        while now.waiting and now.arrived.issuperset(now.waiting[0].indices):
-            with observer.aggregating(self._agg, self._model):
-                self._start(now, now.waiting.popleft())
+        # A bucket waits for all earlier parameters, and not only its own. A replica's ranks have
+        # different buckets, and could otherwise wait for each other through another replica.
+        while now.waiting and now.expected[0] in now.arrived:
+            if now.expected.popleft() == self._last[now.waiting[0]]:
+                with observer.aggregating(self._agg, self._model):
+                    self._start(now, now.waiting.popleft())
 
     @torch.no_grad()
     def _start(self, now: _Pass, pack: Pack) -> None:
         now.started.update(pack.indices)
         here = [self._members[index].grad is not None for index in pack.indices]
-        if any(i in now.arrived and not has for i, has in zip(pack.indices, here, strict=True)):
-            raise InputError(
-                "a gradient was dropped during the backward pass, before it was aggregated: step "
-                "the optimizer after the backward pass, and not in a hook"
-            )
         if (used := self._parts.of(pack, here, self._agg.group)) is not None:
             grads = [*map(self._gradient, used.indices)]
             sources = [torch.view_as_real(g) if g.is_complex() else g for g in grads]
@@ -137,13 +145,35 @@ class ReplicaHook:
         if (now := self._begin()) is None:
             return
         self._pass = None
+        dropped = any(self._members[index].grad is None for index in now.arrived)
         with observer.aggregating(self._agg, self._model):
             while now.waiting:
                 self._start(now, now.waiting.popleft())
             now.call.finish()
+        self._require_no_step(now, dropped)
+        if not self._has_compared_weights:
+            self._compare_weights()
         if self._empty:
             # All a replica's ranks must have the same gradients, as clipping communicates on them.
             here = [self._members[index].grad is not None for index in self._empty]
             for index, is_used in zip(self._empty, on_any_rank(here, self._agg.group), strict=True):
                 if is_used:
                     self._gradient(index)
+
+    def _require_no_step(self, now: _Pass, dropped: bool) -> None:
+        if dropped or self._versions() != now.versions:
+            raise InputError(
+                "a weight was changed or its gradient dropped during the backward pass, before "
+                "the aggregation: step the optimizer after the backward pass, and not in a hook"
+            )
+
+    def _compare_weights(self) -> None:
+        """Not in `attach`, since the weights may be initialized or loaded after that."""
+        self._has_compared_weights = True
+        mine = [agreement.signature(self._members[index]) for index in self._order]
+        if any(theirs != mine for theirs in routes.gather_objects(mine, self._agg.group)):
+            warnings.warn(
+                "the replicas have different weights, and equal gradients will keep them apart: "
+                "build them all from one seed or checkpoint, since attach does not broadcast",
+                stacklevel=2,
+            )

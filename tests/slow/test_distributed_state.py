@@ -113,6 +113,7 @@ def loaded_by(rank, spec, replicas, slots):
     loop = Loop("optimizer", spec, replicas)
     state = DistributedState(loop.strategy, loop.model)
     with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.filterwarnings("ignore", "this rank's weights")  # They are not loaded here.
         state.load_state_dict({key: slots[key] for key in state.state_dict()})
         found = means(loop)
         weights = loop.run(range(3, 6))
@@ -223,6 +224,24 @@ def test_a_subclass_moves_to_a_subgroup_and_to_one_process(ranks, tmp_path):
     check(alone, mean)
 
 
+def test_weights_that_no_old_replica_had_are_noticed_on_more_ranks(ranks):
+    def save(rank):
+        (loop := Loop("optimizer", "diloco:period=4", None)).run(range(2))
+        return DistributedState(loop.strategy, loop.model).state_dict(), loop.model.state_dict()
+
+    def load(rank, saved):
+        loop, slots = Loop("optimizer", "diloco:period=4", None), saved[0][0] | saved[1][0]
+        mixed = {"embed.weight": saved[0][1]["embed.weight"]} if rank == 1 else {}
+        loop.model.load_state_dict(saved[rank % 2][1])
+        loop.model.load_state_dict(mixed, strict=False)
+        DistributedState(loop.strategy, loop.model).load_state_dict(slots)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            loss_of(loop.model, 0)
+        return any("a key of its own" in str(each.message) for each in caught)
+
+    assert ranks(3, load, ranks(2, save)) == [False, True, False]
+
+
 def test_mistakes_are_named(ranks, tmp_path):
     def work(rank):
         (loop := Loop("optimizer", "diloco:period=4", None)).run(range(3))
@@ -239,6 +258,10 @@ def test_mistakes_are_named(ranks, tmp_path):
         dcp.save(state, checkpoint_id=tmp_path / "two groups")
         with pytest.raises(ValueError, match="overwritten each other"):
             dcp.load(state, checkpoint_id=tmp_path / "two groups")
+
+        others = routes.gather_objects(state["strategy"].state_dict(), None)[1 - rank]
+        with pytest.warns(UserWarning, match="loading the state of the ranks"):
+            state["strategy"].load_state_dict(others)
 
         with pytest.raises(TypeError, match="wrapper's agg"):
             DistributedState(loop.optimizer, loop.model)

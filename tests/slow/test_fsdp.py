@@ -1,5 +1,6 @@
 """FSDP2 on four ranks, as two replicas of two shards or as one of four."""
 
+import functools
 import re
 
 import pytest
@@ -204,6 +205,56 @@ def test_the_hook_starts_buckets_during_the_backward_pass_and_follows_the_model(
         assert "blocks.1.down.weight" in early
         for ours, theirs in zip(model.parameters(), stock.model.parameters(), strict=True):
             assert_close(*(p.grad is None or p.grad.to_local() for p in (ours, theirs)))
+
+    ranks(4, work)
+
+
+def test_the_hook_does_not_hang_on_an_empty_shard_that_one_replica_uses(ranks):
+    class Gated(nn.Sequential):
+        def forward(self, x, gated):
+            *layers, gate = self
+            for layer in layers:
+                x = layer(x)
+            return x * gate(x) if gated else x
+
+    def work(rank):
+        torch.manual_seed(0)
+        model, x = Gated(*(nn.Linear(12, n) for n in (12, 12, 12, 1))), torch.randn(3, 12)
+        expected = torch.autograd.grad(
+            (model(x, True) + model(x, False)).sum() / 2, [*model.parameters()]
+        )
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh_of(2)["shard"])
+        group = mesh_of(2)["replicate"].get_group()
+        attach(model, aggbench.create("allreduce", group=group), bucket_mb=1e-5)
+        model(x, rank < 2).sum().backward()
+        assert_close([p.grad.full_tensor() for p in model.parameters()], [*expected])
+
+    ranks(4, work)
+
+
+def test_the_hook_names_what_would_leave_the_replicas_apart(ranks):
+    @torch.no_grad()
+    def step(parameter):
+        parameter.sub_(parameter.grad)
+
+    def work(rank):
+        for hook in (step, lambda parameter: setattr(parameter, "grad", None)):
+            model = Loop("hook", "allreduce").model
+            for parameter in model.blocks[1].parameters():
+                parameter.register_post_accumulate_grad_hook(hook)
+            with pytest.raises(ValueError, match="not in a hook"):
+                loss_of(model, 0).backward()
+
+        model = Loop("hook", "allreduce", model=Network(seed=rank // 2)).model
+        with pytest.warns(UserWarning, match="replicas have different weights"):
+            loss_of(model, 0).backward()
+
+        block = (model := Loop("hook", "allreduce").model).blocks[1]
+        once = functools.partial(checkpoint, block, use_reentrant=True)
+        model.blocks.forward = lambda x: once(model.blocks[0](once(x)))
+        with pytest.raises(ValueError, match="twice in one backward pass"):
+            loss_of(model, 0).backward()
 
     ranks(4, work)
 
