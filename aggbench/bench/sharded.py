@@ -99,8 +99,8 @@ class ShardedSubject(Subject):
         """A replica's ranks take one local step, which is the mean of their own."""
         fresh = super().load(target, batch)
         self._sharded.zero_grad()
-        for parameter, shard in zip(self.parameters, self._shards, strict=True):
-            if target == "weights":
+        if target == "weights":
+            for parameter, shard in zip(self.parameters, self._shards, strict=True):
                 mean = comm.all_reduce(parameter.data, "avg", group=self._within)
                 shard.data.copy_(_chunks(mean, self._count)[self._rank])
         return fresh
