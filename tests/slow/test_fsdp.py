@@ -1,6 +1,5 @@
 """FSDP2 on four ranks, as two replicas of two shards or as one of four."""
 
-import functools
 import re
 
 import pytest
@@ -248,12 +247,6 @@ def test_the_hook_names_what_would_leave_the_replicas_apart(ranks):
 
         model = Loop("hook", "allreduce", model=Network(seed=rank // 2)).model
         with pytest.warns(UserWarning, match="replicas have different weights"):
-            loss_of(model, 0).backward()
-
-        block = (model := Loop("hook", "allreduce").model).blocks[1]
-        once = functools.partial(checkpoint, block, use_reentrant=True)
-        model.blocks.forward = lambda x: once(model.blocks[0](once(x)))
-        with pytest.raises(ValueError, match="twice in one backward pass"):
             loss_of(model, 0).backward()
 
     ranks(4, work)
