@@ -208,6 +208,50 @@ def test_the_hook_starts_buckets_during_the_backward_pass_and_follows_the_model(
     ranks(4, work)
 
 
+def test_the_hook_does_not_hang_on_an_empty_shard_that_one_replica_uses(ranks):
+    class Gated(nn.Sequential):
+        def forward(self, x, gated):
+            *layers, gate = self
+            for layer in layers:
+                x = layer(x)
+            return x * gate(x) if gated else x
+
+    def work(rank):
+        torch.manual_seed(0)
+        model, x = Gated(*(nn.Linear(12, n) for n in (12, 12, 12, 1))), torch.randn(3, 12)
+        expected = torch.autograd.grad(
+            (model(x, True) + model(x, False)).sum() / 2, [*model.parameters()]
+        )
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh_of(2)["shard"])
+        group = mesh_of(2)["replicate"].get_group()
+        attach(model, aggbench.create("allreduce", group=group), bucket_mb=1e-5)
+        model(x, rank < 2).sum().backward()
+        assert_close([p.grad.full_tensor() for p in model.parameters()], [*expected])
+
+    ranks(4, work)
+
+
+def test_the_hook_names_what_would_leave_the_replicas_apart(ranks):
+    @torch.no_grad()
+    def step(parameter):
+        parameter.sub_(parameter.grad)
+
+    def work(rank):
+        for hook in (step, lambda parameter: setattr(parameter, "grad", None)):
+            model = Loop("hook", "allreduce").model
+            for parameter in model.blocks[1].parameters():
+                parameter.register_post_accumulate_grad_hook(hook)
+            with pytest.raises(ValueError, match="not in a hook"):
+                loss_of(model, 0).backward()
+
+        model = Loop("hook", "allreduce", model=Network(seed=rank // 2)).model
+        with pytest.warns(UserWarning, match="replicas have different weights"):
+            loss_of(model, 0).backward()
+
+    ranks(4, work)
+
+
 def reduce_scattered(spec, scale=1.0, divisor=None, **options):
     """The gradient of a layer that is sharded across all ranks, and the bytes that it took."""
     torch.manual_seed(0)
