@@ -47,7 +47,7 @@ class ReplicaHook:
     def __init__(self, model: nn.Module, agg: Aggregation, bucket_mb: float, scaler: Any) -> None:
         self._model, self._agg, self._scaler = model, agg, scaler
         self._layout, self._modules = Layout(bucket_mb=bucket_mb), dtensors.fsdp_modules(model)
-        self._outline: list[tuple[int, bool]] | None = None
+        self._outline: list[tuple[int, bool, torch.dtype]] | None = None
         self._hooked: dict[int, Tensor] = {}
         self._pass: _Pass | None = None
         self._has_compared_weights = False
@@ -60,9 +60,9 @@ class ReplicaHook:
         model.register_forward_pre_hook(self._drop_failed_pass)
 
     def _make_plan(self) -> None:
-        """Parameters may have been frozen since the last pass, or made anew by `to_empty`."""
+        """Parameters may have been frozen or cast since the last pass, or made anew by `to_empty`."""
         by_module = [*map(torch_private.sharded_parameters, self._modules)]
-        outline = [(id(p), p.requires_grad) for own in by_module for p in own]
+        outline = [(id(p), p.requires_grad, p.dtype) for own in by_module for p in own]
         if outline == self._outline:
             return
         gradients = Gradients(self._model)

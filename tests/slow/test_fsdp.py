@@ -208,6 +208,17 @@ def test_the_hook_starts_buckets_during_the_backward_pass_and_follows_the_model(
     ranks(4, work)
 
 
+def test_the_hook_takes_a_model_that_is_cast_after_attach(ranks):
+    def work(rank):
+        for spec in ("allreduce", "topk:ratio=0.2", "qsgd"):
+            hooked, explicit = Loop("hook", spec), Loop("explicit", spec)
+            for loop in (hooked, explicit):
+                loop.model.bfloat16()
+            assert torch.equal(hooked.run(range(2)), explicit.run(range(2))), spec
+
+    ranks(4, work)
+
+
 def test_the_hook_does_not_hang_on_an_empty_shard_that_one_replica_uses(ranks):
     class Gated(nn.Sequential):
         def forward(self, x, gated):
