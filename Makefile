@@ -65,7 +65,8 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 .venv/.frameworks: $(READY)
-	$(BIN)/pip install -q -c constraints.txt -e '.[transformers,lightning]' peft
+	$(BIN)/pip install -q -c constraints.txt -e '.[transformers,lightning]' peft torchft \
+		pytorch-optimizer einops
 	touch $@
 
 # It borrows torch and aggbench from .venv. mlbench's own requirements no longer install.

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from aggbench import topology as topology
     from aggbench import training as training
     from aggbench.aggregators.allreduce import AllReduceAggregation as AllReduceAggregation
+    from aggbench.aggregators.anchor import Anchor as Anchor
     from aggbench.aggregators.base import Aggregation as Aggregation
     from aggbench.aggregators.bucket import Bucket as Bucket
     from aggbench.aggregators.compression.compressed import (
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from aggbench.aggregators.ops import AVG_CUSTOM as AVG_CUSTOM
     from aggbench.aggregators.ops import AVG_WORLD as AVG_WORLD
     from aggbench.aggregators.partition import PartitionAggregation as PartitionAggregation
+    from aggbench.aggregators.periodic.diloco import DiLoCoAggregation as DiLoCoAggregation
     from aggbench.aggregators.registry import create as create
     from aggbench.aggregators.registry import create_child as create_child
     from aggbench.aggregators.registry import create_codec as create_codec
@@ -56,10 +58,12 @@ _HOMES = {
     "AVG_WORLD": "aggregators.ops",
     "Aggregation": "aggregators.base",
     "AllReduceAggregation": "aggregators.allreduce",
+    "Anchor": "aggregators.anchor",
     "Bucket": "aggregators.bucket",
     "Codec": "codecs.base",
     "CompressedAggregation": "aggregators.compression.compressed",
     "DecentralizedAggregation": "aggregators.decentralized.gossip",
+    "DiLoCoAggregation": "aggregators.periodic.diloco",
     "HierarchicalAggregation": "aggregators.hierarchical",
     "Hosts": "aggregators.hosts",
     "PartitionAggregation": "aggregators.partition",

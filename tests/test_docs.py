@@ -44,6 +44,8 @@ def test_commands_have_valid_options_specs_and_files(page, monkeypatch):
     script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
     for line in re.findall(r"(?:^|-m )aggbench (.*)", script.replace("\\\n", ""), re.MULTILINE):
         name, *words = shlex.split(line, comments=True)
+        if "--step-time stock.json" in line:  # That option reads its file at once.
+            words[words.index("stock.json")] = "1s"
         given = main.commands[name].make_context(name, list(words)).params
         for spec in given.get("strategies", ()):
             assert "mean.py" in spec or all(map(aggbench.create, specs.expand(spec)))

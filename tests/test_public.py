@@ -80,13 +80,14 @@ def surface():
         yield from exported_by(module)
     for name, value in handed_out():
         yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
-    for name in ("_agg_elementwise", "_agg_buffers_apart", "_agg_ignores_shapes", "_agg_hosts"):
+    declarations = "elementwise buffers_apart ignores_shapes hosts fragments delay optimizer"
+    for name in (f"_agg_{each}" for each in declarations.split()):
         yield f"Aggregation.{name}={getattr(aggbench.Aggregation, name)}"
     compressed = aggbench.CompressedAggregation(aggbench.Codec())
     parts = "codec", "_agg_feedback", "_agg_exchange"
     yield from (f"CompressedAggregation.{name}" for name in parts if hasattr(compressed, name))
     yield from parameters("aggbench_benchmark", measure_one)
-    for name in [*registry.BUILT_IN, *registry.ALIASES]:
+    for name in [*registry.BUILT_IN, *registry.CODECS, *registry.ALIASES]:
         yield f"--strategy {name}"
         yield from (
             f"--strategy {name}:{k}={v}" for k, v in registry.Recipe.of(name).defaults().items()

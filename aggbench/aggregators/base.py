@@ -29,7 +29,9 @@ class Aggregate(Protocol):
 
 
 def _is_due(strategy: "Aggregation") -> bool:
-    return (bucket := running.get()) is None or bucket._call.is_due(strategy, direct=True)
+    return (bucket := running.get()) is None or bucket._call.is_due(
+        strategy, bucket._names[0], direct=True
+    )
 
 
 def _as_child(agg: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -68,6 +70,11 @@ class Aggregation:
         _agg_ignores_shapes: it works as well on a flat piece of a layer as on the layer, so a
             host's ranks may each give it one.
         _agg_hosts: its children run between these `Hosts`.
+        _agg_fragments: after the first call, so many parts of the model take turns within the
+            period, which it divides. The last one's turn is at the period's end.
+        _agg_delay: it also gets each bucket so many calls before its turn; see `bucket.due_in`.
+        _agg_optimizer: `"no_momentum"` if it takes the place of the optimizer's momentum, and
+            `"plain_sgd"` if its result is the whole update. `aggbench train` sees to that.
 
     Example:
         class Mean(Aggregation):
@@ -90,6 +97,9 @@ class Aggregation:
     _agg_buffers_apart: bool = False
     _agg_ignores_shapes: bool = False
     _agg_hosts: Hosts | None = None
+    _agg_fragments: int = 1
+    _agg_delay: int = 0
+    _agg_optimizer: str | None = None
 
     use_cuda: bool = False
     group: dist.ProcessGroup | None = None
@@ -168,7 +178,7 @@ class Aggregation:
         else:
             return
         _ops.require(type(self).__name__, self.ops, op, denom)
-        if bucket._call.is_due(self, direct=not async_op):
+        if bucket._call.is_due(self, bucket._names[0], direct=not async_op):
             self._agg_expect()
             bucket.denom, bucket.async_op = denom, bucket.async_op and async_op
             result = yield from driver.run(self, level, bucket, op)

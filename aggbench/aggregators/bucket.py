@@ -12,7 +12,7 @@ from torch import Tensor
 from aggbench import torch_private
 from aggbench.aggregators import ops
 from aggbench.aggregators.children import Child
-from aggbench.aggregators.pending import PendingExchange
+from aggbench.aggregators.pending import DeferredExchange
 from aggbench.aggregators.state import section
 from aggbench.backend.default_group import resolve
 from aggbench.errors import InputError, whole_number
@@ -107,13 +107,19 @@ class Bucket:
 
     @property
     def replaced(self) -> list[bool]:
-        """For each layer, whether this rank's weights were replaced since the last exchange.
+        """For each layer, whether this rank's weights were replaced since the strategy last had it.
 
         It is kept for a strategy with state, and notices `load_state_dict` on the model.
         """
-        call = self._call
-        last = call.index - call.period_of(self._child)
+        call, delay = self._call, self._strategy._agg_delay
+        since = delay if delay and not self.due_in else call.period_of(self._child) - delay
+        last = call.index - since
         return [call.state.replaced.get(name, last) > last for name in self.names]
+
+    @property
+    def due_in(self) -> int:
+        """The calls until its turn: 0, or the strategy's `_agg_delay` when it comes early."""
+        return self._call.due_in(self._strategy, self._names[0]) or 0
 
     @property
     def layers(self) -> list[Tensor]:
@@ -216,16 +222,22 @@ class Bucket:
         state = self._call.state
         return [section(state.of_layer(key), self._child, "/") for key in self._pack.names]
 
-    def state_tensor(self, key: str) -> Tensor:
-        """`state[key]`, shaped like `flat()` and in float32 or wider. It starts as zeros."""
+    def state_tensor(self, key: str, *, offload: bool = False) -> Tensor:
+        """`state[key]`, shaped like `flat()` and in float32 or wider. It starts as zeros.
+
+        With `offload` it lies in the host's memory, which is pinned for layers on a GPU.
+        """
         self._require_whole()
         pack, state = self._layers.pack, self.state
-        dtype = torch.promote_types(pack.dtype, torch.float32)
+        dtype, device = torch.promote_types(pack.dtype, torch.float32), pack.device
+        device = torch.device("cpu") if offload else device
         if key not in state:
             with torch.inference_mode(False):
-                state[key] = torch.zeros(self._pack.shape, dtype=dtype, device=pack.device)
-        if (kept := state[key]).dtype != dtype or kept.device != pack.device:
-            state[key] = kept = kept.to(pack.device, dtype)
+                state[key] = torch.zeros(self._pack.shape, dtype=dtype, device=device)
+        if (kept := state[key]).dtype != dtype or kept.device != device:
+            state[key] = kept = kept.to(device, dtype)
+        if offload and pack.device.type == "cuda":
+            state[key] = kept = kept.pin_memory()
         return kept if kept.shape == pack.shape else kept.view(pack.shape)
 
     def _own_state(self) -> dict[Any, Any]:
@@ -251,12 +263,13 @@ class Bucket:
 
         Args:
             work: the handle of a collective, a list of them, or a generator that yields them. A
-                generator runs now up to its first handle, and the rest of it when it is due.
+                generator runs now up to its first handle. If it yields several times, as all
+                ranks must alike, those rounds share the calls until it is due.
             calls: it has ended when the strategy gets this bucket so many calls from now.
         """
         state, calls = self._call.state, whole_number("calls", calls, 1)
         self._own_state()
         self.async_op, state.delay = True, max(state.delay, calls)
         steps = work if isinstance(work, Generator) else iter([work])
-        task = PendingExchange(self, steps, self._call.index + calls)
+        task = DeferredExchange(self, steps, calls)
         state.deferred.setdefault(self._pack, []).append(task)

@@ -87,7 +87,7 @@ class Driver:
     ) -> None:
         """Aggregate a model's gradients or weights in place, if the strategy's period says so."""
         state = self.state_for(strategy, model, target)
-        drifts, is_due = schedule.lets_ranks_drift(strategy), state.calls % strategy.period == 0
+        drifts, is_due = schedule.lets_ranks_drift(strategy), schedule.is_due(strategy, state.calls)
         if drifts or (strategy._agg_hosts is not None and target == "weights"):
             self.require_in_step(strategy, state)
         parameters = None
@@ -143,11 +143,12 @@ class Driver:
         with torch.no_grad():
             tensors.prepare(presence)
             for pack in plan.packs(strategy, presence):
-                call.start(tensors.layers(pack), tensors.put)
+                if call.due_in(strategy, pack.names[0]) is not None:
+                    call.start(tensors.layers(pack), tensors.put)
             call.finish()
             tensors.finish()
         if frozen is not None:
-            frozen.record(call.index)
+            frozen.record(call)
         return tensors.parameters
 
     def require_in_step(self, strategy: "Aggregation", state: State) -> None:
@@ -273,7 +274,8 @@ class Call:
         self._in_flight = None
         if self.state.deferred:
             self.state.finish_deferred(call=self.index)
-        self.state.calls, self.state.steps = self.index + 1, self.step + 1
+        is_within_period = schedule.streams(self.strategy) and self.index % self.strategy.period > 0
+        self.state.calls, self.state.steps = self.index + 1, self.step + (not is_within_period)
         if self._sample:
             self._sample.finish()
 
@@ -285,8 +287,21 @@ class Call:
         children.pass_group_down(self.strategy, child.lineage)
         return child
 
-    def is_due(self, strategy: "Aggregation", direct: bool) -> bool:
-        """Whether a strategy that is being called exchanges now. A child has its own period.
+    def due_in(self, strategy: "Aggregation", name: str) -> int | None:
+        """For one that streams, the calls until a tensor's turn, or None if it is not to get it."""
+        if not schedule.streams(strategy):
+            return 0
+        count = strategy._agg_fragments
+        if name not in self.state.shapes or (count > 1 and count not in self.state.fragments):
+            raise InputError(
+                f"{type(strategy).__name__} has fragments or a delay, and so needs a whole model: "
+                "call agg_model() on it, or on a strategy that holds it from before the first call"
+            )
+        fragment = self.state.fragments[count][name] if count > 1 else 0
+        return schedule.due_in(strategy, self.index, fragment)
+
+    def is_due(self, strategy: "Aggregation", name: str, direct: bool) -> bool:
+        """Whether a strategy that is being called gets a tensor now. A child has its own period.
 
         A parent that calls `_agg` directly, and not in every call, has taken over the schedule.
         """
@@ -294,9 +309,17 @@ class Call:
             return True
         self.state.step_matters, called = True, self.state.called
         if direct and called.get(child.path) != self.index:
-            if called.get(child.path, -1) < self.index - 1:
+            missed = range(called.get(child.path, -1) + 1, self.index)
+            if missed and not schedule.streams(strategy):
                 self._scheduled_by_parent.add(child.path)
+            elif any(schedule.is_due(strategy, call) for call in missed):
+                raise InputError(
+                    f"{type(strategy).__name__} has fragments or a delay, and has missed a turn: "
+                    "call its _agg in every call, and it returns at once unless it is due"
+                )
             called[child.path] = self.index
+        if schedule.streams(strategy):
+            return self.due_in(strategy, name) is not None
         return child.path in self._scheduled_by_parent or self.index % strategy.period == 0
 
     def period_of(self, child: Child | None) -> int:

@@ -8,7 +8,7 @@ rank ignores the result.
 
 from typing import TYPE_CHECKING
 
-from aggbench.aggregators import schedule
+from aggbench.aggregators import children, schedule
 from aggbench.aggregators.agreement import checksum, signature
 from aggbench.aggregators.state import State
 from aggbench.backend import routes
@@ -16,6 +16,7 @@ from aggbench.packing.model import DENSE, FROZEN, MISSING, Weights
 
 if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
+    from aggbench.aggregators.driver import Call
 
 
 class FrozenWeights:
@@ -52,14 +53,20 @@ class FrozenWeights:
         instead = DENSE if self._is_first else MISSING
         return [instead if code == FROZEN else code for code in agreed]
 
-    def record(self, call: int) -> None:
+    def record(self, call: "Call") -> None:
         """After the exchange, which may have made all ranks' weights equal."""
         strategy, members, known = self._strategy, self._weights.members, self._state.frozen
-        are_equal = "agrees" in (strategy.claims or ()) and call % schedule.cycle(strategy) == 0
+        family = children.family(strategy) if "agrees" in (strategy.claims or ()) else []
+
+        def has_turn(each: "Aggregation", name: str) -> bool:
+            if schedule.streams(each):
+                return call.due_in(each, name) == 0
+            return call.index % each.period == 0
+
         self._state.frozen = {
             name: known[name]
             if index in self._unchanged and name in known
             else signature(members[index])
             for index, name in self._names.items()
-            if are_equal or index in self._unchanged
+            if index in self._unchanged or (family and all(has_turn(s, name) for s in family))
         }

@@ -55,6 +55,8 @@ class HierarchicalAggregation(Aggregation):
         drifts = child.neighbors_only or child.period > 1
         self.target = child.target or ("weights" if drifts else None)
         self.period = child.period if self.target == "weights" else 1
+        if self.target == "weights":
+            self._agg_fragments, self._agg_delay = child._agg_fragments, child._agg_delay
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Iterator[Any]:
         hosts = self._agg_hosts

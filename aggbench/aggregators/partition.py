@@ -73,7 +73,8 @@ class PartitionAggregation(Aggregation):
         self.target = self.matched.target or self.rest.target
         self.claims = _claims_of(self.matched, group) & _claims_of(self.rest, group)
         self.neighbors_only = self.matched.neighbors_only or self.rest.neighbors_only
-        self.period = math.gcd(self.matched.period, self.rest.period)
+        gaps = [part.period // part._agg_fragments for part in parts]
+        self.period = math.gcd(*gaps, *(part._agg_delay for part in parts))
 
     def _agg_options(self) -> dict[str, str]:
         return {"match": self.match.pattern}

@@ -3,14 +3,18 @@
 from collections.abc import Generator, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from aggbench.errors import InputError
+from aggbench.packing.layout import Pack
 
 if TYPE_CHECKING:
     from aggbench.aggregators.bucket import Bucket
 
 #: The bucket that this thread is working on, for `_agg`, which is not handed one.
 running: ContextVar["Bucket | None"] = ContextVar("running", default=None)
+
+_rounds_by_path = WeakKeyDictionary[Pack, dict[str, int]]()
 
 
 def _handles(yielded: Any) -> list[Any]:
@@ -27,10 +31,10 @@ def _handles(yielded: Any) -> list[Any]:
 
 
 class PendingExchange:
-    """The constructor runs it to its first handle. A deferred one ends in the call `due`."""
+    """The constructor runs it to its first handle."""
 
-    def __init__(self, bucket: "Bucket", steps: Iterator[Any], due: int = 0) -> None:
-        self._bucket, self._steps, self.due = bucket, steps, due
+    def __init__(self, bucket: "Bucket", steps: Iterator[Any]) -> None:
+        self._bucket, self._steps, self._rounds = bucket, steps, 0
         self._resume()
 
     def _resume(self) -> None:
@@ -45,9 +49,36 @@ class PendingExchange:
         finally:
             running.reset(token)
 
+    def _advance(self) -> None:
+        for handle in self.waiting_for or ():
+            if handle is not None:
+                handle.wait()
+        self._rounds += 1
+        self._resume()
+
     def finish(self) -> None:
         while self.waiting_for is not None:
-            for handle in self.waiting_for:
-                if handle is not None:
-                    handle.wait()
-            self._resume()
+            self._advance()
+
+
+class DeferredExchange(PendingExchange):
+    """One that ends in a later call. Its rounds share the calls until then equally.
+
+    How many rounds it has is known from the last time, so no step depends on timing.
+    """
+
+    def __init__(self, bucket: "Bucket", steps: Iterator[Any], calls: int) -> None:
+        super().__init__(bucket, steps)
+        self._start, self.due = bucket._call.index, bucket._call.index + calls
+        self._known = _rounds_by_path.setdefault(bucket._pack, {})
+        self._path = bucket._child.path if bucket._child else ""
+
+    def catch_up(self, call: float) -> None:
+        """Start the rounds whose time has come, in a call before it is due."""
+        ended = self._known.get(self._path, 0) * (call - self._start) // (self.due - self._start)
+        while self.waiting_for is not None and self._rounds < ended:
+            self._advance()
+
+    def finish(self) -> None:
+        super().finish()
+        self._known[self._path] = self._rounds

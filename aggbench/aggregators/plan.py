@@ -17,14 +17,26 @@ if TYPE_CHECKING:
     from aggbench.aggregators.base import Aggregation
 
 
-def _partitioned(strategy: "Aggregation", entries: list[Entry]) -> list[Entry]:
+def _partitioned(
+    strategy: "Aggregation", entries: list[Entry], fragments: dict[int, dict[str, int]]
+) -> list[Entry]:
     """The entries with what the strategy and its children want kept apart."""
     family, names = children.family(strategy), [entry.name for entry in entries]
     keys = [found for each in family if (found := each._agg_partition(names)) is not None]
     if any(each._agg_buffers_apart for each in family):
         keys.append([entry.is_buffer for entry in entries])
+    keys += [[by_name[name] for name in names] for by_name in fragments.values()]
     rows = zip(entries, *keys, strict=True)
     return [entry._replace(partition=tuple(key)) for entry, *key in rows] if keys else entries
+
+
+def _fragments(strategy: "Aggregation", tensors: Weights) -> dict[int, dict[str, int]]:
+    """For each number of fragments in the family, each tensor's. Buffers are in the last."""
+    schedule.require_turns(strategy)
+    counts = sorted({each._agg_fragments for each in children.family(strategy)} - {1})
+    # A sharded parameter counts whole, so that all ranks of a replica deal alike.
+    sizes = {name: p.numel() for name, p in tensors.parameters.items()} if counts else {}
+    return {n: dict.fromkeys(tensors.names, n - 1) | schedule.fragments(sizes, n) for n in counts}
 
 
 def _wire_device(strategy: "Aggregation", device: torch.device) -> torch.device:
@@ -46,7 +58,8 @@ class Plan:
         self.compared = False
         drifts = any(map(schedule.lets_ranks_drift, children.family(strategy)))
         self.protects_frozen = drifts and type(tensors) is Weights
-        self._partitioned = _partitioned(strategy, self.entries)
+        self._fragments = _fragments(strategy, tensors)
+        self._partitioned = _partitioned(strategy, self.entries, self._fragments)
         self._descriptions: dict[str, tuple[list[str], bytes]] = {}
         self._present: list[int] | None = None
         self._packs: list[Pack] = []
@@ -61,6 +74,7 @@ class Plan:
 
     def begin(self, state: State, world_size: int) -> None:
         state.begin(str(self.layout), self.shapes, world_size, self._regions)
+        state.fragments = self._fragments
 
     def description(self, strategy: "Aggregation", call: str) -> tuple[list[str], bytes]:
         if call not in self._descriptions:

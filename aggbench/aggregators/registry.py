@@ -18,6 +18,7 @@ from aggbench.aggregators.compression.compressed import CompressedAggregation
 from aggbench.aggregators.driver import TARGETS
 from aggbench.backend import default_group
 from aggbench.codecs.base import Codec
+from aggbench.codecs.quantized import Quantizer
 from aggbench.errors import InputError, choose, fold, whole_number
 from aggbench.exchanges import MajorityVote
 from aggbench.feedback import MomentumCorrection
@@ -25,30 +26,48 @@ from aggbench.feedback import MomentumCorrection
 C = TypeVar("C", bound=type)
 
 BUILT_IN = {
-    "allreduce": "allreduce:AllReduceAggregation",
-    "fp16": "compression.half:FP16Aggregation",
-    "bf16": "compression.half:BF16Aggregation",
-    "topk": "compression.topk:SparsifiedAggregation",
-    "randomk": "compression.randomk:RandomKAggregation",
-    "threshold": "compression.threshold:ThresholdAggregation",
-    "qsgd": "compression.qsgd:QSGDAggregation",
-    "sign": "compression.sign:SignAggregation",
-    "powersgd": "compression.powersgd:PowerAggregation",
-    "gossip": "decentralized.gossip:DecentralizedAggregation",
-    "pushsum": "decentralized.pushsum:PushSumAggregation",
-    "choco": "decentralized.choco:ChocoAggregation",
-    "localsgd": "periodic:LocalSGDAggregation",
-    "diloco": "periodic:DiLoCoAggregation",
-    "partition": "partition:PartitionAggregation",
-    "hierarchical": "hierarchical:HierarchicalAggregation",
+    "allreduce": "aggregators.allreduce:AllReduceAggregation",
+    "fp16": "aggregators.compression.half:FP16Aggregation",
+    "bf16": "aggregators.compression.half:BF16Aggregation",
+    "topk": "aggregators.compression.topk:SparsifiedAggregation",
+    "randomk": "aggregators.compression.randomk:RandomKAggregation",
+    "threshold": "aggregators.compression.threshold:ThresholdAggregation",
+    "qsgd": "aggregators.compression.qsgd:QSGDAggregation",
+    "sign": "aggregators.compression.sign:SignAggregation",
+    "powersgd": "aggregators.compression.powersgd:PowerAggregation",
+    "fp8": "aggregators.compression.fp8:FP8Aggregation",
+    "eden": "aggregators.compression.eden:EDENAggregation",
+    "demo": "aggregators.compression.demo:DeMoAggregation",
+    "gossip": "aggregators.decentralized.gossip:DecentralizedAggregation",
+    "pushsum": "aggregators.decentralized.pushsum:PushSumAggregation",
+    "choco": "aggregators.decentralized.choco:ChocoAggregation",
+    "localsgd": "aggregators.periodic.localsgd:LocalSGDAggregation",
+    "diloco": "aggregators.periodic.diloco:DiLoCoAggregation",
+    "sparseloco": "aggregators.periodic.sparseloco:SparseLoCoAggregation",
+    "noloco": "aggregators.periodic.noloco:NoLoCoAggregation",
+    "partition": "aggregators.partition:PartitionAggregation",
+    "hierarchical": "aggregators.hierarchical:HierarchicalAggregation",
+}
+#: Codecs that have a name, for chains and for `choco`. Alone, each gets the usual strategy.
+CODECS = {
+    "blocktopk": "codecs:BlockTopK",
+    "codebook": "codecs:Codebook",
+    "dct": "codecs:DCT",
+    "hadamard": "codecs:Hadamard",
 }
 ALIASES = {"sparsified": "topk", "decentralized": "gossip"}
 CLAIMS = ("exact", "unbiased", "tracks_mean", "agrees", "consensus")
+
+_PLACES = BUILT_IN | CODECS
+# The first release left these names to its users, so theirs go first.
+_YIELDING = {*CODECS, "fp8", "eden", "demo", "sparseloco", "noloco", "partition", "hierarchical"}
+_RESERVED = [name for name in [*BUILT_IN, *ALIASES] if name not in _YIELDING]
 
 # Arguments that describe where a strategy runs, rather than what it does.
 _CONTEXT = ("model", "world_size", "group", "use_cuda")
 # The options that a codec's spec has for the strategy around it.
 _AROUND_CODEC = {"error_feedback": True, "decay": 1.0, "then": None}
+_STREAMING = {"fragments": 1, "delay": 0, "alpha": 0, "offload": False}
 
 _registered: dict[str, type] = {}
 
@@ -60,7 +79,7 @@ def register(name: str) -> Callable[[C], C]:
 
     def add(cls: C) -> C:
         _require_strategy(cls, name)
-        for taken in [*BUILT_IN, *ALIASES, *_registered]:
+        for taken in [*_RESERVED, *_registered]:
             # A file that is imported again, as a script is by its ranks, defines the class again.
             again = taken in _registered and _registered[taken].__qualname__ == cls.__qualname__
             if fold(taken) == fold(name) and not again:
@@ -72,14 +91,14 @@ def register(name: str) -> Callable[[C], C]:
 
 
 def _plugins() -> dict[str, str]:
-    taken = {fold(name) for name in [*BUILT_IN, *ALIASES, *_registered]}
+    taken = {fold(name) for name in [*_RESERVED, *_registered]}
     found = entry_points(group="aggbench.strategies")
     return {point.name: point.value for point in found if fold(point.name) not in taken}
 
 
 def names() -> list[str]:
     """The built-in names, those registered, and those of installed packages."""
-    return [*BUILT_IN, *_registered, *_plugins()]
+    return [*dict.fromkeys([*_PLACES, *_registered, *_plugins()])]
 
 
 def _require_strategy(cls: Any, name: str) -> None:
@@ -93,13 +112,10 @@ def _find(name: str) -> tuple[str, type]:
     if ":" in name:
         cls = files.load(name)
     else:
-        known = [*BUILT_IN, *ALIASES, *_registered]
-        name = choose(
-            "strategy", name, known if fold(name) in map(fold, known) else [*known, *_plugins()]
-        )
+        plugins = {} if fold(name) in map(fold, [*_RESERVED, *_registered]) else _plugins()
+        name = choose("strategy", name, [*_PLACES, *ALIASES, *_registered, *plugins])
         name = ALIASES.get(name, name)
-        place = f"aggbench.aggregators.{BUILT_IN[name]}" if name in BUILT_IN else None
-        cls = _registered.get(name) or files.load(place or _plugins()[name])
+        cls = _registered.get(name) or files.load(plugins.get(name) or f"aggbench.{_PLACES[name]}")
     _require_strategy(cls, name)
     return name, cls
 
@@ -142,7 +158,7 @@ class Recipe:
             name, found = _find(parsed.name)
         except InputError:
             # `topk:0.01` and `topk:ratio` look like a module and a class.
-            if fold(parsed.name.partition(":")[0]) in map(fold, BUILT_IN):
+            if fold(parsed.name.partition(":")[0]) in map(fold, _PLACES):
                 raise InputError(f"cannot read the spec {spec!r}: options are key=value") from None
             raise
         bare, (parameters, open_ended) = cls(name, found, {}), _parameters(found)
@@ -150,10 +166,10 @@ class Recipe:
         given = {}
         for key, text in parsed.options.items():
             if key not in parameters and not (open_ended and fold(key) not in map(fold, valid)):
-                if fold(key) == "then" and "then" not in valid and name in BUILT_IN:
+                if fold(key) == "then" and "then" not in valid and bare.is_built_in:
                     raise InputError(
                         f"then cannot follow {name}, which sends no values to encode again: put it "
-                        "on topk, randomk, threshold or a codec of your own"
+                        "on a sparse codec such as topk, a transform, or a codec of your own"
                     )
                 key = choose(f"option of {name}", key, valid)
             if key in given:
@@ -198,13 +214,15 @@ class Recipe:
         hidden = (*_CONTEXT, "rank", "neighbors") if self.name == "gossip" else _CONTEXT
         found = {k: p.default for k, p in _parameters(self.cls)[0].items() if k not in hidden}
         around = _AROUND_CODEC if issubclass(self.cls, Codec) else {}
-        return found | {key: value for key, value in around.items() if key not in found}
+        has = {*found, *(["then"] if issubclass(self.cls, Quantizer) and self.is_built_in else [])}
+        return found | {key: value for key, value in around.items() if key not in has}
 
     def recorded(self) -> dict[str, Any]:
-        """The options that identify a case. Unused, `decay` and `then` are left out."""
+        """The options that identify a case. Unused, those that came later are left out."""
         options = {k: v for k, v in self.defaults().items() if v is not inspect.Parameter.empty}
         own = () if self.is_built_in else _parameters(self.cls)[0]
         unused = [(key, _AROUND_CODEC[key]) for key in ("decay", "then") if key not in own]
+        unused += _STREAMING.items() if self.is_built_in else ()
         return {k: v for k, v in (options | self.given).items() if (k, v) not in unused}
 
     def recorded_as_json(self) -> dict[str, Any]:
@@ -262,6 +280,11 @@ def _check_declarations(strategy: Aggregation) -> None:
     claims_of(strategy)
     name = type(strategy).__name__
     whole_number(f"{name}.period", strategy.period, 1)
+    gap, left = divmod(strategy.period, whole_number("fragments", strategy._agg_fragments, 1))
+    if left or whole_number("delay", strategy._agg_delay, 0) >= gap:
+        raise InputError(
+            f"{name}._agg_fragments must divide its period, and _agg_delay be below their quotient"
+        )
     if strategy.target not in (None, *TARGETS):
         raise InputError(
             f"{name}.target must be 'grads', 'weights' or None, not {strategy.target!r}"
@@ -330,6 +353,8 @@ def create_codec(option: str, spec: Any) -> Codec:
         if not isinstance(strategy, CompressedAggregation):
             raise InputError(f"{spec!r} is not a compressor: use one such as topk, qsgd or sign")
         feedback = strategy._agg_feedback
+        if getattr(strategy._agg_exchange, "average", "all") != "all":
+            raise InputError(f"{spec!r} is more than a codec: use one such as dct:then=blocktopk")
         is_vote = isinstance(strategy._agg_exchange, MajorityVote)
         if (
             is_vote

@@ -4,11 +4,66 @@ Each function takes a strategy, or its class where none could be built.
 """
 
 import math
-from collections.abc import Collection
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
+
+import torch
 
 from aggbench.aggregators import children
 from aggbench.aggregators.children import Child
+from aggbench.errors import InputError
+from aggbench.packing.shards import owners
+
+
+def streams(strategy: Any) -> bool:
+    """Whether it gets buckets within its period too."""
+    return bool(strategy._agg_fragments > 1 or strategy._agg_delay)
+
+
+def is_due(strategy: Any, call: int) -> bool:
+    """Whether it gets any bucket in a call."""
+    gap = strategy.period // strategy._agg_fragments
+    return bool(call % gap == 0 or (call + strategy._agg_delay) % gap == 0)
+
+
+def due_in(strategy: Any, call: int, fragment: int) -> int | None:
+    """The calls left until a fragment's turn, or None if the strategy does not get it now."""
+    turn = (fragment + 1) * (strategy.period // strategy._agg_fragments)
+    left = (turn - call) % strategy.period if call else 0
+    return left if left in (0, strategy._agg_delay) else None
+
+
+def fragments(sizes: Mapping[str, int], count: int) -> dict[str, int]:
+    """Each parameter's fragment. A layer's weight and bias stay together.
+
+    Layers of one size are dealt out in turn, so a transformer's blocks are strided.
+    """
+    layer_of = {name: re.sub(r"\.(weight|bias)$", "", name) for name in sizes}
+    totals = Counter[str]()
+    for name, size in sizes.items():
+        totals[layer_of[name]] += size
+    owner_of = owners({layer: torch.Size([size]) for layer, size in totals.items()}, count)
+    return {name: owner_of[layer] for name, layer in layer_of.items()}
+
+
+def require_turns(root: Any) -> None:
+    """Raise unless each child that streams is reached in all the calls in which it is due."""
+
+    def turns(each: Any) -> tuple[int, int, int]:
+        return each.period, each._agg_fragments, each._agg_delay
+
+    for child in children.find(root):
+        lineage: list[Any] = [root, *(each.strategy() for each in child.lineage)]
+        if streams(own := lineage.pop()):
+            step = math.gcd(own.period // own._agg_fragments, own._agg_delay)
+            for parent in lineage:
+                if turns(parent) != turns(own) and (streams(parent) or step % parent.period):
+                    raise InputError(
+                        f"{type(own).__name__} has fragments or a delay, and would miss their "
+                        f"turns inside {type(parent).__name__}: give that a period of {step}"
+                    )
 
 
 def period_of(root: Any, child: Child | None, ignored: Collection[str] = ()) -> int:
@@ -23,6 +78,11 @@ def period_of(root: Any, child: Child | None, ignored: Collection[str] = ()) -> 
 def cycle(strategy: Any) -> int:
     """The calls after which the pattern of exchanges repeats. In the first, all exchange."""
     return math.lcm(*(each.period for each in children.family(strategy)))
+
+
+def calls_per_result(strategy: Any) -> int:
+    """The calls, up to a multiple of its cycle, in which it takes in the inputs of one exchange."""
+    return cycle(strategy) if any(map(streams, children.family(strategy))) else 1
 
 
 def warm_up_cycles(strategy: Any) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aggbench import trees
 from aggbench.aggregators.children import Child
-from aggbench.aggregators.pending import PendingExchange
+from aggbench.aggregators.pending import DeferredExchange
 from aggbench.errors import InputError
 from aggbench.packing.layout import Pack
 from aggbench.packing.shards import parameter_of
@@ -103,6 +103,7 @@ class State:
         deferred: by pack, the exchanges that go on from earlier calls, in the order of their start.
         delay: the most calls for which one was deferred.
         shapes: those of the model's tensors in the last call.
+        fragments: by their number, the fragment of each of those tensors.
         shards: by the path of a strategy with hosts, which shard this rank's state is for.
         regions: by sharded parameter, the part of it that this rank's state is for.
         world_size: that of the last call, or None if an older checkpoint does not say.
@@ -124,9 +125,10 @@ class State:
         self.called: dict[str, int] = {}
         self.layers: dict[str, Tree] = {}
         self.shapes: Mapping[str, torch.Size] = {}
+        self.fragments: dict[int, dict[str, int]] = {}
         self.regions: dict[str, str] = {}
         self.shards: dict[str, str] = {}
-        self.deferred: dict[Pack, list[PendingExchange]] = {}
+        self.deferred: dict[Pack, list[DeferredExchange]] = {}
         # A parameter's state is in the one bucket that holds the parameter now, or is unpacked.
         self._packs: dict[str, Pack] = {}
         self._buckets: dict[Pack, Tree] = {}
@@ -199,13 +201,16 @@ class State:
         self._former_buckets = {keys: v for keys, v in former if not is_foreign(keys[0])}
 
     def finish_deferred(self, pack: Pack | None = None, call: float = math.inf) -> None:
-        """End the exchanges of one pack, or of all, that are due by a call."""
+        """Take the exchanges of one pack, or of all, as far as they must be by a call."""
         for each in list(self.deferred) if pack is None else [pack]:
             tasks = self.deferred.get(each, [])
             while task := next((task for task in tasks if task.due <= call), None):
                 tasks.remove(task)
                 with torch.no_grad():
                     task.finish()
+            for task in [*tasks]:
+                with torch.no_grad():
+                    task.catch_up(call)
             if not tasks:
                 self.deferred.pop(each, None)
 

@@ -27,6 +27,7 @@ _DEFAULT_TOPOLOGIES = {
     "decentralized": "ring",
     "choco": "ring",
     "pushsum": "exponential",
+    "noloco": "random",
 }
 
 

@@ -40,6 +40,8 @@ MEASURED_KEYS = (
     "peak_device_memory_bytes",
     "period",
     "delay",
+    "deferred_bytes",
+    "deferred_steps",
     "warning",
     "claims",
     "consensus",

@@ -50,6 +50,8 @@ class Meter:
         decode_s: the time from the end of a gather or a receive to the next call, or to the end
             of the bucket. It is the work that grows with the number of messages.
         send_rounds: sends that began with no other in flight. The rest hide their latency.
+        deferred_bytes, deferred_steps: the wire bytes of the calls in `calls` that were in flight
+            at an `end_step`, and the steps at whose end any were.
         unseen: the way by which traffic has bypassed the meter, if it is known to have.
     """
 
@@ -61,7 +63,10 @@ class Meter:
     blocked_s: float = 0.0
     decode_s: float = 0.0
     send_rounds: int = 0
+    deferred_bytes: float = 0.0
+    deferred_steps: int = 0
     unseen: str | None = None
+    _calls_before_step: int = 0
     _in_flight: dict[int, Any] = field(default_factory=dict)
     _sending: int = 0
     _has_arrived: bool = False
@@ -111,6 +116,16 @@ class Meter:
             call, later = self.calls[index], len(self.calls) - 1 - index
             peer = call.peer if source is None else call.ranks[source]
             self.calls[index] = call._replace(in_flight=later, peer=peer)
+
+    def end_step(self) -> None:
+        """What is in flight now can travel while a training loop computes."""
+        calls = self.calls or []
+        for index in self._in_flight:
+            if index >= self._calls_before_step and (call := calls[index]).kind != "recv":
+                peers = 1 if call.kind == "send" else len(call.ranks) - 1
+                self.deferred_bytes += wire_bytes(call.kind, call.bytes, peers)
+        self.deferred_steps += bool(self._in_flight)
+        self._calls_before_step = len(calls)
 
     def finish(self) -> None:
         """Wait for the collectives in flight, so that a time covers their bytes.
@@ -174,6 +189,8 @@ def total(meters: Iterable[Meter]) -> Meter:
     for each in meters:
         summed.operations.update(each.operations)
         summed.decode_s += each.decode_s
+        summed.deferred_bytes += each.deferred_bytes
+        summed.deferred_steps += each.deferred_steps
         summed.send_rounds += each.send_rounds
         summed.unseen = summed.unseen or each.unseen
     return summed

@@ -95,9 +95,12 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
     """The errors of one exchange, and for gradients that of many."""
     strategy, step = subject.strategy(case)
     subject.warm_up(case, strategy, step)
+    if (calls := schedule.calls_per_result(strategy)) > 1:
+        step()  # The last fragment's turn, which belongs to the period before.
     subject.load(case.target, 0)
     before = judge.disagreement() if case.target == "weights" else None
-    step()
+    for _ in range(calls):
+        step()
     sizes = [
         value.numel()
         for value in subject.values(case.target)

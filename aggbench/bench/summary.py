@@ -112,7 +112,8 @@ def summarize(timings: list[Timing], case: Case) -> dict[str, Any]:
     if all(timing.blocked_s is not None for timing in timings):
         result |= _split(timings, span, result["median_s"])
     busiest = max(meters, key=lambda m: (m.wire_bytes, m.payload_bytes))
-    totals = ("send_rounds", "payload_bytes", "wire_bytes")
+    totals = ["send_rounds", "payload_bytes", "wire_bytes"]
+    totals += ["deferred_bytes", "deferred_steps"] * bool(first.delay)
     result |= {key: _whole(getattr(busiest, key) / first.steps) for key in totals}
     operations = [o for o in _operations(busiest, first) if o["kind"] not in ROOTED]
     everyones = [_operations(each, first) for each in meters]

@@ -94,6 +94,8 @@ class _Stopwatch:
                 for _ in range(self.period):
                     self._step()
                     emulation.end_step()
+                    if counter is not None:
+                        counter.end_step()
                 # There is no backward pass to hide behind, and a time must cover its bytes.
                 self.strategy._agg_wait()
                 if counter is not None:

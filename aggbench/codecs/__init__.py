@@ -3,7 +3,24 @@
 from aggbench.codecs.base import CodecState
 from aggbench.codecs.chain import Chain
 from aggbench.codecs.lowrank import LowRank
-from aggbench.codecs.quantized import QSGD, Half, Sign
-from aggbench.codecs.sparse import RandomK, Threshold, TopK
+from aggbench.codecs.quantized import EDEN, FP8, QSGD, Codebook, Half, Sign
+from aggbench.codecs.sparse import BlockTopK, RandomK, Threshold, TopK
+from aggbench.codecs.transforms import DCT, Hadamard
 
-__all__ = ["QSGD", "Chain", "CodecState", "Half", "LowRank", "RandomK", "Sign", "Threshold", "TopK"]
+__all__ = [
+    "DCT",
+    "EDEN",
+    "FP8",
+    "QSGD",
+    "BlockTopK",
+    "Chain",
+    "Codebook",
+    "CodecState",
+    "Hadamard",
+    "Half",
+    "LowRank",
+    "RandomK",
+    "Sign",
+    "Threshold",
+    "TopK",
+]

@@ -36,6 +36,7 @@ class CodecState(dict[Any, Any]):
         super().__init__(items or {})
         self.contractive, self.shapes = contractive, shapes
         self._name, self._rank = "", 0
+        self._blocks: tuple[tuple[int, int], ...] = ()  # As a transform before it has cut the data.
         self._step: Callable[[], int] = lambda: step
 
     @classmethod
@@ -137,6 +138,24 @@ class Codec:
             raise InputError(f"{type(self).__name__}.decode must return a new tensor, not `like`")
         target.add_(decoded.reshape(target.shape).to(target), alpha=scale)
 
+    def _decode_together(
+        self, messages: Sequence[Message], zeros: Tensor, scale: float, over_senders: bool
+    ) -> None:
+        """Fill `zeros` with `scale` times the messages' sum.
+
+        With `over_senders`, each element is also divided by the messages that are not 0 there.
+        """
+        senders = torch.zeros_like(zeros) if over_senders else None
+        for message in messages:
+            if senders is None:
+                self.decode_and_add(message, zeros, scale)
+            else:
+                self.decode_and_add(message, decoded := torch.zeros_like(zeros))
+                zeros.add_(decoded, alpha=scale)
+                senders += decoded != 0
+        if senders is not None:
+            zeros /= senders.clamp_(min=1)
+
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         """Clear `target` wherever the message carries something."""
         decoded = self.decode(tuple(t.clone() for t in message), target)
@@ -176,9 +195,9 @@ class FusedCodec(Codec):
         ahead = cls.__mro__[: cls.__mro__.index(FusedCodec)]
         own = {name for c in ahead if c is cls or not issubclass(c, FusedCodec) for name in vars(c)}
         if own & {"encode_and_subtract", "decode_and_add"} and "_is_fused" not in own:
-            cls._is_fused = False
+            cls._is_fused, cls._decode_together = False, Codec._decode_together  # type: ignore[method-assign]
         if own & {"encode", "decode"}:
-            methods = {"encode_and_subtract", "decode_and_add", "_zero_sent"}
+            methods = {"encode_and_subtract", "decode_and_add", "_decode_together", "_zero_sent"}
             facts = {"fixed_size_messages", "additive_messages", "_is_fused", "_claims_alone"}
             for name in (methods | facts | {"ignores_shapes"}) - own:
                 setattr(cls, name, vars(Codec)[name])

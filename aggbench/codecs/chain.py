@@ -1,11 +1,14 @@
 """One codec after another."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from aggbench.codecs.base import Codec, CodecState, Message, encode
 from aggbench.codecs.lowrank import LowRank
 from aggbench.codecs.quantized import Half, Quantizer
+from aggbench.codecs.transforms import Transform
 from aggbench.errors import InputError
 
 
@@ -15,7 +18,7 @@ class Chain(Codec):
     Error feedback keeps what both have lost. The messages are all-gathered.
 
     Args:
-        first: a sparse codec, or one of your own.
+        first: a sparse codec, a transform, or one of your own.
         then: any codec that takes a vector, another chain included.
 
     Example:
@@ -52,14 +55,31 @@ class Chain(Codec):
                 f"then has nothing to encode, since {type(self.first).__name__}'s message has no "
                 "floating tensor: leave it out"
             )
-        # In the values' place goes an empty tensor, whose shape tells how to put them back.
-        values = outer[index]
-        outer[index] = values.new_empty(0, len(outer), *values.shape)
+        values, outer[index] = outer[index], _placeholder(outer[index], len(outer))
         if not values.numel():
             return tuple(outer)
-        wide = values.reshape(-1).to(_wide(values.dtype))
-        inner_state = state._inner("then", wide.shape)
-        return *outer, *encode(self.then, wide.contiguous(), inner_state, keeps_data=True)
+        wide = values.reshape(-1).to(_wide(values.dtype)).contiguous()
+        inner_state = self._inner_state(state, wide, (*outer[1:],))
+        return *outer, *encode(self.then, wide, inner_state, keeps_data=True)
+
+    @property
+    def _transform(self) -> Transform | None:
+        """The first codec if it only changes the basis, which can be done in place."""
+        return self.first if isinstance(self.first, Transform) and self.first._is_fused else None
+
+    def _inner_state(self, state: CodecState, values: Tensor, header: Message) -> CodecState:
+        inner = state._inner("then", values.shape)
+        inner._blocks = self._transform._blocks(header) if self._transform else ()
+        return inner
+
+    def encode_and_subtract(self, data: Tensor, state: CodecState) -> Message:
+        if (transform := self._transform) is None or not data.is_contiguous():
+            return super().encode_and_subtract(data, state)
+        header, flat = transform._header(data, state), data.view(-1)
+        transform._apply(flat, flat, header, False)
+        inner = self.then.encode_and_subtract(flat, self._inner_state(state, flat, header))
+        transform._apply(flat, flat, header, True)
+        return _placeholder(flat, 1 + len(header)), *header, *inner
 
     def _first_message(self, message: Message) -> Message:
         index = _values_in(message)
@@ -76,8 +96,25 @@ class Chain(Codec):
     def decode_and_add(self, message: Message, target: Tensor, scale: float = 1.0) -> None:
         self.first.decode_and_add(self._first_message(message), target, scale)
 
+    def _decode_together(
+        self, messages: Sequence[Message], zeros: Tensor, scale: float, over_senders: bool
+    ) -> None:
+        if self._transform is not None:
+            length, flat = messages[0][0].shape[1], zeros.view(-1)
+            self.then._decode_together([m[length:] for m in messages], flat, scale, over_senders)
+            self._transform._apply(flat, flat, messages[0][1:length], True)
+        elif over_senders:
+            self.first._decode_together([*map(self._first_message, messages)], zeros, scale, True)
+        else:
+            super()._decode_together(messages, zeros, scale, False)
+
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         self.first._zero_sent(self._first_message(tuple(t.clone() for t in message)), target)
+
+
+def _placeholder(values: Tensor, length: int) -> Tensor:
+    """An empty tensor in the values' place, whose shape has a message's length and their shape."""
+    return values.new_empty(0, length, *values.shape)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from aggbench.codecs.base import CodecState, FusedCodec, Message
 from aggbench.errors import InputError
-from aggbench.kernels import blocks, half, qsgd, sign
+from aggbench.kernels import blocks, codebook, eden, fp8, half, qsgd, sign
 
 
 class Quantizer(FusedCodec):
@@ -16,6 +16,7 @@ class Quantizer(FusedCodec):
 
     bits: int
     _block: int
+    _draws = False
 
     def _message_bytes(self, size: int) -> int:
         return blocks.message_bytes(size, self._block, self.bits)
@@ -28,7 +29,9 @@ class Quantizer(FusedCodec):
         raise NotImplementedError
 
     def _seed(self, state: CodecState, part: int = 0) -> int | None:
-        return None
+        return (
+            state._derive_seed(state._rank, part) if self._draws and not state.contractive else None
+        )
 
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
         message = data.new_zeros(self._message_bytes(data.numel()), dtype=torch.uint8)
@@ -59,7 +62,7 @@ class QSGD(Quantizer):
         bits: 2, 4 or 8 for each element, with a scale for each block of 512.
     """
 
-    _block = qsgd.BLOCK
+    _block, _draws = qsgd.BLOCK, True
     _claims_alone = frozenset({"agrees", "tracks_mean", "unbiased"})
 
     def __init__(self, bits: int = 8) -> None:
@@ -67,14 +70,65 @@ class QSGD(Quantizer):
             raise InputError(f"bits must be 2, 4 or 8, not {bits!r}; for one bit use sign")
         self.bits = int(bits)
 
-    def _seed(self, state: CodecState, part: int = 0) -> int | None:
-        return None if state.contractive else state._derive_seed(state._rank, part)
-
     def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
         qsgd.encode(data, message, self.bits, seed, subtract)
 
     def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
         qsgd.decode(target, message, self.bits, scale, add)
+
+
+class EDEN(Quantizer):
+    """A random rotation of each block of 4,096, rounded to the best centroids for a normal law.
+
+    Args:
+        bits: 1 to 4 for each element.
+    """
+
+    _claims_alone, _draws = QSGD._claims_alone, True
+
+    def __init__(self, bits: int = 2) -> None:
+        if isinstance(bits, bool) or bits not in (*eden.CENTROIDS,):
+            raise InputError(f"bits must be 1, 2, 3 or 4, not {bits!r}; for 8 use qsgd or fp8")
+        self.bits = int(bits)
+
+    def _message_bytes(self, size: int) -> int:
+        return eden.message_bytes(size, self.bits)
+
+    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
+        eden.encode(data, message, self.bits, seed, subtract)
+
+    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
+        eden.decode(target, message, self.bits, scale, add)
+
+
+class Codebook(Quantizer):
+    """Two bits for each element: the mean of its bin, out of four for each block of 4,096.
+
+    The edges are SparseLoCo's: −2.25, −0.75 and 0.75 standard deviations from the mean.
+    """
+
+    bits = 2
+
+    def _message_bytes(self, size: int) -> int:
+        return codebook.message_bytes(size)
+
+    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
+        codebook.encode(data, message, subtract)
+
+    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
+        codebook.decode(target, message, scale, add)
+
+
+class FP8(Quantizer):
+    """A cast to float8_e4m3fn, with the largest magnitude of each block of 512 scaled to 448."""
+
+    bits, _block = 8, fp8.BLOCK
+
+    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
+        fp8.encode(data, message, subtract)
+
+    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
+        fp8.decode(target, message, scale, add)
 
 
 class Half(FusedCodec):

@@ -1,11 +1,15 @@
 """Codecs that send some of the elements."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
 from aggbench.codecs.base import CodecState, FusedCodec, Message
 from aggbench.errors import InputError, number_in, whole_number
-from aggbench.kernels import draws, sparse
+from aggbench.kernels import block_topk, draws, sparse
+from aggbench.kernels.block_topk import Run
 
 
 def _flat(data: Tensor) -> Tensor:
@@ -28,13 +32,24 @@ class _Indexed(FusedCodec):
         indices = self._choose(_flat(data), state)
         return sparse.take(data.view(-1), indices, subtract), indices
 
-    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
+    def _indices(self, message: Message, target: Tensor) -> Tensor:
         values, indices = message
         self._require_fit(values.shape == indices.shape and indices.dtype == torch.int32)
-        sparse.scatter_add(target.view(-1), indices, values, scale)
+        return indices
+
+    def _decode(self, message: Message, target: Tensor, scale: float) -> None:
+        sparse.scatter_add(target.view(-1), self._indices(message, target), message[0], scale)
+
+    def _decode_together(
+        self, messages: Sequence[Message], zeros: Tensor, scale: float, over_senders: bool
+    ) -> None:
+        if not over_senders:
+            return super()._decode_together(messages, zeros, scale, False)
+        entries = [(self._indices(message, zeros), message[0]) for message in messages]
+        return sparse.scatter_mean(zeros.view(-1), entries, scale)
 
     def _zero_sent(self, message: Message, target: Tensor) -> None:
-        sparse.take(target.view(-1), message[1], True)
+        sparse.take(target.view(-1), self._indices(message, target), True)
 
 
 class TopK(_Indexed):
@@ -47,6 +62,47 @@ class TopK(_Indexed):
     def _choose(self, data: Tensor, state: CodecState) -> Tensor:
         progress = min(1, (state.step + 1) / (self.warmup + 1)) if self.warmup else 1
         return sparse.top_k(data, _count(len(data), self.ratio**progress))
+
+
+@lru_cache(1024)
+def _empty_blocks(blocks: tuple[tuple[int, int], ...], device: torch.device) -> Message:
+    return tuple(torch.empty(0, *shape, dtype=torch.uint8, device=device) for shape in blocks)
+
+
+class BlockTopK(_Indexed):
+    """The k largest magnitudes of each block, with indices of 12 bits, or 16 above 4,096.
+
+    A shorter last block gives its share of k. After `DCT` in a chain, the blocks are that one's.
+
+    Args:
+        block: so many consecutive elements of the bucket, at most 65,536.
+    """
+
+    def __init__(self, k: int = 64, block: int = 4096) -> None:
+        self.k, self.block = whole_number("k", k, 1), whole_number("block", block, 1)
+        if block > block_topk.LONGEST:
+            raise InputError(f"block must be at most 65,536, not {block}: for more, use topk")
+
+    def _runs(self, size: int, given: Sequence[Sequence[int]]) -> tuple[Run, ...]:
+        if given:
+            return tuple(Run(count, length, min(self.k, length)) for count, length in given)
+        (whole, rest), k = divmod(size, self.block), min(self.k, self.block)
+        runs = Run(whole, self.block, k), Run(1, rest, -(-k * rest // self.block))
+        return tuple(run for run in runs if run.blocks and run.length)
+
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+        runs = self._runs(len(_flat(data)), state._blocks)
+        values, places = block_topk.choose(data.view(-1), runs, subtract)
+        return values, block_topk.pack(places, runs), *_empty_blocks(state._blocks, data.device)
+
+    def _indices(self, message: Message, target: Tensor) -> Tensor:
+        values, packed, *blocks = message
+        runs = self._runs(target.numel(), [each.shape[1:] for each in blocks])
+        sizes = len(values), packed.nbytes, sum(run.blocks * run.length for run in runs)
+        self._require_fit(
+            sizes == (block_topk.count(runs), block_topk.packed_bytes(runs), target.numel())
+        )
+        return block_topk.unpack(packed, runs)
 
 
 class Threshold(_Indexed):

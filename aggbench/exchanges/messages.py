@@ -11,7 +11,7 @@ from torch import Tensor
 from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, Message
 from aggbench.codecs.quantized import Half
-from aggbench.errors import InputError
+from aggbench.errors import InputError, choose
 from aggbench.exchanges import half
 from aggbench.exchanges.base import Exchange, Steps
 from aggbench.feedback import ErrorFeedback, Feedback
@@ -25,19 +25,28 @@ class AllGather(Exchange):
     """Every rank gets every message, and decodes them all. Bytes grow with the number of ranks.
 
     Unless the codec has `fixed_size_messages`, the ranks first agree on a size to pad them to.
+
+    Args:
+        average: with `senders`, an element's mean is over the ranks whose message is not 0 there,
+            and not over `all`. In a chain after a transform, that is a coefficient's mean.
     """
+
+    average = "all"
+
+    def __init__(self, average: str = "all") -> None:
+        self.average = choose("average", str(average), ("all", "senders"))
 
     def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
         group, fixed = bucket.group, codec.fixed_size_messages
         data, finite = feedback.accumulate(bucket)
         # `finite` is a bool, or on a GPU a tensor, which only a message of varying size reads back.
         message = feedback.encode(bucket, codec, data) if fixed or finite else ()
-        size = wire.size_of(message)
+        size = wire.size_of(message, fixed)
         if not fixed:
             longest = torch.full([1], size, device=data.device)
             dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
             size = int(longest)
-        mine = wire.write(message, finite, size, data.device)
+        mine = wire.write(message, fixed, finite, size, data.device)
 
         # Cleared before the gather, since `predict` scales the time after it with the ranks.
         result = dense.clear(bucket.output())
@@ -46,8 +55,10 @@ class AllGather(Exchange):
 
         finite = wire.all_finite(rows)
         if finite is not False and (fixed or finite):
-            for row in rows:
-                codec.decode_and_add(wire.read(row, message if fixed else None), result, scale)
+            messages = [wire.read(row, message if fixed else None) for row in rows]
+            over_senders = self.average == "senders"
+            scale *= group.size() if over_senders else 1
+            codec._decode_together(messages, result, scale, over_senders)
         return feedback.finish(bucket, finite, result)
 
 

@@ -171,12 +171,12 @@ class Neighbors:
         step, group, device = self._rounds(bucket, 1)[0], bucket.group, data.device
         mine = encode(codec, data, CodecState.of(bucket, contractive=True))
         del data
-        sizes = dict.fromkeys(step.sources, size := wire.size_of(mine))
+        sizes = dict.fromkeys(step.sources, size := wire.size_of(mine, codec.fixed_size_messages))
         if not codec.fixed_size_messages:
             announced = dict.fromkeys(step.targets, torch.full([1], size, device=device))
             heard = {source: torch.empty(1, dtype=torch.int64, device=device) for source in sizes}
             sizes = {s: int(n) for s, n in SendRecv(announced, heard, group).wait().items()}
-        sent = wire.write(mine, True, size, device)
+        sent = wire.write(mine, codec.fixed_size_messages, True, size, device)
         receives = {source: sent.new_empty(length) for source, length in sizes.items()}
         transfer = SendRecv(dict.fromkeys(step.targets, sent), receives, group)
         if bucket.async_op:

@@ -21,7 +21,7 @@ _FLAG_BYTES = 4
 
 
 class Sharded(Exchange):
-    """Each rank sums one shard for all. It takes the codecs `QSGD` and `Sign`.
+    """Each rank sums one shard for all. It takes the quantizers, such as `QSGD` and `Sign`.
 
         send each other rank its shard, encoded            (all-to-all)
         add the shards received to this rank's own

@@ -7,8 +7,8 @@ from torch.nn.functional import pad
 #: The elements that share a scale.
 SIGN_BLOCK, QSGD_BLOCK = 2048, 512
 
-#: Below this a scale's inverse could overflow, so QSGD sends the block as zeros.
-QSGD_SMALLEST_SCALE = 1e-35
+#: Below this a scale's inverse could overflow, so the block is sent as zeros.
+SMALLEST_SCALE = 1e-35
 
 
 def count(size: int, block: int) -> int:

@@ -13,6 +13,15 @@ def _shifted(words: Tensor, places: int) -> Tensor:
     return words >> places & (1 << 64 - places) - 1
 
 
+def splitmix_of(counters: Tensor) -> Tensor:
+    """The hash of SplitMix64, on int64s."""
+    first, second, third = (factor - 2**64 for factor in SPLITMIX)
+    words = counters * first
+    words = (words ^ _shifted(words, 30)) * second
+    words = (words ^ _shifted(words, 27)) * third
+    return words ^ _shifted(words, 31)
+
+
 @Operation
 def one_from_each(indices: Tensor, size: int, seed: int) -> None:
     """Cut `size` elements into a stretch for each index, and draw one from each.
@@ -21,11 +30,7 @@ def one_from_each(indices: Tensor, size: int, seed: int) -> None:
     """
     length, longer = divmod(size, len(indices))
     stretches = torch.arange(len(indices), device=indices.device)
-    first, second, third = (factor - 2**64 for factor in SPLITMIX)
-    words = (stretches + seed) * first
-    words = (words ^ _shifted(words, 30)) * second
-    words = (words ^ _shifted(words, 27)) * third
-    shares = _shifted(words ^ _shifted(words, 31), 32)
+    shares = _shifted(splitmix_of(stretches + seed), 32)
     offsets = shares * (length + (stretches < longer)) >> 32
     indices.copy_(stretches * length + stretches.clamp(max=longer) + offsets)
 

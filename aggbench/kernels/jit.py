@@ -22,7 +22,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_I16, _I32 = ir.IntType(16), ir.IntType(32)
+_I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _GOLDEN, _FIRST_MIX, _SECOND_MIX = SPLITMIX = (
     0x9E3779B97F4A7C15,
     0xBF58476D1CE4E5B9,
@@ -129,6 +129,12 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
     return result(types.int64, dtype), generate
 
 
+@intrinsic
+def address(_: Any, memory: Any) -> Any:
+    """The inverse of `pointer`."""
+    return types.int64(memory), lambda _, builder, __, args: builder.ptrtoint(args[0], _I64)
+
+
 @intrinsic(prefer_literal=True)
 def scratch(_: Any, count: Any, dtype: Any) -> Any:
     """A scratch buffer on the stack, with a constant number of elements."""
@@ -164,9 +170,9 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 
 @inline
-def prefetch(address: int, size: int) -> None:
+def prefetch(at: int, size: int) -> None:
     """Have bytes fetched while the core computes. They need not exist."""
-    for line in range(address, address + size, 64):
+    for line in range(at, at + size, 64):
         _prefetch(line)
 
 
@@ -185,6 +191,15 @@ from_float16 = _conversion(
 to_float16 = _conversion(
     types.float32, types.uint16, lambda b, x: b.bitcast(b.fptrunc(x, ir.HalfType()), _I16)
 )
+
+
+@inline
+def largest_magnitude(data_at: int, size: int) -> Any:
+    """Magnitudes have the order of their bits, and a maximum of integers is a vector loop."""
+    bits, largest = pointer(data_at, np.int32), np.int32(0)
+    for i in range(size):
+        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
+    return float_of(np.uint32(largest))
 
 
 @inline

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from aggbench.kernels import blocks, threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import bits_of, float_of, kernel, pointer, prefetch, scratch, splitmix
+from aggbench.kernels.jit import kernel, largest_magnitude, pointer, prefetch, scratch, splitmix
 
-BLOCK, SMALLEST = blocks.QSGD_BLOCK, blocks.QSGD_SMALLEST_SCALE
+BLOCK, SMALLEST = blocks.QSGD_BLOCK, blocks.SMALLEST_SCALE
 
 
 def counter_of(seed: int) -> int:
@@ -94,10 +94,7 @@ def _encode(
         places[i] = i
     for start in range(first, stop, BLOCK):
         data, length = pointer(data_at + 4 * start, np.float32), min(BLOCK, size - start)
-        largest = np.int32(0)
-        for i in range(length):
-            largest = max(largest, np.int32(bits_of(data[i]) & 0x7FFFFFFF))
-        scale = float_of(np.uint32(largest))
+        scale = largest_magnitude(data_at + 4 * start, length)
         scales[start // BLOCK] = scale = np.float32(0) if scale < SMALLEST else scale
         inverse = levels / scale if scale > 0 else np.float32(0)
         prefetch(data_at + 4 * (start + 2 * BLOCK), 4 * BLOCK)

@@ -274,3 +274,17 @@ def _scatter_add_gpu(target: Tensor, indices: Tensor, values: Tensor, alpha: flo
     from aggbench.kernels import gpu
 
     gpu.sparse.scatter_add(target, indices, values, alpha)
+
+
+def scatter_mean(zeros: Tensor, messages: list[tuple[Tensor, Tensor]], alpha: float) -> None:
+    """Fill `zeros` with alpha times each element's mean over the messages that are not 0 there.
+
+    A message has indices and values. They are added in turn, so that all GPUs round alike.
+    """
+    for indices, values in messages:
+        scatter_add(zeros, indices, (values != 0).to(zeros.dtype), 1.0)
+    senders = [take(zeros, indices, False).clamp_(min=1) for indices, _ in messages]
+    for indices, _ in messages:
+        take(zeros, indices, True)
+    for (indices, values), count in zip(messages, senders, strict=True):
+        scatter_add(zeros, indices, values / count, alpha)

@@ -146,7 +146,7 @@ def traffic(
     return found if layout.per_host > 1 else replace(found, inside=0, inside_hops=0)
 
 
-def wire_bytes(kind: str, payload_bytes: int, peers: int) -> float:
+def wire_bytes(kind: str, payload_bytes: float, peers: int) -> float:
     """Bytes that a rank sends to carry out one call with `peers` other ranks, by ideal rings.
 
     `payload_bytes` is what the rank hands over to be sent, so it is zero on a rank that only

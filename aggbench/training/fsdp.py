@@ -16,12 +16,13 @@ from aggbench.aggregators.compression.compressed import CompressedAggregation
 from aggbench.backend.default_group import resolve
 from aggbench.codecs import CodecState
 from aggbench.errors import InputError
-from aggbench.exchanges import AllReduce, Sharded, scatter
+from aggbench.exchanges import AllGather, AllReduce, Sharded, scatter
 from aggbench.feedback import Feedback
 from aggbench.packing import dtensors
 from aggbench.training.replica_hook import ReplicaHook
 
 _WAY = "aggbench.training.attach(model, strategy)"
+_SUMMING = AllGather, AllReduce, Sharded
 # By model, where it has a strategy.
 _attached = WeakKeyDictionary[nn.Module, set[str]]()
 
@@ -58,9 +59,10 @@ def reduce_scatter_of(model: nn.Module, agg: Aggregation) -> "_ReduceScatter | N
         return None
     if problem := why_no_reduce_scatter(agg):
         raise InputError(
-            f"this model is sharded across all the strategy's ranks, and {problem}. Use bf16, fp16 "
-            "or qsgd with no error feedback, which compress the reduce-scatter. Or shard within a "
-            f"replica, and aggregate between replicas:{dtensors.REPLICA_LINES.format(_WAY)}"
+            f"this model is sharded across all the strategy's ranks, and {problem}. Use bf16, "
+            "fp16, fp8, qsgd or eden with no error feedback, which compress the reduce-scatter. Or "
+            "shard within a replica, and aggregate between replicas:"
+            f"{dtensors.REPLICA_LINES.format(_WAY)}"
         )
     return _ReduceScatter(model, agg)
 
@@ -70,7 +72,8 @@ def why_no_reduce_scatter(agg: Any) -> str | None:
     owner = overrides.nearest(agg, "_agg", "_agg_bucket")[0]
     if owner is AllReduceAggregation:
         return None
-    is_usual = owner is CompressedAggregation and type(agg._agg_exchange) in (AllReduce, Sharded)
+    is_usual = owner is CompressedAggregation and type(agg._agg_exchange) in _SUMMING
+    is_usual = is_usual and getattr(agg._agg_exchange, "average", "all") == "all"
     if not (is_usual and scatter.suits(agg.codec)):
         return f"{type(agg).__name__} cannot encode a shard at a time"
     if type(agg._agg_feedback) is not Feedback:

@@ -60,7 +60,7 @@ class ReplicaHook:
         model.register_forward_pre_hook(self._drop_failed_pass)
 
     def _make_plan(self) -> None:
-        """Parameters may have been frozen or cast since the last pass, or made anew by `to_empty`."""
+        """Since the last pass, parameters may have been frozen, cast or made by `to_empty`."""
         by_module = [*map(torch_private.sharded_parameters, self._modules)]
         outline = [(id(p), p.requires_grad, p.dtype) for own in by_module for p in own]
         if outline == self._outline:

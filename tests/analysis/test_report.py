@@ -121,7 +121,8 @@ def test_the_page_in_a_browser(cli, tmp_path):
     )
     cli(f"report {FILES} {more}")
     page = Path("report.html").read_text()
-    assert re.findall(r'<section id="(.*?)"', page) == list(charts.MAKERS)
+    of_runs = [name for name in charts.MAKERS if not name.startswith("recorded-")]
+    assert re.findall(r'<section id="(.*?)"', page) == of_runs
     assert re.search(r"<h1>For .*emulated.* faster than", page)
     assert "http" not in page.replace("http-equiv", "")
     assert HOSTILE not in page

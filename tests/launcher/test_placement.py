@@ -52,6 +52,7 @@ def test_init_takes_a_gpu_of_its_own_and_nccl(variables, port, monkeypatch, mine
     monkeypatch.setattr(torch.cuda, "set_device", set_device := mock.Mock())
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setattr(dist, "init_process_group", join := mock.Mock())
+    monkeypatch.setattr("aggbench.backend.emulation.install", mock.Mock())
     with ThreadPoolExecutor() as threads:
         threads.submit(meeting.meet, Job("", 0, 2, address="127.0.0.1", port=port), 30, [*theirs])
         aggbench.init(timeout=30)

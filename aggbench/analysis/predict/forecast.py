@@ -15,10 +15,23 @@ from aggbench.analysis.predict.prediction import Prediction, Scenario, Step
 from aggbench.analysis.rows import ALL_RANKS, ITEM_BYTES, Row, rows_of
 from aggbench.analysis.scaling import Scaling, transport_of
 from aggbench.errors import InputError
-from aggbench.network import Cluster
+from aggbench.network import Cluster, wire_bytes
 
 #: What strategies must share to be ranked together.
 WORKLOAD = ("model", "sample", "target", "op", "dtype", "kernels", "device", "backend", "shards")
+
+
+def _exposed(run: Measured, traffic: Traffic, cluster: Cluster) -> float:
+    """The share of the traffic's time that is not deferred. That within a host never is."""
+    between = [flow for flow in run.flows if flow.group != HOST]
+    peers = {"send": 1}
+    sent = sum(
+        wire_bytes(f.kind, f.bytes, peers.get(f.kind, run.workers - 1)) * f.times for f in between
+    )
+    deferred = min(1, run.row["deferred_bytes"] / sent) if sent else 0
+    beyond = replace(traffic, flows=tuple(f for f in traffic.flows if f.group != HOST))
+    beyond_s, all_s = beyond.send(cluster).seconds, traffic.send(cluster).seconds
+    return float(1 - deferred * beyond_s / all_s) if all_s else 1
 
 
 def predict(scaling: Scaling, size: int, cluster: Cluster, scenario: Scenario) -> Prediction:
@@ -39,8 +52,9 @@ def predict(scaling: Scaling, size: int, cluster: Cluster, scenario: Scenario) -
         met = min(size, traffic.host_size * (1 + round(degree)))
     slowdown = max(cluster.slowest(traffic.host_size), cluster.slowest(met, row["period"]))
     step = replace(step, slowdown=slowdown)
-    if row["delay"]:
-        step = replace(step, cover=min(1, row["delay"] / row["period"]), exposed=0)
+    if row["deferred_bytes"] and row["deferred_steps"]:
+        exposed = _exposed(carried.run, traffic, cluster)
+        step = replace(step, cover=row["deferred_steps"], exposed=exposed)
     return Prediction(scaling, carried, step, scenario, gpu_bytes_per_s is not None)
 
 

@@ -25,6 +25,11 @@ _BUILT_IN: dict[str, tuple[str, Marker]] = {
     "diloco": ("#117733", "8"),
     "hierarchical": ("#004488", (4, 1, 0)),
     "partition": ("#661100", (6, 1, 0)),
+    "fp8": ("#33BBEE", (4, 1, 45)),
+    "eden": ("#225522", (3, 1, 0)),
+    "demo": ("#CC3311", (3, 1, 180)),
+    "sparseloco": ("#AA3377", (8, 1, 0)),
+    "noloco": ("#DDAA33", (5, 1, 180)),
 }
 _SPARE: list[tuple[str, Marker]] = [
     ("#663300", "H"),

@@ -66,8 +66,8 @@ def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], lis
 
     first, checkpoint = Replica(recipe, trial), io.BytesIO()
     period = first.period
-    # Within a period, if there is one.
-    stop = trial.exchanges * period + 1
+    # Within a period, if there is one; and where the last fragment is in flight, if it can be.
+    stop = trial.exchanges * period + (not first.streams)
     calls(first, range(stop))
     torch.save(first.strategy.state_dict(), checkpoint)
     unbroken = calls(first, range(stop, stop + 3 * period))
@@ -76,7 +76,8 @@ def _resumed(rank: int, recipe: Recipe, trial: Trial) -> tuple[list[Values], lis
         torch.load(io.BytesIO(checkpoint.getvalue()), weights_only=True)
     )
     resumed = calls(second, range(stop, stop + 3 * period))
-    return unbroken[period - 1 :: period], resumed[period - 1 :: period]
+    exchanges = slice(None) if first.streams else slice(period - 1, None, period)
+    return unbroken[exchanges], resumed[exchanges]
 
 
 @checks(

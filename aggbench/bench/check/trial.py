@@ -126,6 +126,7 @@ class Replica:
         self.call = partial(
             bind(trial.layout == "layer", **options), self.model, trial.op, trial.denom
         )
+        self.streams = schedule.calls_per_result(self.strategy) > 1
         if trial.after_warm_up:
             self.warm_up(most_cycles=16)
 
@@ -168,8 +169,12 @@ class Replica:
         if values is not None:
             self.load(values)
         self.call()
+        # Fragments have had their turns only at the end of a period.
+        state = self.strategy._agg_driver.states[self.trial.target]
+        for _ in range((1 - state.calls) % self.period if self.streams else 0):
+            self.call()
         results = self.values()
-        for _ in range(self.period - 1):
+        for _ in range(0 if self.streams else self.period - 1):
             self.call()
         self.end_step()
         return results

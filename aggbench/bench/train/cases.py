@@ -18,7 +18,7 @@ from aggbench.analysis.results import cluster_keys
 from aggbench.backend import emulation
 from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
-from aggbench.bench.train import batches, images, text
+from aggbench.bench.train import batches, images, optimizers, text
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
 from aggbench.network import Cluster
@@ -142,7 +142,8 @@ def build_task(settings: Settings, seed: int) -> tuple[Task, str]:
 
 def _describe(
     settings: Settings, recipes: list[Recipe], most_ranks: int, seed: int
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[float]]:
+    """The keys that describe the task, and each strategy's default learning rate."""
     task, digest = build_task(settings, seed)
     if len(task.train_data) < most_ranks:
         raise InputError(
@@ -172,7 +173,7 @@ def _describe(
         "steps": steps,
         "batch_size": batch_size,
         "lr": lr,
-    }
+    }, [optimizers.default_lr(task, recipe.preview(), lr) for recipe in recipes]
 
 
 def plan(
@@ -197,7 +198,8 @@ def plan(
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
     choices.require_few(world_sizes, backends, networks, aimed, rates or [None], seeds)
-    about, cases = _describe(settings, [each[0] for each in aimed], max(world_sizes), seeds[0]), {}
+    about, lrs = _describe(settings, [each[0] for each in aimed], max(world_sizes), seeds[0])
+    cases = {}
     for recipe, _, _ in aimed if site.is_leader else ():
         if (needed := choices.steps_to_settle(recipe.preview())) > about["steps"]:
             warnings.warn(
@@ -209,12 +211,12 @@ def plan(
     copies = _COPIES if settings.device == "cpu" else 1
     needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
     capacity.require(about["model"], here, needed, "use fewer ranks or a smaller model")
-    for world_size, asked, network, (recipe, target, _) in product(
-        world_sizes, backends, networks, aimed
+    for world_size, asked, network, ((recipe, target, _), default_lr) in product(
+        world_sizes, backends, networks, zip(aimed, lrs, strict=True)
     ):
         backend = site.backend(asked, settings.device, world_size, network)
         threads = site.threads(settings.threads, world_size)
-        for lr, seed in product(rates or [about["lr"]], seeds):
+        for lr, seed in product(rates or [default_lr], seeds):
             on = network and emulation.on_backend(replace(network, seed=seed), backend)
             case = Case(recipe, target, world_size, backend, lr, seed, settings, about, on, threads)
             cases[json.dumps(case.identity(), sort_keys=True)] = case

@@ -12,17 +12,14 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from aggbench import comm
-from aggbench.aggregators import children
-from aggbench.aggregators.hierarchical import HierarchicalAggregation
 from aggbench.aggregators.schedule import cycle
 from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices, unseen
-from aggbench.bench.train import batches, traffic
+from aggbench.bench.train import batches, optimizers, traffic
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.evaluation import evaluate
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError
-from aggbench.feedback import MomentumCorrection
 from aggbench.launcher.worker import report
 from aggbench.training import AggregatingOptimizer
 
@@ -58,23 +55,9 @@ def _schedule(optimizer: AggregatingOptimizer, steps: int) -> LambdaLR:
     return LambdaLR(optimizer, lambda s: min((s + 1) / rising, (steps - s) / (steps - rising + 1)))
 
 
-def _corrects_momentum(strategy: Any) -> bool:
-    """Whether every gradient gets its momentum from the strategy, in place of the optimizer."""
-    if isinstance(strategy, HierarchicalAggregation):
-        children.connect(strategy)
-        # On one host, `between` never runs.
-        return strategy._agg_hosts.count > 1 and _corrects_momentum(strategy.between)
-    return isinstance(getattr(strategy, "_agg_feedback", None), MomentumCorrection)
-
-
 def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer:
     strategy = case.recipe.build(model=model, world_size=case.world_size)
-    inner = task.optimizer(list(model.parameters()))
-    scale = case.lr / case.about["lr"]
-    for group in inner.param_groups:
-        group["lr"] *= scale
-        if _corrects_momentum(strategy) and "momentum" in group:
-            group["momentum"] = 0
+    inner = optimizers.build(task, model, strategy, case.lr / case.about["lr"])
     return AggregatingOptimizer(
         inner, model, strategy, case.settings.layout == "layer", target=case.target
     )

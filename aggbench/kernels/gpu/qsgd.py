@@ -12,7 +12,7 @@ from torch import Tensor
 from aggbench.kernels import blocks
 
 _GROUP = 4
-_BLOCK, _SMALLEST = tl.constexpr(blocks.QSGD_BLOCK), tl.constexpr(blocks.QSGD_SMALLEST_SCALE)
+_BLOCK, _SMALLEST = tl.constexpr(blocks.QSGD_BLOCK), tl.constexpr(blocks.SMALLEST_SCALE)
 
 
 @triton.jit

@@ -1,0 +1,147 @@
+"""The weights from which a strategy's local steps set out, and the outer step that moves them."""
+
+import math
+import warnings
+from collections.abc import Generator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aggbench import exchanges
+from aggbench.aggregators.bucket import Bucket
+from aggbench.errors import InputError
+from aggbench.kernels import is_finite, outer
+
+
+class Anchor:
+    """A bucket's anchor and outer velocity during one call. They are kept in the bucket's state.
+
+    Weights that were replaced from outside are no training. Their change is NaN, which tells the
+    other ranks through any exchange, until `restart` has made them the anchor.
+
+    Args:
+        offload: keep both in the host's memory between calls.
+    """
+
+    def __init__(self, bucket: Bucket, offload: bool = False) -> None:
+        self._bucket, self._offload = bucket, offload
+        self._states = bucket.layer_states
+        self._is_late = False  # Whether weights were replaced after their change had been sent.
+        for state, is_replaced in zip(self._states, bucket.replaced, strict=True):
+            if is_replaced:
+                state["replaced"] = True
+        self._replaced = [bool(state.get("replaced")) for state in self._states]
+
+    def _kept(self, key: str) -> Tensor:
+        return self._bucket.state_tensor(key, offload=self._offload)
+
+    def _fetched(self, key: str) -> Tensor:
+        """The state itself, or if that is offloaded a copy beside the layers."""
+        return self._kept(key).to(self._bucket._layers.pack.device, non_blocking=True)
+
+    @property
+    def _owner(self) -> str:
+        return type(self._bucket._strategy).__name__
+
+    @property
+    def is_set(self) -> bool:
+        """Whether all the bucket's layers have an anchor."""
+        return all(state.get("begun") for state in self._states)
+
+    def set_to_mean(self) -> Generator[Any, None, None]:
+        """Average the layers exactly, and make that the anchor if it is finite."""
+        yield from exchanges.exact(self._bucket, "avg")
+        finite = bool(self._bucket.add_to(anchor := self._fetched("anchor"), keep=0))
+        self._kept("anchor").copy_(anchor)
+        for state in self._states if finite else ():
+            state["begun"] = True
+            state.pop("replaced", None)
+
+    def change(self, keep_layers: bool = False) -> Tensor:
+        """The anchor minus the layers. Unless they are to be kept, it may take their memory."""
+        bucket, pack = self._bucket, self._bucket._layers.pack
+        dtype = torch.promote_types(pack.dtype, torch.float32)
+        if self._offload or any(self._replaced):
+            return self._subtract(torch.empty(pack.shape, dtype=dtype, device=pack.device))
+        return self._subtract(
+            bucket.scratch("change", pack.shape, dtype) if keep_layers else bucket.output()
+        )
+
+    def change_to_send(self) -> Tensor:
+        """As `change`, in the state, for an exchange that is deferred."""
+        for state in self._states:
+            state["sent"] = True
+        return self._subtract(self._bucket.state_tensor("change"))
+
+    def sent_change(self) -> Tensor | None:
+        """Take that tensor out of the state again, if all the layers have one there."""
+        are_sent = [state.pop("sent", False) for state in self._states]
+        change = self._bucket.state_tensor("change") if all(are_sent) else None
+        self._bucket.state.pop("change", None)
+        self._is_late = change is not None and any(self._bucket.replaced)
+        return change
+
+    def _subtract(self, out: Tensor) -> Tensor:
+        if any(self._replaced):
+            return out.fill_(math.nan)
+        bucket = self._bucket
+        parts = bucket.split(self._fetched("anchor")), bucket.layers, bucket.split(out)
+        for start, now, part in zip(*parts, strict=True):
+            # The ranks started from the anchor as their dtype rounds it.
+            torch.sub(start.to(bucket.dtype), now, out=part)
+        return out
+
+    def step(
+        self, change: Tensor, lr: float, momentum: float, nesterov: bool = True, alpha: float = 0
+    ) -> None:
+        """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor."""
+        if any(self._replaced) and not self._is_late:
+            raise InputError(
+                f"the weights were replaced, and the exchange of {self._owner} does not pass that "
+                "on as NaN: make a new strategy after loading weights"
+            )
+        anchor = self._fetched("anchor").view(-1)
+        velocity = self._fetched("velocity").view(-1) if momentum else None
+        of_change, of_velocity = (lr, lr * momentum) if nesterov or not momentum else (0, lr)
+        change = self._bucket._checked(change).to(anchor.dtype).view(-1)
+        factors = momentum, of_change, of_velocity, 1 if self._is_late else alpha
+        outer.step(self._bucket.layers, anchor, velocity, change, factors)
+        for key, moved in (("anchor", anchor), ("velocity", velocity)) if self._offload else ():
+            if moved is not None:
+                self._kept(key).view(-1).copy_(moved)
+
+    def restart(self, together: bool) -> bool:
+        """Make replaced weights the anchor, with no velocity, and say whether there were any.
+
+        Args:
+            together: all ranks call this, and take the mean of those whose weights were replaced.
+        """
+        if not (together or any(self._replaced)):
+            return False
+        bucket, total = self._bucket, torch.zeros_like(self._fetched("anchor"))
+        counts = total.new_tensor([any(self._replaced), *self._replaced])
+        if any(self._replaced):
+            bucket.add_to(total)
+        if together:
+            dist.all_reduce(counts, group=bucket.group)
+        ranks, *by_layer = counts.tolist()
+        if ranks and together:
+            dist.all_reduce(total, group=bucket.group)
+        if not ranks or not is_finite(total):
+            return False
+        self._kept("anchor").copy_(total.div_(ranks))
+        bucket.add_from(total, keep=0)
+        velocities = bucket.split(self._kept("velocity")) if "velocity" in bucket.state else ()
+        for velocity, count in zip(velocities, by_layer, strict=False):
+            if count:
+                velocity.zero_()
+        for state in self._states:
+            state.pop("replaced", None)
+        warnings.warn(
+            f"the weights were replaced from outside, so {self._owner} starts anew from them. To "
+            "resume a run instead, load the strategy's state too",
+            stacklevel=2,
+        )
+        return True

@@ -1,0 +1,146 @@
+"""Two bits for each element, which choose among the means of four bins of its block.
+
+A message has each block's four means in float32, and then the codes as `planes`.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aggbench.kernels import blocks, planes, threads
+from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.jit import (
+    address,
+    inline,
+    kernel,
+    largest_magnitude,
+    pointer,
+    prefetch,
+    scratch,
+)
+from aggbench.kernels.planes import WORD
+
+BLOCK, _SMALLEST = 4096, blocks.SMALLEST_SCALE
+
+# In standard deviations from the mean: rounding to −2, −1, 0 or 1 times 1.5 of them.
+_EDGES = (-2.25, -0.75, 0.75)
+
+
+def message_bytes(size: int) -> int:
+    return 16 * blocks.count(size, BLOCK) + planes.code_bytes(size, 2)
+
+
+def _fields(message: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    cut = 16 * blocks.count(size, BLOCK)
+    return message[:cut].view(torch.float32).view(-1, 4), message[cut : message_bytes(size)]
+
+
+@Operation
+def encode(data: Tensor, message: Tensor, subtract: bool) -> None:
+    """Fill `message`; with `subtract`, leave in `data` what the message does not carry."""
+    means, packed = _fields(message, len(data))
+    rows, is_real = blocks.rows(data, BLOCK), blocks.rows(data.new_ones(len(data)), BLOCK)
+    largest, lengths = rows.abs().amax(1, keepdim=True), is_real.sum(1, keepdim=True)
+    rows = rows * torch.where(largest < _SMALLEST, 0, 1 / largest)
+    middle = rows.sum(1, keepdim=True) / lengths
+    rows = (rows - middle) * is_real
+    deviation = (rows.square().sum(1, keepdim=True) / (lengths - 1).clamp(min=1)).sqrt()
+    codes = torch.stack([rows > edge * deviation for edge in _EDGES]).sum(0, dtype=torch.uint8)
+    for code in range(4):
+        inside = (codes == code) * is_real
+        offset = (rows * inside).sum(1) / inside.sum(1).clamp(min=1)
+        means[:, code] = (middle[:, 0] + offset) * largest[:, 0]
+    packed.copy_(planes.pack(codes.view(-1)[: len(data)], 2))
+    if subtract:
+        decode.reference(data, message, -1.0, True)
+
+
+@Operation
+def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+    """Write or `add` alpha times what the message carries."""
+    means, packed = _fields(message, len(target))
+    codes = blocks.rows(planes.unpack(packed, 2), BLOCK).long()
+    values = (means.to(target.dtype) * alpha).gather(1, codes).view(-1)[: len(target)]
+    target.add_(values) if add else target.copy_(values)
+
+
+@inline
+def _put(
+    target_at: int, length: int, codes_at: int, means_at: int, alpha: float, add: bool, work_at: int
+) -> None:
+    target, values = pointer(target_at, np.float32), pointer(work_at, np.float32)
+    for word in range(-(-length // WORD)):
+        planes.decode_word(work_at + 4 * WORD * word, codes_at + 16 * word, means_at, 2)
+    if add:
+        for i in range(length):
+            target[i] += alpha * values[i]
+    else:
+        for i in range(length):
+            target[i] = alpha * values[i]
+
+
+@kernel("void(i8, i8, i8, b1, i8, i8)", fastmath={"reassoc", "nsz"})
+def _encode(
+    data_at: int, size: int, message_at: int, subtract: bool, first: int, stop: int
+) -> None:
+    values, edges = scratch(BLOCK, np.float32), scratch(3, np.float32)
+    zero, one = np.float32(0), np.float32(1)
+    for start in range(first, stop, BLOCK):
+        at, length = data_at + 4 * start, min(BLOCK, size - start)
+        means_at = message_at + 16 * (start // BLOCK)
+        codes_at = message_at + 16 * -(-size // BLOCK) + start // 4
+        data, means = pointer(at, np.float32), pointer(means_at, np.float32)
+        largest = largest_magnitude(at, length)
+        inverse, middle, squares = zero if largest < _SMALLEST else one / largest, zero, zero
+        for i in range(length):
+            values[i] = data[i] * inverse
+        for i in range(length):
+            middle += values[i]
+        middle /= np.float32(length)
+        for i in range(length):
+            values[i] -= middle
+            squares += values[i] * values[i]
+        for i in range(length, -(-length // WORD) * WORD):
+            values[i] = -np.inf
+        deviation = np.sqrt(squares / np.float32(max(1, length - 1)))
+        for code in range(3):
+            edges[code] = np.float32(_EDGES[code]) * deviation
+        for code in range(4):
+            prefetch(at + 4 * BLOCK + BLOCK * code, BLOCK)
+            low = edges[code - 1] if code else np.float32(-np.inf)
+            high = edges[code] if code < 3 else np.float32(np.inf)
+            total, count = zero, zero
+            for i in range(length):
+                inside = (values[i] > low) & (values[i] <= high)
+                total += values[i] if inside else zero
+                count += one if inside else zero
+            means[code] = (middle + total / max(one, count)) * largest
+        for word in range(-(-length // WORD)):
+            values_at = address(values) + 4 * WORD * word
+            planes.encode_word(codes_at + 16 * word, values_at, address(edges), 2)
+        if subtract:
+            _put(at, length, codes_at, means_at, -one, True, address(values))
+
+
+@kernel("void(i8, i8, i8, f4, b1, i8, i8)")
+def _decode(
+    target_at: int, size: int, message_at: int, alpha: float, add: bool, first: int, stop: int
+) -> None:
+    codes_at, work_at = message_at + 16 * -(-size // BLOCK), address(scratch(BLOCK, np.float32))
+    for start in range(first, stop, BLOCK):
+        length, means_at = min(BLOCK, size - start), message_at + 16 * (start // BLOCK)
+        _put(target_at + 4 * start, length, codes_at + start // 4, means_at, alpha, add, work_at)
+
+
+@encode.fused()
+def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
+    arguments = data.data_ptr(), data.numel(), message.data_ptr(), subtract
+    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
+
+
+@decode.fused()
+def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+    arguments = target.data_ptr(), target.numel(), message.data_ptr(), alpha, add
+    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)

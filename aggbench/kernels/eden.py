@@ -1,0 +1,203 @@
+"""EDEN: rotate each block at random, and round to the best centroids for a normal law.
+
+A message has the seed in int32, a float32 scale for each block, and the codes as `planes`.
+"""
+
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aggbench.kernels import blocks, hadamard, planes, threads
+from aggbench.kernels.dispatch import Operation
+from aggbench.kernels.hadamard import BLOCK, SEEDS
+from aggbench.kernels.jit import (
+    Kernel,
+    address,
+    inline,
+    kernel,
+    largest_magnitude,
+    pointer,
+    prefetch,
+    scratch,
+)
+from aggbench.kernels.planes import WORD
+
+#: By the number of bits, the positive half of the Lloyd-Max centroids of a standard normal law.
+CENTROIDS = {
+    1: (0.797885,),
+    2: (0.452780, 1.510418),
+    3: (0.245094, 0.756005, 1.343909, 2.151946),
+    4: (0.128395, 0.388048, 0.656759, 0.942340, 1.256231, 1.618046, 2.069017, 2.732590),
+}
+_SMALLEST = blocks.SMALLEST_SCALE
+
+
+@cache
+def _table(bits: int, device: torch.device) -> Tensor:
+    """The rising centroids, and after them the edges between them."""
+    centroids = np.array([*(-c for c in reversed(CENTROIDS[bits])), *CENTROIDS[bits]])
+    table = np.concatenate([centroids, (centroids[1:] + centroids[:-1]) / 2])
+    return torch.tensor(table, dtype=torch.float32, device=device)
+
+
+def _header_bytes(size: int) -> int:
+    whole, rest = divmod(blocks.count(size, WORD) * WORD, BLOCK)
+    return 4 * (1 + whole + rest.bit_count())
+
+
+def message_bytes(size: int, bits: int) -> int:
+    return _header_bytes(size) + planes.code_bytes(size, bits)
+
+
+def _fields(message: Tensor, size: int, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    seed, scales = message[:4].view(torch.int32), message[4 : _header_bytes(size)]
+    return (
+        seed,
+        scales.view(torch.float32),
+        message[_header_bytes(size) : message_bytes(size, bits)],
+    )
+
+
+def _blocks(values: Tensor) -> list[Tensor]:
+    return [values[part].view(-1, length) for part, length in hadamard.sections(len(values))]
+
+
+@Operation
+def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool) -> None:
+    """Fill `message`. With no seed the scales make the error least, and otherwise unbiased.
+
+    With `subtract`, leave in `data` what the message does not carry.
+    """
+    sent_seed, scales, packed = _fields(message, len(data), bits)
+    centroids, edges = _table(bits, data.device).double().split(2**bits)
+    values = blocks.rows(data, WORD).view(-1).to(torch.float64, copy=True)
+    for rows in _blocks(values):
+        rows *= rows.abs().amax(1, keepdim=True) >= _SMALLEST
+    hadamard.rotate.reference(values, values, sent_seed.fill_((seed or 0) % SEEDS), False)
+    codes, found = [], []
+    for rows in _blocks(values):
+        energy = rows.square().mean(1)
+        codes.append(torch.bucketize(rows / energy.sqrt()[:, None], edges))
+        along = ((rounded := centroids[codes[-1]]) * rows).mean(1)
+        found.append(along / rounded.square().mean(1) if seed is None else energy / along)
+    scales.copy_(torch.cat(found).nan_to_num(0))
+    packed.copy_(planes.pack(torch.cat([each.view(-1) for each in codes]).to(torch.uint8), bits))
+    if subtract:
+        decode.reference(data, message, bits, -1.0, True)
+
+
+@Operation
+def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
+    """Write or `add` alpha times what the message carries."""
+    seed, scales, packed = _fields(message, len(target), bits)
+    values = _table(bits, target.device).double()[planes.unpack(packed, bits).long()]
+    parts = _blocks(values)
+    for rows, scale in zip(parts, scales.split([*map(len, parts)]), strict=True):
+        rows *= scale.double()[:, None] * alpha
+    hadamard.rotate.reference(values, values, seed, True)
+    values = values[: len(target)].to(target.dtype)
+    target.add_(values) if add else target.copy_(values)
+
+
+@inline
+def _put(target_at: int, count: int, values_at: int, scale: float, add: bool) -> None:
+    target, values = pointer(target_at, np.float32), pointer(values_at, np.float32)
+    if add:
+        for i in range(count):
+            target[i] += scale * values[i]
+    else:
+        for i in range(count):
+            target[i] = scale * values[i]
+
+
+@kernel("void(i8, i8, i8, i8, i8, i8, b1, b1, i8, i8)", fastmath={"reassoc", "nsz"})
+def _encode(
+    data_at: int,
+    size: int,
+    message_at: int,
+    packed_at: int,
+    table_at: int,
+    bits: int,
+    unbiased: bool,
+    subtract: bool,
+    start: int,
+    stop: int,
+) -> None:
+    seed, scales = pointer(message_at, np.int32)[0], pointer(message_at + 4, np.float32)
+    values, rounded = scratch(BLOCK, np.float32), scratch(BLOCK, np.float32)
+    block, zero = start // BLOCK, np.float32(0)
+    while start < stop:
+        length, counter = hadamard.block_length(stop - start), seed * SEEDS + start // WORD * 2
+        at, count = data_at + 4 * start, min(length, size - start)
+        largest, energy = largest_magnitude(at, count), zero
+        inverse = zero if largest < _SMALLEST else np.float32(1) / largest
+        _put(address(values), count, at, inverse, False)
+        for i in range(count, length):
+            values[i] = 0
+        for i in range(length):
+            energy += values[i] * values[i]
+        root = np.sqrt(energy / np.float32(length))
+        factor = np.float32(1 / root) if root else zero
+        hadamard.forward(address(values), address(values), length, counter, factor)
+        for word in range(length // WORD):
+            offset, codes_at = 4 * WORD * word, packed_at + (start // WORD + word) * 8 * bits
+            prefetch(at + 4 * length + offset, 4 * WORD)
+            planes.encode_word(codes_at, address(values) + offset, table_at + (4 << bits), bits)
+            planes.decode_word(address(rounded) + offset, codes_at, table_at, bits)
+        along, squares = zero, zero
+        for i in range(length):
+            along += rounded[i] * values[i]
+            squares += rounded[i] * rounded[i]
+        share = (length / along if unbiased else along / squares) if root else 0
+        scales[block] = np.float64(largest) * root * share
+        if subtract:
+            hadamard.backward(address(rounded), length, counter, at)
+            _put(at, count, address(rounded), -scales[block], True)
+        start, block = start + length, block + 1
+
+
+@kernel("void(i8, i8, i8, i8, i8, i8, f4, b1, i8, i8)")
+def _decode(
+    target_at: int,
+    size: int,
+    message_at: int,
+    packed_at: int,
+    table_at: int,
+    bits: int,
+    alpha: float,
+    add: bool,
+    start: int,
+    stop: int,
+) -> None:
+    seed, scales = pointer(message_at, np.int32)[0], pointer(message_at + 4, np.float32)
+    values_at, block = address(scratch(BLOCK, np.float32)), start // BLOCK
+    while start < stop:
+        length, at = hadamard.block_length(stop - start), target_at + 4 * start
+        for word in range(length // WORD):
+            codes_at = packed_at + (start // WORD + word) * 8 * bits
+            planes.decode_word(values_at + 4 * WORD * word, codes_at, table_at, bits)
+        hadamard.backward(values_at, length, seed * SEEDS + start // WORD * 2, at)
+        _put(at, min(length, size - start), values_at, alpha * scales[block], add)
+        start, block = start + length, block + 1
+
+
+def _run(work: Kernel, data: Tensor, message: Tensor, bits: int, *options: float) -> None:
+    size, at = data.numel(), message.data_ptr()
+    addresses = at, at + _header_bytes(size), _table(bits, data.device).data_ptr()
+    on_range = partial(work, data.data_ptr(), size, *addresses, bits, *options)
+    threads.spread(on_range, blocks.count(size, WORD) * WORD, BLOCK)
+
+
+@encode.fused()
+def _encode_fused(
+    data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
+) -> None:
+    message[:4].view(torch.int32).fill_((seed or 0) % SEEDS)
+    _run(_encode, data, message, bits, seed is not None, subtract)
+
+
+@decode.fused()
+def _decode_fused(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
+    _run(_decode, target, message, bits, alpha, add)
