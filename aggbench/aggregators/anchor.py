@@ -58,6 +58,7 @@ class Anchor:
         for state in self._states if finite else ():
             state["begun"] = True
             state.pop("replaced", None)
+        self.sent_change()  # It was measured from another anchor.
 
     def change(self, keep_layers: bool = False) -> Tensor:
         """The anchor minus the layers. Unless they are to be kept, it may take their memory."""
@@ -86,11 +87,7 @@ class Anchor:
     def _subtract(self, out: Tensor) -> Tensor:
         if any(self._replaced):
             return out.fill_(math.nan)
-        bucket = self._bucket
-        parts = bucket.split(self._fetched("anchor")), bucket.layers, bucket.split(out)
-        for start, now, part in zip(*parts, strict=True):
-            # The ranks started from the anchor as their dtype rounds it.
-            torch.sub(start.to(bucket.dtype), now, out=part)
+        outer.subtract(out, self._fetched("anchor"), self._bucket.layers)
         return out
 
     def step(
@@ -139,6 +136,7 @@ class Anchor:
                 velocity.zero_()
         for state in self._states:
             state.pop("replaced", None)
+        self._replaced = [False] * len(self._states)
         warnings.warn(
             f"the weights were replaced from outside, so {self._owner} starts anew from them. To "
             "resume a run instead, load the strategy's state too",

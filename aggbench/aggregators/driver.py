@@ -256,8 +256,7 @@ class Call:
             bucket._layers.scale(1 / self._scale)
         position = self._sample.before(bucket._layers.sources) if self._sample else 0
         result = yield from run(self.strategy, self._level, bucket, self._op)
-        if meter.active is not None:
-            meter.active.end_decoding()
+        meter.end_decoding()
         put(bucket._layers, result)
         if self._sample:
             self._sample.after(bucket._layers.sources, position)

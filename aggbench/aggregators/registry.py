@@ -53,6 +53,7 @@ CODECS = {
     "blocktopk": "codecs:BlockTopK",
     "codebook": "codecs:Codebook",
     "dct": "codecs:DCT",
+    "dcttopk": "codecs:DCTTopK",
     "hadamard": "codecs:Hadamard",
 }
 ALIASES = {"sparsified": "topk", "decentralized": "gossip"}
@@ -354,7 +355,7 @@ def create_codec(option: str, spec: Any) -> Codec:
             raise InputError(f"{spec!r} is not a compressor: use one such as topk, qsgd or sign")
         feedback = strategy._agg_feedback
         if getattr(strategy._agg_exchange, "average", "all") != "all":
-            raise InputError(f"{spec!r} is more than a codec: use one such as dct:then=blocktopk")
+            raise InputError(f"{spec!r} is more than a codec: use one such as dcttopk or blocktopk")
         is_vote = isinstance(strategy._agg_exchange, MajorityVote)
         if (
             is_vote

@@ -200,6 +200,12 @@ def total(meters: Iterable[Meter]) -> Meter:
 active: Meter | None = None
 
 
+def end_decoding() -> None:
+    """What follows takes as long however many messages have come, which predictions rely on."""
+    if active is not None:
+        active.end_decoding()
+
+
 @contextmanager
 def recording(meter: Meter | None = None) -> Iterator[Meter]:
     """Count the calls in a block, on a new meter or on top of an earlier count."""

@@ -4,7 +4,7 @@ from aggbench.codecs.base import CodecState
 from aggbench.codecs.chain import Chain
 from aggbench.codecs.lowrank import LowRank
 from aggbench.codecs.quantized import EDEN, FP8, QSGD, Codebook, Half, Sign
-from aggbench.codecs.sparse import BlockTopK, RandomK, Threshold, TopK
+from aggbench.codecs.sparse import BlockTopK, DCTTopK, RandomK, Threshold, TopK
 from aggbench.codecs.transforms import DCT, Hadamard
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Chain",
     "Codebook",
     "CodecState",
+    "DCTTopK",
     "Hadamard",
     "Half",
     "LowRank",

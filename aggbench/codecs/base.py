@@ -1,7 +1,7 @@
 """What a compressor is."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +36,6 @@ class CodecState(dict[Any, Any]):
         super().__init__(items or {})
         self.contractive, self.shapes = contractive, shapes
         self._name, self._rank = "", 0
-        self._blocks: tuple[tuple[int, int], ...] = ()  # As a transform before it has cut the data.
         self._step: Callable[[], int] = lambda: step
 
     @classmethod
@@ -139,7 +138,7 @@ class Codec:
         target.add_(decoded.reshape(target.shape).to(target), alpha=scale)
 
     def _decode_together(
-        self, messages: Sequence[Message], zeros: Tensor, scale: float, over_senders: bool
+        self, messages: Iterable[Message], zeros: Tensor, scale: float, over_senders: bool
     ) -> None:
         """Fill `zeros` with `scale` times the messages' sum.
 

@@ -1,10 +1,11 @@
 """One codec after another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from aggbench.backend.meter import end_decoding
 from aggbench.codecs.base import Codec, CodecState, Message, encode
 from aggbench.codecs.lowrank import LowRank
 from aggbench.codecs.quantized import Half, Quantizer
@@ -59,7 +60,7 @@ class Chain(Codec):
         if not values.numel():
             return tuple(outer)
         wide = values.reshape(-1).to(_wide(values.dtype)).contiguous()
-        inner_state = self._inner_state(state, wide, (*outer[1:],))
+        inner_state = state._inner("then", wide.shape)
         return *outer, *encode(self.then, wide, inner_state, keeps_data=True)
 
     @property
@@ -67,17 +68,12 @@ class Chain(Codec):
         """The first codec if it only changes the basis, which can be done in place."""
         return self.first if isinstance(self.first, Transform) and self.first._is_fused else None
 
-    def _inner_state(self, state: CodecState, values: Tensor, header: Message) -> CodecState:
-        inner = state._inner("then", values.shape)
-        inner._blocks = self._transform._blocks(header) if self._transform else ()
-        return inner
-
     def encode_and_subtract(self, data: Tensor, state: CodecState) -> Message:
         if (transform := self._transform) is None or not data.is_contiguous():
             return super().encode_and_subtract(data, state)
         header, flat = transform._header(data, state), data.view(-1)
         transform._apply(flat, flat, header, False)
-        inner = self.then.encode_and_subtract(flat, self._inner_state(state, flat, header))
+        inner = self.then.encode_and_subtract(flat, state._inner("then", flat.shape))
         transform._apply(flat, flat, header, True)
         return _placeholder(flat, 1 + len(header)), *header, *inner
 
@@ -97,16 +93,17 @@ class Chain(Codec):
         self.first.decode_and_add(self._first_message(message), target, scale)
 
     def _decode_together(
-        self, messages: Sequence[Message], zeros: Tensor, scale: float, over_senders: bool
+        self, messages: Iterable[Message], zeros: Tensor, scale: float, over_senders: bool
     ) -> None:
         if self._transform is not None:
+            messages = [*messages]
             length, flat = messages[0][0].shape[1], zeros.view(-1)
             self.then._decode_together([m[length:] for m in messages], flat, scale, over_senders)
+            end_decoding()
             self._transform._apply(flat, flat, messages[0][1:length], True)
-        elif over_senders:
-            self.first._decode_together([*map(self._first_message, messages)], zeros, scale, True)
         else:
-            super()._decode_together(messages, zeros, scale, False)
+            firsts = map(self._first_message, messages)
+            self.first._decode_together(firsts, zeros, scale, over_senders)
 
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         self.first._zero_sent(self._first_message(tuple(t.clone() for t in message)), target)

@@ -1,15 +1,19 @@
 """Codecs that send some of the elements."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from aggbench.codecs.base import CodecState, FusedCodec, Message
+from aggbench.backend.meter import end_decoding
+from aggbench.codecs.base import Codec, CodecState, FusedCodec, Message
+from aggbench.codecs.transforms import DCT
 from aggbench.errors import InputError, number_in, whole_number
-from aggbench.kernels import block_topk, draws, sparse
+from aggbench.kernels import block_topk, dct_topk, draws, sparse
 from aggbench.kernels.block_topk import Run
+
+#: Indices, and the values there.
+Entries = tuple[Tensor, Tensor]
 
 
 def _flat(data: Tensor) -> Tensor:
@@ -37,16 +41,20 @@ class _Indexed(FusedCodec):
         self._require_fit(values.shape == indices.shape and indices.dtype == torch.int32)
         return indices
 
+    def _add(self, like: Message, entries: list[Entries], target: Tensor, scale: float) -> None:
+        for indices, values in entries:
+            sparse.scatter_add(target, indices, values, scale)
+
     def _decode(self, message: Message, target: Tensor, scale: float) -> None:
-        sparse.scatter_add(target.view(-1), self._indices(message, target), message[0], scale)
+        self._add(message, [(self._indices(message, target), message[0])], target.view(-1), scale)
 
     def _decode_together(
-        self, messages: Sequence[Message], zeros: Tensor, scale: float, over_senders: bool
+        self, messages: Iterable[Message], zeros: Tensor, scale: float, over_senders: bool
     ) -> None:
-        if not over_senders:
-            return super()._decode_together(messages, zeros, scale, False)
+        messages = [*messages]
         entries = [(self._indices(message, zeros), message[0]) for message in messages]
-        return sparse.scatter_mean(zeros.view(-1), entries, scale)
+        entries = sparse.over_senders(zeros.view(-1), entries) if over_senders else entries
+        self._add(messages[0], entries, zeros.view(-1), scale)
 
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         sparse.take(target.view(-1), self._indices(message, target), True)
@@ -64,15 +72,10 @@ class TopK(_Indexed):
         return sparse.top_k(data, _count(len(data), self.ratio**progress))
 
 
-@lru_cache(1024)
-def _empty_blocks(blocks: tuple[tuple[int, int], ...], device: torch.device) -> Message:
-    return tuple(torch.empty(0, *shape, dtype=torch.uint8, device=device) for shape in blocks)
-
-
 class BlockTopK(_Indexed):
     """The k largest magnitudes of each block, with indices of 12 bits, or 16 above 4,096.
 
-    A shorter last block gives its share of k. After `DCT` in a chain, the blocks are that one's.
+    A shorter last block gives its share of k.
 
     Args:
         block: so many consecutive elements of the bucket, at most 65,536.
@@ -83,26 +86,53 @@ class BlockTopK(_Indexed):
         if block > block_topk.LONGEST:
             raise InputError(f"block must be at most 65,536, not {block}: for more, use topk")
 
-    def _runs(self, size: int, given: Sequence[Sequence[int]]) -> tuple[Run, ...]:
-        if given:
-            return tuple(Run(count, length, min(self.k, length)) for count, length in given)
+    def _runs(self, size: int) -> tuple[Run, ...]:
         (whole, rest), k = divmod(size, self.block), min(self.k, self.block)
         runs = Run(whole, self.block, k), Run(1, rest, -(-k * rest // self.block))
         return tuple(run for run in runs if run.blocks and run.length)
 
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
-        runs = self._runs(len(_flat(data)), state._blocks)
+        runs = self._runs(len(_flat(data)))
         values, places = block_topk.choose(data.view(-1), runs, subtract)
-        return values, block_topk.pack(places, runs), *_empty_blocks(state._blocks, data.device)
+        return values, block_topk.pack(places, runs)
 
     def _indices(self, message: Message, target: Tensor) -> Tensor:
-        values, packed, *blocks = message
-        runs = self._runs(target.numel(), [each.shape[1:] for each in blocks])
-        sizes = len(values), packed.nbytes, sum(run.blocks * run.length for run in runs)
-        self._require_fit(
-            sizes == (block_topk.count(runs), block_topk.packed_bytes(runs), target.numel())
-        )
-        return block_topk.unpack(packed, runs)
+        self._require_fit(block_topk.fits(*message, runs := self._runs(target.numel())))
+        return block_topk.unpack(message[1], runs)
+
+
+class DCTTopK(_Indexed):
+    """The k largest coefficients of each block of `DCT`, with indices as `BlockTopK` has.
+
+    Its blocks follow each layer's shape, and the other coefficients are never written out.
+    """
+
+    ignores_shapes = False
+
+    def __init__(self, k: int = 32, chunk: int = 64) -> None:
+        self.k, self._dct = whole_number("k", k, 1), DCT(chunk)
+
+    def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
+        header = self._dct._header(data, state)
+        matrices = self._dct._matrices(header, len(_flat(data)))
+        values, places = dct_topk.choose(data.view(-1), matrices, self.k)
+        message = values, block_topk.pack(places, dct_topk.runs_of(matrices, self.k)), *header
+        if subtract:
+            self._decode(message, data, -1.0)
+        return message
+
+    def _indices(self, message: Message, target: Tensor) -> Tensor:
+        runs = dct_topk.runs_of(self._dct._matrices(message[2:], target.numel()), self.k)
+        self._require_fit(block_topk.fits(*message[:2], runs))
+        return block_topk.unpack(message[1], runs)
+
+    def _add(self, like: Message, entries: list[Entries], target: Tensor, scale: float) -> None:
+        indices, values = map(torch.stack, zip(*entries, strict=True))
+        matrices = self._dct._matrices(like[2:], len(target))
+        end_decoding()
+        dct_topk.add(target, indices, values.to(target.dtype).mul_(scale), matrices, self.k)
+
+    _zero_sent = Codec._zero_sent
 
 
 class Threshold(_Indexed):

@@ -28,10 +28,6 @@ class Transform(FusedCodec):
         """Between flat tensors, which may be the same."""
         raise NotImplementedError
 
-    def _blocks(self, header: Message) -> tuple[tuple[int, int], ...]:
-        """The number and length of the coefficients' blocks, if a sparsifier should follow them."""
-        return ()
-
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
         header, values = self._header(data, state), data.new_empty(data.numel())
         self._apply(values, data.view(-1), header, False)
@@ -89,12 +85,11 @@ class DCT(Transform):
     def _header(self, data: Tensor, state: CodecState) -> Message:
         return _empty_matrices((*(state.shapes or [data.shape]),), self.chunk, data.device)
 
-    def _apply(self, target: Tensor, source: Tensor, header: Message, inverse: bool) -> None:
+    def _matrices(self, header: Message, size: int) -> tuple[dct.Matrix, ...]:
         matrices = tuple(dct.Matrix(*each.shape[1:]) for each in header)
-        self._require_fit(sum(m.rows * m.columns for m in matrices) == len(source))
-        if matrices:
-            dct.transform(target, source, matrices, inverse)
+        self._require_fit(sum(matrix.rows * matrix.columns for matrix in matrices) == size)
+        return matrices
 
-    def _blocks(self, header: Message) -> tuple[tuple[int, int], ...]:
-        shapes = (each.shape for each in header)
-        return tuple((rows * columns // (h * w), h * w) for _, rows, columns, h, w in shapes)
+    def _apply(self, target: Tensor, source: Tensor, header: Message, inverse: bool) -> None:
+        if matrices := self._matrices(header, len(source)):
+            dct.transform(target, source, matrices, inverse)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench.backend import meter
 from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, Message
 from aggbench.codecs.quantized import Half
@@ -59,6 +60,7 @@ class AllGather(Exchange):
             over_senders = self.average == "senders"
             scale *= group.size() if over_senders else 1
             codec._decode_together(messages, result, scale, over_senders)
+        meter.end_decoding()
         return feedback.finish(bucket, finite, result)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aggbench.kernels import blocks, masks, threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import inline, kernel, pointer, prefetch, scratch
+from aggbench.kernels.jit import address, inline, kernel, pointer, prefetch, scratch
 from aggbench.kernels.masks import LANES, MAGNITUDE
 
 LONGEST = 2**16
@@ -44,8 +44,10 @@ def _are_short(runs: tuple[Run, ...]) -> bool:
     return all(run.length <= _FUSED for run in runs)
 
 
-def packed_bytes(runs: tuple[Run, ...]) -> int:
-    return count(runs) + blocks.count(count(runs), 2 if _are_short(runs) else 1)
+def fits(values: Tensor, packed: Tensor, runs: tuple[Run, ...]) -> bool:
+    """Whether a message has the sizes that those blocks give."""
+    high_bytes = blocks.count(total := count(runs), 2 if _are_short(runs) else 1)
+    return (values.numel(), packed.nbytes) == (total, total + high_bytes)
 
 
 def pack(places: Tensor, runs: tuple[Run, ...]) -> Tensor:
@@ -95,48 +97,62 @@ def _limit(sizes: Any, count: int, k: int, slack: int) -> int:
     return int(low)
 
 
+@inline
+def choose_in_block(
+    at: int, length: int, k: int, values_at: int, places_at: int, work_at: int, ahead: int
+) -> None:
+    """The k-th largest of 256 groups' maxima leaves few candidates, which are ranked exactly.
+
+    `work` has two blocks of int32s. Meanwhile a block is fetched from `ahead`.
+    """
+    sizes, found = pointer(work_at, np.int32), pointer(work_at + 4 * _FUSED, np.int32)
+    bits, count, floor = pointer(at, np.int32), 0, -1
+    if length >= 2 * _GROUPS and k <= _GROUPS:
+        for i in range(_GROUPS):
+            sizes[i] = 0
+        for start in range(0, length - _GROUPS + 1, _GROUPS):
+            group = pointer(at + 4 * start, np.int32)
+            for i in range(_GROUPS):
+                sizes[i] = max(sizes[i], np.int32(group[i] & MAGNITUDE))
+        floor = _limit(sizes, _GROUPS, k, 4)
+    for start in range(0, length - LANES + 1, LANES):
+        prefetch(ahead + 4 * start, 4 * LANES)
+        mask = masks.exceeding(at + 4 * start, floor)
+        while mask:
+            found[count] = start + masks.lowest_bit(mask)
+            mask &= mask - np.uint64(1)
+            count += 1
+    for i in range(length // LANES * LANES, length):
+        found[count] = i
+        count += 1
+    for i in range(count):
+        sizes[i] = bits[found[i]] & MAGNITUDE
+    limit, ties, taken = _limit(sizes, count, k, 0) + 1, k, 0
+    for i in range(count):
+        ties -= sizes[i] > limit
+    for i in range(count):
+        is_tie = (sizes[i] == limit) & (ties > 0)
+        found[taken], ties = found[i], ties - is_tie
+        taken += (sizes[i] > limit) | is_tie
+    values, places = pointer(values_at, np.int32), pointer(places_at, np.int32)
+    for i in range(k):
+        places[i], values[i] = found[i], bits[found[i]]
+
+
 @kernel("void(i8, i8, i8, i8, b1, i8, i8)")
 def _choose(
     data_at: int, table_at: int, values_at: int, places_at: int, clear: bool, first: int, stop: int
 ) -> None:
-    """The k-th largest of 256 groups' maxima leaves few candidates, which are ranked exactly."""
-    sizes, found = scratch(_FUSED, np.int32), scratch(_FUSED, np.int32)
+    work_at = address(scratch(8192, np.int32))
     for index in range(first, stop):
         block = pointer(table_at + 32 * index, np.int64)
-        at, length, k = data_at + 4 * block[0], block[2], block[3]
-        bits, values = pointer(at, np.int32), pointer(values_at + 4 * block[1], np.int32)
-        places, count, floor = pointer(places_at + 4 * block[1], np.int32), 0, -1
-        if length >= 2 * _GROUPS and k <= _GROUPS:
-            for i in range(_GROUPS):
-                sizes[i] = 0
-            for start in range(0, length - _GROUPS + 1, _GROUPS):
-                group = pointer(at + 4 * start, np.int32)
-                for i in range(_GROUPS):
-                    sizes[i] = max(sizes[i], np.int32(group[i] & MAGNITUDE))
-            floor = _limit(sizes, _GROUPS, k, 4)
-        for start in range(0, length - LANES + 1, LANES):
-            prefetch(at + 4 * (length + start), 4 * LANES)
-            mask = masks.exceeding(at + 4 * start, floor)
-            while mask:
-                found[count] = start + masks.lowest_bit(mask)
-                mask &= mask - np.uint64(1)
-                count += 1
-        for i in range(length // LANES * LANES, length):
-            found[count] = i
-            count += 1
-        for i in range(count):
-            sizes[i] = bits[found[i]] & MAGNITUDE
-        limit, ties, taken = _limit(sizes, count, k, 0) + 1, k, 0
-        for i in range(count):
-            ties -= sizes[i] > limit
-        for i in range(count):
-            is_tie = (sizes[i] == limit) & (ties > 0)
-            found[taken], ties = found[i], ties - is_tie
-            taken += (sizes[i] > limit) | is_tie
-        for i in range(k):
-            places[i], values[i] = found[i], bits[found[i]]
-            if clear:
-                bits[found[i]] = 0
+        at, offset, length, k = data_at + 4 * block[0], 4 * block[1], block[2], block[3]
+        choose_in_block(
+            at, length, k, values_at + offset, places_at + offset, work_at, at + 4 * length
+        )
+        data, places = pointer(at, np.float32), pointer(places_at + offset, np.int32)
+        for i in range(k if clear else 0):
+            data[places[i]] = 0
 
 
 @choose.fused(lambda data, runs, clear: data.dtype == torch.float32 and _are_short(runs))

@@ -13,6 +13,8 @@ from aggbench.kernels import blocks, planes, threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     address,
+    bits_of,
+    float_of,
     inline,
     kernel,
     largest_magnitude,
@@ -111,12 +113,12 @@ def _encode(
             prefetch(at + 4 * BLOCK + BLOCK * code, BLOCK)
             low = edges[code - 1] if code else np.float32(-np.inf)
             high = edges[code] if code < 3 else np.float32(np.inf)
-            total, count = zero, zero
+            total, count = zero, np.int32(0)
             for i in range(length):
-                inside = (values[i] > low) & (values[i] <= high)
-                total += values[i] if inside else zero
-                count += one if inside else zero
-            means[code] = (middle + total / max(one, count)) * largest
+                inside = np.int32((values[i] > low) & (values[i] <= high))
+                total += float_of(np.uint32(bits_of(values[i]) & -inside))
+                count = np.int32(count + inside)
+            means[code] = (middle + total / max(1, count)) * largest
         for word in range(-(-length // WORD)):
             values_at = address(values) + 4 * WORD * word
             planes.encode_word(codes_at + 16 * word, values_at, address(edges), 2)

@@ -5,7 +5,7 @@ A matrix's coefficients take its place: block after block, each with its columns
 
 import math
 from functools import cache, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from torch import Tensor
 
 from aggbench.kernels import simd, threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import address, copy_bytes, inline, kernel, pointer, scratch
+from aggbench.kernels.jit import address, copy_bytes, inline, kernel, pointer, prefetch, scratch
 from aggbench.kernels.simd import Value
 
 # The fused kernel takes sides up to this, and has a fast algorithm for this one.
-_SIDE = 64
-_ROW_BYTES = 4 * _SIDE
+SIDE = 64
+ROW_BYTES, TILE_BYTES = 4 * SIDE, 4 * SIDE * SIDE
+BAND_BYTES = 48
 
 
 class Matrix(NamedTuple):
@@ -90,15 +91,19 @@ def _dct4(x: list[Value]) -> list[Value]:
     return [first[0], *middle, -second[0]]
 
 
-def _fast(inverse: bool, to: Value, to_stride: Value, at: Value, stride: Value) -> None:
-    """Transform 16 columns of 64 rows."""
+def _fast(
+    inverse: bool, to: Value, to_stride: Value, at: Value, stride: Value, ahead: Value
+) -> None:
+    """Transform 16 columns of 64 rows, and fetch half as many bytes from `ahead`."""
 
     def scaled(vectors: list[Value]) -> list[Value]:
-        return [vector * math.sqrt((2 if k else 1) / _SIDE) for k, vector in enumerate(vectors)]
+        return [vector * math.sqrt((2 if k else 1) / SIDE) for k, vector in enumerate(vectors)]
 
-    rows = [(at + stride * row).load() for row in range(_SIDE)]
+    rows = [(at + stride * row).load() for row in range(SIDE)]
     for row, vector in enumerate(_dct3(scaled(rows)) if inverse else scaled(_dct2(rows))):
         (to + to_stride * row).store(vector)
+        if row % 2:
+            (ahead + simd.BYTES * (row // 2)).prefetch()
 
 
 _fast_forward, _fast_inverse = (simd.unrolled(partial(_fast, each)) for each in (False, True))
@@ -119,34 +124,76 @@ def _combine_rows(to: Value, at: Value, stride: Value, weights_at: Value, count:
 @simd.unrolled
 def _transpose(to: Value, at: Value) -> None:
     """Of a square of 16 in a tile. Four perfect shuffles of its rows do that."""
-    rows, half = [(at + _ROW_BYTES * row).load() for row in range(simd.LANES)], simd.LANES // 2
+    rows, half = [(at + ROW_BYTES * row).load() for row in range(simd.LANES)], simd.LANES // 2
     zips = [[h + i // 2 + i % 2 * simd.LANES for i in range(simd.LANES)] for h in (0, half)]
     for _ in range(4):
         rows = [rows[i].shuffle(rows[i + half], places) for i in range(half) for places in zips]
     for row, vector in enumerate(rows):
-        (to + _ROW_BYTES * row).store(vector)
+        (to + ROW_BYTES * row).store(vector)
 
 
 @inline
-def _columns(
-    to: int, to_stride: int, at: int, stride: int, rows: int, width: int, basis: int, inverse: bool
+def transform_columns(
+    to: int,
+    to_stride: int,
+    at: int,
+    stride: int,
+    rows: int,
+    width: int,
+    basis: int,
+    inverse: bool,
+    ahead: int,
 ) -> None:
-    """Transform each column. Rows of 64 may be read and written, whatever the width."""
-    if rows != _SIDE:
+    """Transform each column. Rows of 64 may be read and written, whatever the width.
+
+    Meanwhile half a block is fetched from `ahead`.
+    """
+    if rows != SIDE:
         for row in range(rows):
+            prefetch(ahead + 2 * width * row, 2 * width)
             _combine_rows(to + row * to_stride, at, stride, basis + 4 * row * rows, rows)
         return
     for offset in range(0, 4 * width, simd.BYTES):
         if inverse:
-            _fast_inverse(to + offset, to_stride, at + offset, stride)
+            _fast_inverse(to + offset, to_stride, at + offset, stride, ahead + 32 * offset)
         else:
-            _fast_forward(to + offset, to_stride, at + offset, stride)
+            _fast_forward(to + offset, to_stride, at + offset, stride, ahead + 32 * offset)
 
 
 @inline
 def _copy_rows(to: int, to_stride: int, at: int, stride: int, rows: int, width: int) -> None:
     for row in range(rows):
         copy_bytes(to + row * to_stride, at + row * stride, 4 * width)
+
+
+@inline
+def clear(at: int, size: int) -> None:
+    values = pointer(at, np.float32)
+    for i in range(size):
+        values[i] = 0
+
+
+@inline
+def transform_block(
+    to: int, to_stride: int, at: int, stride: int, band: Any, inverse: bool, tiles: int, ahead: int
+) -> None:
+    """Write the transposed result for one of a band's blocks, by way of two tiles."""
+    one, two, side = tiles, tiles + TILE_BYTES, int(inverse)
+    rows, length, basis, next_basis = band[2 + side], band[3 - side], band[4 + side], band[5 - side]
+    if length != SIDE:
+        _copy_rows(one, ROW_BYTES, at, stride, rows, length)
+        at, stride = one, ROW_BYTES
+    for turn in range(2):
+        result, step = (to, to_stride) if turn and length == SIDE else (two, ROW_BYTES)
+        transform_columns(result, step, at, stride, rows, length, basis, inverse, ahead)
+        if not turn:
+            for i in range(0, rows, simd.LANES):
+                for j in range(0, length, simd.LANES):
+                    _transpose(one + ROW_BYTES * j + 4 * i, two + ROW_BYTES * i + 4 * j)
+            at, stride, rows, length, basis = one, ROW_BYTES, length, rows, next_basis
+            ahead += 2 * rows * length
+    if length != SIDE:
+        _copy_rows(to, to_stride, two, ROW_BYTES, rows, length)
 
 
 @kernel("void(i8, i8, i8, b1, i8, i8, i8)")
@@ -159,45 +206,30 @@ def _transform(
     first: int,
     stop: int,
 ) -> None:
-    """A band, which is one row of blocks, goes through `work` so that it can change in place."""
-    tiles = scratch(8192, np.float32)
-    for i in range(2 * _SIDE * _SIDE):
-        tiles[i] = 0
-    one, two = address(tiles), address(tiles) + _SIDE * _ROW_BYTES
+    """A band goes through `work`, so that it can change in place."""
+    tiles = address(scratch(8192, np.float32))
+    clear(tiles, 2 * SIDE * SIDE)
     for index in range(first, stop):
-        band = pointer(table_at + 48 * index, np.int64)
+        band = pointer(table_at + BAND_BYTES * index, np.int64)
         start, columns, height, width = 4 * band[0], band[1], band[2], band[3]
+        pitch = 4 * columns + simd.BYTES  # So that the rows get cache sets of their own.
         if not inverse:
-            copy_bytes(work_at, source_at + start, 4 * height * columns)
+            _copy_rows(work_at, pitch, source_at + start, 4 * columns, height, columns)
         for column in range(0, columns, width):
-            # A block of `rows` by `length` goes from `at`, and its transposed result to `to`.
             in_band, offset = work_at + 4 * column, start + 4 * column * height
             if inverse:
-                at, stride, to, to_stride = source_at + offset, 4 * height, in_band, 4 * columns
-                rows, length, basis, next_basis = width, height, band[5], band[4]
+                at, stride, to, to_stride = source_at + offset, 4 * height, in_band, pitch
             else:
-                at, stride, to, to_stride = in_band, 4 * columns, target_at + offset, 4 * height
-                rows, length, basis, next_basis = height, width, band[4], band[5]
-            if length != _SIDE:
-                _copy_rows(one, _ROW_BYTES, at, stride, rows, length)
-                at, stride = one, _ROW_BYTES
-            for turn in range(2):
-                result, step = (to, to_stride) if turn and length == _SIDE else (two, _ROW_BYTES)
-                _columns(result, step, at, stride, rows, length, basis, inverse)
-                if not turn:
-                    for i in range(0, rows, simd.LANES):
-                        for j in range(0, length, simd.LANES):
-                            _transpose(one + _ROW_BYTES * j + 4 * i, two + _ROW_BYTES * i + 4 * j)
-                    at, stride, rows, length, basis = one, _ROW_BYTES, length, rows, next_basis
-            if length != _SIDE:
-                _copy_rows(to, to_stride, two, _ROW_BYTES, rows, length)
+                at, stride, to, to_stride = in_band, pitch, target_at + offset, 4 * height
+            ahead = source_at + offset + 4 * height * (width if inverse else columns)
+            transform_block(to, to_stride, at, stride, band, inverse, tiles, ahead)
         if inverse:
-            copy_bytes(target_at + start, work_at, 4 * height * columns)
+            _copy_rows(target_at + start, 4 * columns, work_at, pitch, height, columns)
 
 
 @lru_cache(1024)
-def _bands(matrices: tuple[Matrix, ...], inverse: bool) -> np.ndarray:
-    """For each: its first element, its columns, its blocks' sides, and their bases' addresses."""
+def bands(matrices: tuple[Matrix, ...], inverse: bool) -> np.ndarray:
+    """For each row of blocks: its first element, its columns, the sides, and their bases."""
     table, start, cpu = [], 0, torch.device("cpu")
     for rows, columns, *sides in matrices:
         bases = [_basis(side, inverse, cpu, torch.float32).data_ptr() for side in sides]
@@ -206,20 +238,21 @@ def _bands(matrices: tuple[Matrix, ...], inverse: bool) -> np.ndarray:
     return np.array(table, dtype=np.int64)
 
 
-def _suits(target: Tensor, source: Tensor, matrices: tuple[Matrix, ...], inverse: bool) -> bool:
-    are_float32 = target.dtype == source.dtype == torch.float32
-    return are_float32 and all(max(m.height, m.width) <= _SIDE for m in matrices)
+def is_fused(matrices: tuple[Matrix, ...], *tensors: Tensor) -> bool:
+    are_float32 = all(tensor.dtype == torch.float32 for tensor in tensors)
+    return are_float32 and all(max(m.height, m.width) <= SIDE for m in matrices)
 
 
-@transform.fused(_suits)
+@transform.fused(lambda target, source, matrices, _: is_fused(matrices, target, source))
 def _transform_fused(
     target: Tensor, source: Tensor, matrices: tuple[Matrix, ...], inverse: bool
 ) -> None:
-    bands, largest = _bands(matrices, inverse), max(m.height * m.columns for m in matrices)
-    arguments = target.data_ptr(), source.data_ptr(), bands.ctypes.data, inverse
+    table = bands(matrices, inverse)
+    largest = max(m.height * (m.columns + simd.LANES) for m in matrices)
+    arguments = target.data_ptr(), source.data_ptr(), table.ctypes.data, inverse
 
     def on_range(first: int, stop: int) -> None:
         work = target.new_empty(largest)
         _transform(*arguments, work.data_ptr(), first, stop)
 
-    threads.spread(on_range, len(bands), weight=source.numel() // len(bands))
+    threads.spread(on_range, len(table), weight=source.numel() // len(table))

@@ -13,7 +13,16 @@ from aggbench import torch_private
 from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.flags import Flag, is_finite
-from aggbench.kernels.jit import bits_of, inline, kernel, pointer, scratch
+from aggbench.kernels.jit import (
+    PIECE,
+    interleaved,
+    kernel,
+    overflow_bit,
+    pieces,
+    pointer,
+    prefetch,
+    scratch,
+)
 
 T = TypeVar("T")
 
@@ -76,29 +85,27 @@ def accumulate(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     return is_finite(target)
 
 
-@inline
-def _overflow_bit(value: float) -> np.uint32:
-    """The top bit is set if the exponent is all ones."""
-    return np.uint32((bits_of(value) & 0x7F800000) + 0x00800000)
-
-
 @kernel("b1(i8, i8, i8, f4)")
 def _accumulate(target_at: int, table_at: int, count: int, keep: float) -> bool:
     layers, flags = pointer(table_at, np.int64), np.uint32(0)
     for layer in range(count):
         source_at, size = layers[2 * layer], layers[2 * layer + 1]
-        target, source = pointer(target_at, np.float32), pointer(source_at, np.float32)
-        if keep != 0:
-            for i in range(size):
-                target[i] = value = keep * target[i] + source[i]
-                flags = np.uint32(flags | _overflow_bit(value))
-        elif source_at != target_at:
-            for i in range(size):
-                target[i] = value = source[i]
-                flags = np.uint32(flags | _overflow_bit(value))
-        else:
-            for i in range(size):
-                flags = np.uint32(flags | _overflow_bit(source[i]))
+        for turn in range(pieces(size)):
+            start, length = interleaved(turn, size)
+            target = pointer(target_at + 4 * start, np.float32)
+            source = pointer(source_at + 4 * start, np.float32)
+            if keep != 0:
+                for i in range(length):
+                    target[i] = value = keep * target[i] + source[i]
+                    flags = np.uint32(flags | overflow_bit(value))
+            elif source_at != target_at:
+                prefetch(target_at + 4 * (start + 2 * PIECE), 4 * PIECE)
+                for i in range(length):
+                    target[i] = value = source[i]
+                    flags = np.uint32(flags | overflow_bit(value))
+            else:
+                for i in range(length):
+                    flags = np.uint32(flags | overflow_bit(source[i]))
         target_at += 4 * size
     return bool(flags >> 31 == 0)
 

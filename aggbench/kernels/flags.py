@@ -1,11 +1,15 @@
 """Conditions that stay on the device where they were found, so that the host need not wait."""
 
 import math
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation, is_accelerator
+from aggbench.kernels.jit import interleaved, kernel, overflow_bit, pieces, pointer
 
 #: A bool for data on the host, and otherwise a tensor of one bool.
 Flag = bool | Tensor
@@ -21,7 +25,30 @@ def is_finite(tensor: Tensor) -> Flag:
         return True
     if is_accelerator(tensor.device):
         return torch.stack(tensor.aminmax()).isfinite().all()
+    return _is_finite_on_host(tensor.detach())
+
+
+@Operation
+def _is_finite_on_host(tensor: Tensor) -> bool:
     return all(map(math.isfinite, tensor.aminmax()))
+
+
+@kernel("b1(i8, i8, i8)")
+def _is_finite(data_at: int, first: int, stop: int) -> bool:
+    flags = np.uint32(0)
+    for turn in range(pieces(stop - first)):
+        start, length = interleaved(turn, stop - first)
+        data = pointer(data_at + 4 * (first + start), np.float32)
+        for i in range(length):
+            flags = np.uint32(flags | overflow_bit(data[i]))
+    return bool(flags >> 31 == 0)
+
+
+@_is_finite_on_host.fused(
+    lambda t: type(t) is Tensor and t.dtype == torch.float32 and t.is_contiguous()
+)
+def _is_finite_fused(tensor: Tensor) -> bool:
+    return all(threads.spread(partial(_is_finite, tensor.data_ptr()), tensor.numel()))
 
 
 def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:

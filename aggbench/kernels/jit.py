@@ -193,6 +193,33 @@ to_float16 = _conversion(
 )
 
 
+#: The elements in each of the pieces that `interleaved` counts.
+PIECE = 128
+_STREAMS = 4
+
+
+@inline
+def pieces(size: int) -> int:
+    """The number of turns that `interleaved` needs for so many elements."""
+    return -(-size // (_STREAMS * PIECE)) * _STREAMS
+
+
+@inline
+def interleaved(turn: int, size: int) -> tuple[int, int]:
+    """The start and length of a piece, from four stretches in turn. The length may be negative.
+
+    A core fetches ahead in each stretch, and so has more of memory's latency overlapped.
+    """
+    start = (turn % _STREAMS * (pieces(size) // _STREAMS) + turn // _STREAMS) * PIECE
+    return start, min(PIECE, size - start)
+
+
+@inline
+def overflow_bit(value: float) -> np.uint32:
+    """The top bit is set if the exponent is all ones."""
+    return np.uint32((bits_of(value) & 0x7F800000) + 0x00800000)
+
+
 @inline
 def largest_magnitude(data_at: int, size: int) -> Any:
     """Magnitudes have the order of their bits, and a maximum of integers is a vector loop."""

@@ -1,13 +1,48 @@
-"""The outer step of a strategy with local steps, in one pass over memory."""
+"""A change since the anchor and an outer step, each in one pass over memory."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from aggbench.kernels import dense
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import kernel, pointer, scratch
+from aggbench.kernels.jit import PIECE, interleaved, kernel, pieces, pointer, prefetch, scratch
 
-_BLOCK = 512
+
+@Operation
+def subtract(change: Tensor, anchor: Tensor, layers: list[Tensor]) -> None:
+    """change = anchor − layers, with the anchor rounded as they are. `change` may be the layers."""
+    parts = dense.parts(anchor, layers), layers, dense.parts(change, layers)
+    for start, now, part in zip(*parts, strict=True):
+        torch.sub(start.to(now.dtype), now, out=part)
+
+
+@kernel("void(i8, i8, i8, i8)")
+def _subtract(table_at: int, count: int, change_at: int, anchor_at: int) -> None:
+    layers = pointer(table_at, np.int64)
+    for layer in range(count):
+        weights_at, size = layers[2 * layer], layers[2 * layer + 1]
+        for turn in range(pieces(size)):
+            start, length = interleaved(turn, size)
+            change, anchor = (
+                pointer(change_at + 4 * start, np.float32),
+                pointer(anchor_at + 4 * start, np.float32),
+            )
+            prefetch(change_at + 4 * (start + 2 * PIECE), 4 * PIECE)
+            if weights_at == change_at:
+                for i in range(length):
+                    change[i] = anchor[i] - change[i]
+            else:
+                weights = pointer(weights_at + 4 * start, np.float32)
+                for i in range(length):
+                    change[i] = anchor[i] - weights[i]
+        change_at, anchor_at = change_at + 4 * size, anchor_at + 4 * size
+
+
+@subtract.fused()
+def _subtract_fused(change: Tensor, anchor: Tensor, layers: list[Tensor]) -> None:
+    to, at = change.data_ptr(), anchor.data_ptr()
+    dense.over_layers(layers, lambda table, n, i: _subtract(table, n, to + 4 * i, at + 4 * i))
 
 
 @Operation
@@ -45,28 +80,29 @@ def _step(
     of_velocity: float,
     alpha: float,
 ) -> None:
-    layers, new = pointer(table_at, np.int64), scratch(_BLOCK, np.float32)
+    layers, new = pointer(table_at, np.int64), scratch(PIECE, np.float32)
     for layer in range(count):
-        for start in range(0, layers[2 * layer + 1], _BLOCK):
-            size = min(_BLOCK, layers[2 * layer + 1] - start)
+        for turn in range(pieces(layers[2 * layer + 1])):
+            start, size = interleaved(turn, layers[2 * layer + 1])
+            prefetch(layers[2 * layer] + 4 * (start + 2 * PIECE), 4 * PIECE)
             weights = pointer(layers[2 * layer] + 4 * start, np.float32)
-            anchor = pointer(anchor_at + offset, np.float32)
-            change = pointer(change_at + offset, np.float32)
+            anchor = pointer(anchor_at + offset + 4 * start, np.float32)
+            change = pointer(change_at + offset + 4 * start, np.float32)
             if velocity_at:
-                velocity = pointer(velocity_at + offset, np.float32)
+                velocity = pointer(velocity_at + offset + 4 * start, np.float32)
                 for i in range(size):
                     velocity[i] = moved = momentum * velocity[i] + change[i]
                     anchor[i] = new[i] = anchor[i] - of_change * change[i] - of_velocity * moved
             else:
                 for i in range(size):
                     anchor[i] = new[i] = anchor[i] - of_change * change[i]
-            if alpha:
+            if 0 < alpha < 1:
                 for i in range(size):
                     weights[i] = new[i] + alpha * (weights[i] - new[i])
-            else:
+            elif alpha == 0:
                 for i in range(size):
                     weights[i] = new[i]
-            offset += 4 * size
+        offset += 4 * layers[2 * layer + 1]
 
 
 @step.fused()

@@ -96,6 +96,12 @@ class Value:
         value = self._builder.bitcast(value, _I16) if value.type == _MASK else value
         self._builder.store(value, self._pointer(value.type), align=1)
 
+    def prefetch(self) -> None:
+        """Have the line at this address fetched into the second cache. It need not exist."""
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(self._builder.module, signature, "llvm.prefetch.p0")
+        self._builder.call(hint, [self._pointer(ir.IntType(8)), *map(_I32, (0, 2, 1))])
+
     @contextmanager
     def if_equal(self, number: int) -> Iterator[None]:
         """The block's instructions run only if this integer has that value."""

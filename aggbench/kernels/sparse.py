@@ -12,11 +12,12 @@ from torch import Tensor
 
 from aggbench.kernels import masks, threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import inline, kernel, pointer, scratch
+from aggbench.kernels.jit import inline, kernel, pointer, prefetch, scratch
 from aggbench.kernels.masks import LANES, MAGNITUDE
 
 _LARGEST_SAMPLE = 16384
 _DIGITS = 2048
+_AHEAD = 32  # Scattered elements are fetched so many before their turn.
 
 
 def _indices(count: int) -> Tensor:
@@ -224,6 +225,7 @@ def _gather_values(data_at: int, indices_at: int, values_at: int, count: int, cl
     data, indices = pointer(data_at, np.float32), pointer(indices_at, np.int32)
     values = pointer(values_at, np.float32)
     for j in range(count):
+        prefetch(data_at + 4 * indices[min(j + _AHEAD, count - 1)], 1)
         values[j] = data[indices[j]]
         if clear:
             data[indices[j]] = 0
@@ -258,6 +260,7 @@ def _scatter_add(
     for j in range(count):
         if indices[j] >= size:
             return False
+        prefetch(target_at + 4 * np.int64(indices[min(j + _AHEAD, count - 1)]), 1)
         target[indices[j]] += alpha * values[j]
     return True
 
@@ -276,15 +279,16 @@ def _scatter_add_gpu(target: Tensor, indices: Tensor, values: Tensor, alpha: flo
     gpu.sparse.scatter_add(target, indices, values, alpha)
 
 
-def scatter_mean(zeros: Tensor, messages: list[tuple[Tensor, Tensor]], alpha: float) -> None:
-    """Fill `zeros` with alpha times each element's mean over the messages that are not 0 there.
+def over_senders(
+    zeros: Tensor, messages: list[tuple[Tensor, Tensor]]
+) -> list[tuple[Tensor, Tensor]]:
+    """The messages, with each value divided by the number of them that are not 0 at its index.
 
-    A message has indices and values. They are added in turn, so that all GPUs round alike.
+    A message has indices and values. They are counted in `zeros`, which is cleared again.
     """
     for indices, values in messages:
         scatter_add(zeros, indices, (values != 0).to(zeros.dtype), 1.0)
-    senders = [take(zeros, indices, False).clamp_(min=1) for indices, _ in messages]
+    shares = [(at, values / take(zeros, at, False).clamp_(min=1)) for at, values in messages]
     for indices, _ in messages:
         take(zeros, indices, True)
-    for (indices, values), count in zip(messages, senders, strict=True):
-        scatter_add(zeros, indices, values / count, alpha)
+    return shares

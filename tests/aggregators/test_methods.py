@@ -237,9 +237,10 @@ def test_noloco_survives_a_step_that_is_not_finite_and_takes_loaded_weights_as_i
 CHAINS = [
     "blocktopk:k=16,block=64,then=codebook",
     "dct:chunk=8,then=(blocktopk:k=8,then=fp8)",
+    "dcttopk:k=8,chunk=8,then=bf16",
     "hadamard:then=codebook",
     "hadamard:then=(topk:ratio=0.3,then=(eden:bits=3))",
-    "topk:ratio=0.5,then=(dct:then=(threshold:magnitude=0.2))",
+    "topk:ratio=0.5,then=(dct:then=(threshold:magnitude=0.01))",
 ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench import Bucket, CompressedAggregation, codecs, create_codec, exchanges
+from aggbench import Bucket, CompressedAggregation, codecs, exchanges
 from aggbench.kernels import fill_unless, is_finite
 
 
@@ -41,12 +41,12 @@ class DeMoAggregation(CompressedAggregation):
         then: Any = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        top_k = codecs.BlockTopK(k)
-        values = top_k if then is None else codecs.Chain(top_k, create_codec("then", then))
-        codec, exchange = codecs.Chain(codecs.DCT(chunk), values), exchanges.AllGather("senders")
-        super().__init__(codec, True, use_cuda, decay=decay, exchange=exchange, group=group)
+        codec, gather = codecs.DCTTopK(k, chunk), exchanges.AllGather(average="senders")
+        super().__init__(
+            codec, True, use_cuda, decay=decay, then=then, exchange=gather, group=group
+        )
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Generator[Any, None, Tensor]:
         mean = yield from super()._agg_bucket(bucket, op)
-        finite = is_finite(mean)  # The sign of NaN is 0.
+        finite = is_finite(mean.view(-1)[:1])  # If not, all of it is NaN, whose sign is 0.
         return fill_unless(finite, mean.sign_(), math.nan)
