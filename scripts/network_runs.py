@@ -36,7 +36,7 @@ _WITH_OPTIONS = {
     "hierarchical": _TWO_LEVELS,
     "partition": "partition:match=.,matched=(topk),rest=(fp16)",
     "localsgd": "localsgd:period=4",
-    "diloco": "diloco:period=4",
+    **{name: f"{name}:period=4" for name in ("diloco", "sparseloco", "noloco")},
 }
 _ODD = (
     *("TwoLevel", "BroadcastsInTurn", "ParameterServer", "SometimesDense"),

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import struct
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from aggbench import Task
 from aggbench.aggregators.registry import Recipe
-from aggbench.bench.train import batches, loop
+from aggbench.bench.train import batches, loop, optimizers
 from aggbench.bench.train.cases import Case, Settings
 
 SPIRALS = f"--task {Path(__file__).parents[2]}/examples/own_task.py:spirals"
@@ -177,6 +178,30 @@ def test_momentum_is_applied_once_under_hierarchical(ranks):
 
     spec = "hierarchical:between=(topk:momentum=0.9),ranks_per_host="
     assert (ranks(2, work, f"{spec}1"), ranks(2, work, f"{spec}2")) == ([0, 0], [0.9, 0.9])
+
+
+def test_demo_gets_plain_sgd_or_adam_without_moments_and_a_rate_for_signs():
+    def built(spec, make):
+        model, strategy = torch.nn.Linear(2, 2), Recipe.of(spec).build()
+        task = Task(model, [], [], torch.dist, make)
+        return optimizers.build(task, model, strategy, 2), optimizers.default_lr(
+            task, strategy, 0.1
+        )
+
+    adam = partial(torch.optim.AdamW, lr=0.1, weight_decay=0.3)
+    plain, lr = built("demo", adam)
+    assert (type(plain), lr) == (torch.optim.SGD, 0.1)
+    assert [plain.param_groups[0][key] for key in ("lr", "momentum", "weight_decay")] == [
+        0.2,
+        0,
+        0.3,
+    ]
+    assert built("demo", partial(torch.optim.SGD, lr=0.1, momentum=0.9))[1] == 1e-3
+    mixed = "partition:match=bias,rest=demo"
+    groups = built(mixed, adam)[0].param_groups
+    assert [(g["params"][0].dim(), g["betas"]) for g in groups] == [(2, (0, 0)), (1, (0.9, 0.999))]
+    with pytest.raises(ValueError, match="RMSprop cannot stand in"):
+        built(mixed, torch.optim.RMSprop)
 
 
 def test_a_billion_steps_start_at_once(cli, monkeypatch):

@@ -69,7 +69,7 @@ def test_the_conformance_suite():
     aggbench.testing.check("allreduce", device="cuda")
 
 
-@pytest.mark.parametrize("spec", [name for name in BUILT_IN if name not in ("threshold", "diloco")])
+@pytest.mark.parametrize("spec", [n for n in BUILT_IN if not n.endswith(("threshold", "loco"))])
 def test_a_step_never_waits_for_the_gpu(spec):
     model, strategy = torch.nn.Linear(300, 300).cuda(), aggbench.create(spec)
     aggregate = (strategy.agg_model if strategy.target == "weights" else strategy.agg_grad)(True)
@@ -82,6 +82,22 @@ def test_a_step_never_waits_for_the_gpu(spec):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model.weight.grad.isfinite().all()
+
+
+def test_an_offloaded_anchor_leaves_the_gpu_and_changes_nothing():
+    def trained(offload):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(1000, 1000).cuda()
+        before = torch.cuda.memory_allocated()
+        aggregate = aggbench.create(f"diloco:period=1,offload={offload}").agg_model()
+        for _ in range(3):
+            model.weight.data.add_(1)
+            aggregate(model)
+        return model.weight.cpu(), (torch.cuda.memory_allocated() - before) / model.weight.nbytes
+
+    (ours, held), (expected, usual) = trained(True), trained(False)
+    assert torch.equal(ours, expected)
+    assert held < 0.1 < 2 < usual
 
 
 def test_the_hook_follows_a_side_stream(ranks):

@@ -23,9 +23,12 @@ SPECS = [
     "topk:momentum=0.9",
     "sign:vote=true",
     "choco:codec=sign",
+    "diloco:period=2,delay=1,alpha=0.5,offload=true",
+    "blocktopk:then=codebook",
+    "hadamard:then=(dct:then=blocktopk)",
 ]
 # Their messages vary in length, or their outer step depends on whether the change is finite.
-READ_BACK = {"threshold", "diloco"}
+READ_BACK = ("threshold", "diloco", "sparseloco", "noloco")
 READS = {
     "item",
     "tolist",
@@ -63,7 +66,7 @@ def on(device):
 
 def exchanges(rank, spec, by_layer, device):
     """The results of four, of which the third has an infinity on rank 1; and the last's reads."""
-    strategy, results = aggbench.create(spec.replace("diloco", "diloco:period=1")), []
+    strategy, results = aggbench.create(spec + ":period=1" * spec.endswith("loco")), []
     model = torch.nn.ParameterList(torch.zeros(shape, device=device) for shape in SHAPES)
     grads = usual_target(strategy) == "grads"
     aggregate = (strategy.agg_grad if grads else strategy.agg_model)(by_layer)
@@ -92,4 +95,4 @@ def test_the_device_gives_what_the_host_gives_and_reads_nothing_back(ranks, spec
             assert torch.equal(results.isfinite(), expected.isfinite())
             errors = (results - expected).nan_to_num(0, 0, 0).norm(dim=1)
             assert (errors <= 0.01 * expected.nan_to_num(0, 0, 0).clamp(-9, 9).norm(dim=1)).all()
-            assert bool(reads) == (spec in READ_BACK), reads
+            assert bool(reads) == spec.startswith(READ_BACK), reads

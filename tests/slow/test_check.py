@@ -27,6 +27,8 @@ VARIANTS = [
     "diloco:period=3,inner=(partition:rest=powersgd)",
     "topk:ratio=0.1,decay=0.9,then=(qsgd:bits=4)",
     "threshold:then=sign",
+    "diloco:period=4,fragments=2,delay=1,inner=codebook",
+    "hadamard:then=(blocktopk:k=8,block=64)",
     "partition:matched=(localsgd:period=2),rest=gossip",
 ]
 ON_GRADIENTS = ["a branch used", "a layer unfrozen", "sparse gradients", "accumulated gradients"]
@@ -43,6 +45,7 @@ def failures(found):
 @pytest.mark.parametrize("spec", [*BUILT_IN, *EXAMPLES], ids=lambda spec: spec.split("/")[-1])
 def test_the_registry_and_the_examples_pass(pools, spec):
     """Three ranks are the hardest, but a ring has strangers only from four."""
+    spec += ":period=2" * spec.endswith("loco")  # The calls between exchanges only take time.
     strategy = aggbench.create(spec)
     found = findings(spec, pools, world_size=4 if strategy.neighbors_only else 3)
     found[zoo.HOSTS] = findings(spec, pools, zoo.HOSTS)[zoo.HOSTS]

@@ -52,6 +52,7 @@ def resume(loop, replica, path):
         (3, 1, "optimizer", "choco"),
         (4, 2, "hook", "partition:rest=(qsgd:error_feedback=true)"),
         (4, 2, "optimizer", "diloco:period=2,inner=(topk:ratio=0.2)"),
+        (4, 2, "optimizer", "diloco:period=4,fragments=2,delay=1,alpha=0.5,inner=fp8"),
     ],
 )
 def test_a_fresh_strategy_goes_on_bit_for_bit(ranks, tmp_path, size, shards, way, spec):
@@ -135,10 +136,11 @@ def test_every_strategy_moves_to_more_ranks(ranks, name):
         "diloco": "diloco:period=2,inner=(powersgd)",
         "localsgd": "localsgd:period=2,inner=sign",
         "topk": "topk:ratio=0.1,momentum=0.5",
+        "sparseloco": "sparseloco:period=2,delay=1",
         "hierarchical": "hierarchical:between=topk,ranks_per_host=1",
     }.get(name, name)
     before, after, warned = moved(ranks, (2, spec, None), (3, spec, None))
-    if name in ("choco", "pushsum"):
+    if name in ("choco", "pushsum", "noloco"):
         assert before
         assert not after
         assert "starts afresh" in warned

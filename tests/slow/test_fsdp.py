@@ -110,8 +110,10 @@ def by_hand(spec, steps, rank):
 
 
 def test_every_strategy_gets_the_shards_as_it_would_get_plain_parameters(ranks):
-    specs = [*{*BUILT_IN} - {"diloco", "localsgd", "hierarchical"}]
+    specs = [*{*BUILT_IN} - {"diloco", "localsgd", "hierarchical", "sparseloco", "noloco"}]
     specs += [
+        "sparseloco:period=2,delay=1,alpha=0.5",
+        "noloco:period=1",
         "diloco:period=2,inner=(topk:ratio=0.3)",
         "hierarchical:between=topk,ranks_per_host=1",
     ]

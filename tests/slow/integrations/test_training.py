@@ -118,6 +118,9 @@ def test_a_host_acts_as_one_worker_under_hierarchical_diloco(on, framework, tmp_
         ("hierarchical:between=(qsgd:bits=4),ranks_per_host=1", {"options": {"bucket_mb": 0.02}}),
         ("diloco:period=5,inner=(topk:ratio=0.1)", {"bf16": True}),
         ("diloco:period=2", {"lora": True}),
+        ("sparseloco:period=4,fragments=2,delay=1,alpha=0.5", {}),  # It is saved in flight.
+        ("noloco:period=2", {}),
+        ("demo", {}),
         ("choco", {}),
         ("allreduce", {"options": {"target": "weights"}}),
     ],
