@@ -80,8 +80,8 @@ def surface():
         yield from exported_by(module)
     for name, value in handed_out():
         yield from (f"{name}.{key}" for key in dir(value) if key[0] != "_" and key not in dir(dict))
-    declarations = "elementwise buffers_apart ignores_shapes hosts fragments delay optimizer"
-    for name in (f"_agg_{each}" for each in declarations.split()):
+    declarations = "elementwise buffers_apart ignores_shapes hosts fragments delay"
+    for name in (f"_agg_{each}" for each in [*declarations.split(), "needs_plain_sgd"]):
         yield f"Aggregation.{name}={getattr(aggbench.Aggregation, name)}"
     compressed = aggbench.CompressedAggregation(aggbench.Codec())
     parts = "codec", "_agg_feedback", "_agg_exchange"

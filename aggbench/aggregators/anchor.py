@@ -130,7 +130,10 @@ class Anchor:
             return False
         self._kept("anchor").copy_(total.div_(ranks))
         bucket.add_from(total, keep=0)
-        velocities = bucket.split(self._kept("velocity")) if "velocity" in bucket.state else ()
+        sizes = [shape.numel() for shape in bucket.shapes]
+        velocities = (
+            self._kept("velocity").view(-1).split(sizes) if "velocity" in bucket.state else ()
+        )
         for velocity, count in zip(velocities, by_layer, strict=False):
             if count:
                 velocity.zero_()

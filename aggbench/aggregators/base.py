@@ -73,8 +73,7 @@ class Aggregation:
         _agg_fragments: after the first call, so many parts of the model take turns within the
             period, which it divides. The last one's turn is at the period's end.
         _agg_delay: it also gets each bucket so many calls before its turn; see `bucket.due_in`.
-        _agg_optimizer: `"no_momentum"` if it takes the place of the optimizer's momentum, and
-            `"plain_sgd"` if its result is the whole update. `aggbench train` sees to that.
+        _agg_needs_plain_sgd: its result is the whole update, as a sign is, and not a gradient.
 
     Example:
         class Mean(Aggregation):
@@ -99,7 +98,7 @@ class Aggregation:
     _agg_hosts: Hosts | None = None
     _agg_fragments: int = 1
     _agg_delay: int = 0
-    _agg_optimizer: str | None = None
+    _agg_needs_plain_sgd: bool = False
 
     use_cuda: bool = False
     group: dist.ProcessGroup | None = None

@@ -52,6 +52,7 @@ class HierarchicalAggregation(Aggregation):
         ops = [child.ops] if isinstance(child.ops, str) else child.ops
         self.ops = [op for op in ops if op in ALLREDUCE_AGGREGATION_OPS]
         self.claims, self.neighbors_only = child.claims, child.neighbors_only
+        self._agg_needs_plain_sgd = child._agg_needs_plain_sgd
         drifts = child.neighbors_only or child.period > 1
         self.target = child.target or ("weights" if drifts else None)
         self.period = child.period if self.target == "weights" else 1

@@ -73,6 +73,7 @@ class PartitionAggregation(Aggregation):
         self.target = self.matched.target or self.rest.target
         self.claims = _claims_of(self.matched, group) & _claims_of(self.rest, group)
         self.neighbors_only = self.matched.neighbors_only or self.rest.neighbors_only
+        self._agg_needs_plain_sgd = any(part._agg_needs_plain_sgd for part in parts)
         gaps = [part.period // part._agg_fragments for part in parts]
         self.period = math.gcd(*gaps, *(part._agg_delay for part in parts))
 

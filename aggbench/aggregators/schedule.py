@@ -35,17 +35,25 @@ def due_in(strategy: Any, call: int, fragment: int) -> int | None:
     return left if left in (0, strategy._agg_delay) else None
 
 
-def fragments(sizes: Mapping[str, int], count: int) -> dict[str, int]:
-    """Each parameter's fragment. A layer's weight and bias stay together.
-
-    Layers of one size are dealt out in turn, so a transformer's blocks are strided.
-    """
-    layer_of = {name: re.sub(r"\.(weight|bias)$", "", name) for name in sizes}
-    totals = Counter[str]()
+def _dealt(sizes: Mapping[str, int], count: int, unit: str) -> tuple[dict[str, int], int]:
+    """Each parameter's fragment, and the largest's size. `unit` finds what is not cut."""
+    unit_of, totals, loads = {n: re.sub(unit, r"\1", n) for n in sizes}, Counter[str](), [0] * count
     for name, size in sizes.items():
-        totals[layer_of[name]] += size
-    owner_of = owners({layer: torch.Size([size]) for layer, size in totals.items()}, count)
-    return {name: owner_of[layer] for name, layer in layer_of.items()}
+        totals[unit_of[name]] += size
+    owner_of = owners({key: torch.Size([size]) for key, size in totals.items()}, count)
+    for key, size in totals.items():
+        loads[owner_of[key]] += size
+    return {name: owner_of[key] for name, key in unit_of.items()}, max(loads)
+
+
+def fragments(sizes: Mapping[str, int], count: int) -> dict[str, int]:
+    """Each parameter's fragment. Numbered blocks, such as `layers.3`, are dealt out in turn.
+
+    Where that leaves a fragment a tenth larger, single layers are, each with its bias.
+    """
+    by_layer = _dealt(sizes, count, r"^(.*)\.(?:weight|bias)$")
+    by_block = _dealt(sizes, count, r"^((?:[^.]*\.)*?\d+|.*(?=\.(?:weight|bias)$))\..*")
+    return by_block[0] if by_block[1] <= 1.1 * by_layer[1] else by_layer[0]
 
 
 def require_turns(root: Any) -> None:
@@ -100,7 +108,10 @@ def warm_up_cycles(strategy: Any) -> int:
 
 def lets_ranks_drift(strategy: Any) -> bool:
     """Whether it declares that it leaves some ranks or some calls out of an exchange."""
-    return bool(strategy.neighbors_only or strategy.period > 1)
+    if strategy.neighbors_only or strategy.period > 1:
+        return True
+    # A parent may need every call only so that it misses no turn of a child.
+    return strategy.target == "weights" and any(map(streams, children.family(strategy)))
 
 
 def is_synchronous(strategy: Any) -> bool:

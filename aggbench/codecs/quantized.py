@@ -9,7 +9,7 @@ from aggbench.kernels import blocks, codebook, eden, fp8, half, qsgd, sign
 
 
 class Quantizer(FusedCodec):
-    """A message is one run of bytes, whose length follows from that of the data.
+    """A message is one run of bytes, whose length follows from that of the data, and grows with it.
 
     So any stretch of a tensor can be encoded on its own, straight into a larger buffer.
     """

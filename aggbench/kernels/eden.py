@@ -43,8 +43,8 @@ def _table(bits: int, device: torch.device) -> Tensor:
 
 
 def _header_bytes(size: int) -> int:
-    whole, rest = divmod(blocks.count(size, WORD) * WORD, BLOCK)
-    return 4 * (1 + whole + rest.bit_count())
+    """There is room for six short blocks, so that a longer tensor's message is never shorter."""
+    return 4 * (1 + size // BLOCK + 6)
 
 
 def message_bytes(size: int, bits: int) -> int:
@@ -82,7 +82,7 @@ def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract:
         codes.append(torch.bucketize(rows / energy.sqrt()[:, None], edges))
         along = ((rounded := centroids[codes[-1]]) * rows).mean(1)
         found.append(along / rounded.square().mean(1) if seed is None else energy / along)
-    scales.copy_(torch.cat(found).nan_to_num(0))
+    scales[: sum(map(len, found))] = torch.cat(found).nan_to_num(0)
     packed.copy_(planes.pack(torch.cat([each.view(-1) for each in codes]).to(torch.uint8), bits))
     if subtract:
         decode.reference(data, message, bits, -1.0, True)
@@ -94,7 +94,8 @@ def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) 
     seed, scales, packed = _fields(message, len(target), bits)
     values = _table(bits, target.device).double()[planes.unpack(packed, bits).long()]
     parts = _blocks(values)
-    for rows, scale in zip(parts, scales.split([*map(len, parts)]), strict=True):
+    counts = [*map(len, parts)]
+    for rows, scale in zip(parts, scales[: sum(counts)].split(counts), strict=True):
         rows *= scale.double()[:, None] * alpha
     hadamard.rotate.reference(values, values, seed, True)
     values = values[: len(target)].to(target.dtype)

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from typing import Any
 
 from torch import nn
 from torch.optim import SGD, Optimizer
@@ -9,32 +10,43 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.hierarchical import HierarchicalAggregation
+from aggbench.aggregators.partition import PartitionAggregation
+
+
+def strategy_of(strategy: Aggregation, name: str) -> Aggregation:
+    """The one that aggregates a parameter's gradient, once any hosts have been found."""
+    if isinstance(strategy, PartitionAggregation):
+        return strategy_of(strategy.matched if strategy.match.search(name) else strategy.rest, name)
+    if isinstance(strategy, HierarchicalAggregation) and strategy._agg_hosts.count > 1:
+        return strategy_of(strategy.between, name)
+    return strategy
+
+
+def _is_plain(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Adam with no moments takes the sign of its input, which leaves a sign as it is."""
+    return not group["momentum"] if isinstance(optimizer, SGD) else group.get("betas") == (0, 0)
 
 
 def watch(strategy: Aggregation, model: nn.Module) -> None:
-    """If the strategy needs plain SGD, warn when the model's first step is another optimizer's."""
-    found = strategy.between if isinstance(strategy, HierarchicalAggregation) else strategy
-    if found._agg_optimizer != "plain_sgd":
+    """Warn at the first step of an optimizer that is not plain SGD where that is needed."""
+    if not strategy._agg_needs_plain_sgd:
         return
-    name, hosts, unseen = type(found).__name__, strategy._agg_hosts, {*map(id, model.parameters())}
+    unseen, alive = {id(p): name for name, p in model.named_parameters()}, weakref.ref(strategy)
 
     def look(optimizer: Optimizer, *_: object) -> None:
-        groups = optimizer.param_groups
-        if not unseen or not any(id(p) in unseen for group in groups for p in group["params"]):
-            return
-        unseen.clear()
-        if hosts is not None and hosts.count == 1:
-            warnings.warn(
-                f"on one host {name} never runs, so the optimizer gets plain gradients and not "
-                "their signs: leave out hierarchical",
-                stacklevel=3,
-            )
-        elif not isinstance(optimizer, SGD) or any(group["momentum"] for group in groups):
-            warnings.warn(
-                f"{name} gives the whole update, and this {type(optimizer).__name__} changes it "
-                "again: use torch.optim.SGD with no momentum, at a rate that would suit Adam, and "
-                "do not clip",
-                stacklevel=3,
-            )
+        for group in optimizer.param_groups if unseen and (root := alive()) else ():
+            names = [unseen.pop(id(p)) for p in group["params"] if id(p) in unseen]
+            for part in {strategy_of(root, name) for name in names}:
+                if part._agg_needs_plain_sgd and isinstance(part, HierarchicalAggregation):
+                    problem = "gives plain gradients on one host, and not signs: leave it out"
+                elif part._agg_needs_plain_sgd and not _is_plain(optimizer, group):
+                    problem = (
+                        f"gives the whole update, and this {type(optimizer).__name__} changes it "
+                        "again: use torch.optim.SGD with no momentum, at a rate that would suit "
+                        "Adam, and do not clip"
+                    )
+                else:
+                    continue
+                warnings.warn(f"{type(part).__name__} {problem}", stacklevel=3)
 
     weakref.finalize(strategy, register_optimizer_step_pre_hook(look).remove)

@@ -162,6 +162,21 @@ def test_eden_s_squared_error_falls_with_the_ranks(everywhere):
     everywhere(work)
 
 
+def test_any_quantizer_goes_by_shards_of_unequal_length(ranks):
+    """The last shard is shorter, and has more of EDEN's blocks."""
+
+    def work(rank):
+        model = make({"a": (8065,)})
+        mean = stacked(model).mean(0)
+        for codec in (codecs.EDEN(2), codecs.Codebook(), codecs.FP8()):
+            lengths = [*map(codec._message_bytes, range(1, 9000))]
+            assert lengths == sorted(lengths)
+            strategy = aggbench.CompressedAggregation(codec, False, exchange=exchanges.Sharded())
+            assert (step(strategy, model, noise(model, rank)) - mean).norm() < 0.55 * mean.norm()
+
+    ranks(2, work)
+
+
 def test_fp8_sums_each_shard_in_float32_and_casts_that_again(ranks):
     def cast(rows):
         largest = rows.abs().amax(-1, keepdim=True)
@@ -299,6 +314,7 @@ def test_demo_warns_of_an_optimizer_that_is_not_plain_sgd():
     assert not warned(lambda p: torch.optim.SGD(p, 0.01, weight_decay=0.1))
     assert ["no momentum" in text for text in warned(torch.optim.AdamW)] == [True]
     assert warned(lambda p: torch.optim.SGD(p, 0.01, 0.9))
+    assert warned(torch.optim.AdamW, "partition:match=bias,rest=demo")
     assert "on one host" in warned(torch.optim.SGD, "hierarchical:between=demo")[0]
 
 
@@ -315,6 +331,7 @@ def test_demo_warns_of_an_optimizer_that_is_not_plain_sgd():
         ("codebook:then=sign", "then cannot follow codebook"),
         ("diloco:fragments=3", "use a period such as 9"),
         ("diloco:fragments=4,delay=2", "use a period such as 12"),
+        ("diloco:inner=(partition:rest=demo)", "gives signs"),
         ("diloco:alpha=1.5", "at most 1"),
     ],
 )

@@ -154,6 +154,29 @@ def test_fragments_differ_by_about_a_layer(sizes, count):
     assert max(loads) - min(loads) <= 2 * max(sizes)
 
 
+def test_a_transformer_s_blocks_are_strided_if_they_divide_evenly():
+    def by_block(count):
+        names = [f"model.layers.{i}.attention.{part}.weight" for i in range(4) for part in "qkv"]
+        return [*schedule.fragments(dict.fromkeys(names, 100), count).values()]
+
+    assert by_block(2) == [0, 0, 0, 1, 1, 1] * 2
+    assert by_block(3) == [0, 1, 2] * 4
+
+
+def test_a_partition_of_streaming_parts_sends_nothing_between_their_calls(ranks):
+    def work(rank):
+        spec = "diloco:period=8,fragments=2,delay=3"
+        strategy = aggbench.create(f"partition:match=bias,matched=({spec}),rest=({spec})")
+        model, sending = layers(), []
+        for call in range(17):
+            with meter.recording() as counted:
+                strategy.agg_model()(model)
+            sending += [call] * bool(counted.operations)
+        assert sending == [0, 1, 5, 9, 13]
+
+    ranks(2, work)
+
+
 @pytest.mark.parametrize("when", range(PERIOD + 1, 2 * PERIOD + 1))
 def test_weights_that_one_rank_loads_at_any_call_become_all_ranks_anchor(ranks, when):
     def work(rank):

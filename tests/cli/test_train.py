@@ -200,6 +200,9 @@ def test_demo_gets_plain_sgd_or_adam_without_moments_and_a_rate_for_signs():
     mixed = "partition:match=bias,rest=demo"
     groups = built(mixed, adam)[0].param_groups
     assert [(g["params"][0].dim(), g["betas"]) for g in groups] == [(2, (0, 0)), (1, (0.9, 0.999))]
+    plain, lr = built(mixed, partial(torch.optim.SGD, lr=0.1, momentum=0.9))
+    assert [(g["lr"], g["momentum"]) for g in plain.param_groups] == [(0.002, 0), (0.2, 0.9)]
+    assert lr == 0.1
     with pytest.raises(ValueError, match="RMSprop cannot stand in"):
         built(mixed, torch.optim.RMSprop)
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import aggbench
 from aggbench import Aggregation, Bucket, Codec, codecs, exchanges
 from aggbench.errors import InputError, flag
-from aggbench.feedback import ErrorFeedback, Feedback, MomentumCorrection
+from aggbench.feedback import ErrorFeedback, Feedback
 
 # From the cheapest down.
 _EXCHANGES = (exchanges.AllReduce, exchanges.Sharded, exchanges.AllGather)
@@ -85,10 +85,6 @@ class CompressedAggregation(Aggregation):
     def _agg_ignores_shapes(self) -> bool:  # type: ignore[override]
         homes = (type(part).__module__ for part in (self._agg_feedback, self._agg_exchange))
         return self.codec.ignores_shapes and all(home.startswith("aggbench.") for home in homes)
-
-    @property
-    def _agg_optimizer(self) -> str | None:  # type: ignore[override]
-        return "no_momentum" if isinstance(self._agg_feedback, MomentumCorrection) else None
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Any:
         return self._agg_exchange.run(

@@ -29,7 +29,7 @@ class DeMoAggregation(CompressedAggregation):
 
     ops = ("avg",)
     claims = frozenset({"agrees"})
-    _agg_optimizer = "plain_sgd"
+    _agg_needs_plain_sgd = True
 
     def __init__(
         self,

@@ -61,6 +61,11 @@ class DiLoCoAggregation(Aggregation):
         if self.inner is not None and self.inner.group not in (None, group):
             name = type(self.inner).__name__
             raise InputError(f"the inner {name} is on another group: leave its group out")
+        if self.inner is not None and self.inner._agg_needs_plain_sgd:
+            raise InputError(
+                "inner must give the mean change, and this one gives signs: in place of demo, use "
+                "dcttopk:decay=0.999"
+            )
         self.outer_lr = number_in("outer_lr", outer_lr, "(0, inf)")
         self.outer_momentum = number_in("outer_momentum", outer_momentum, "[0, 1)")
         self.alpha, self.offload = number_in("alpha", alpha, "[0, 1]"), flag("offload", offload)

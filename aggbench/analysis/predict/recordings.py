@@ -63,6 +63,12 @@ def as_run(document: dict[str, Any]) -> dict[str, Any]:
             f"this recording gives a step time and no more, since {why}: measure the strategies "
             "with aggbench run, and pass the recording to predict as --step-time FILE"
         )
+    if row["delay"]:
+        warnings.warn(
+            "a recording does not show how much of the traffic a delay hides, so none is taken "
+            "to be: measure the strategy with aggbench run, and pass the recording as --step-time",
+            stacklevel=1,
+        )
     ranks, patterns = tuple(range(row["world_size"])), []
     for each in row["operations"]:
         call = Call(each["kind"], each["bytes"], ranks, 0 if each["kind"] in ROOTED else None)
