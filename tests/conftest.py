@@ -22,6 +22,18 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def keep_to_own_cores():
+    """A rank that waits yields its core. Another worker's ranks would keep it for milliseconds."""
+    if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+        worker, workers = os.environ["PYTEST_XDIST_WORKER"], os.environ["PYTEST_XDIST_WORKER_COUNT"]
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: int(workers)] or cores)
+
+
+def pytest_configure():
+    keep_to_own_cores()
+
+
 def switch_to_stock_gloo(rank):
     store = dist.PrefixStore("stock", dist.distributed_c10d._get_default_store())
     size = dist.get_world_size()

@@ -73,7 +73,7 @@ class Aggregation:
         _agg_fragments: after the first call, so many parts of the model take turns within the
             period, which it divides. The last one's turn is at the period's end.
         _agg_delay: it also gets each bucket so many calls before its turn; see `bucket.due_in`.
-        _agg_needs_plain_sgd: its result is the whole update, as a sign is, and not a gradient.
+        _agg_needs_plain_sgd: its result is signs, which are the whole update.
 
     Example:
         class Mean(Aggregation):

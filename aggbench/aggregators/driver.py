@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from aggbench.aggregators import agreement, children, observer, ops, overrides, schedule
+from aggbench.aggregators import agreement, children, observer, ops, overrides, plain_sgd, schedule
 from aggbench.aggregators.bucket import Bucket
 from aggbench.aggregators.children import Child, Children
 from aggbench.aggregators.frozen import FrozenWeights
@@ -185,6 +185,8 @@ class Driver:
                 )
             self.owners[target] = weakref.ref(model)
             self.trackers = None if target == "weights" else self.trackers
+            if strategy._agg_needs_plain_sgd:
+                plain_sgd.watch(strategy, model)
             if default_group.is_group_of_one():
                 job.warn_if_in_a_job("has no process group, and aggregates nothing")
         state.step_matters |= strategy.period > 1

@@ -1,10 +1,15 @@
 """An exchange that has been started, and is run from one `yield` to the next."""
 
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import torch
+import torch.distributed as dist
+
+from aggbench import torch_private
 from aggbench.errors import InputError
 from aggbench.packing.layout import Pack
 
@@ -71,6 +76,7 @@ class DeferredExchange(PendingExchange):
         super().__init__(bucket, steps)
         self._start, self.due = bucket._call.index, bucket._call.index + calls
         self._known = _rounds_by_path.setdefault(bucket._pack, {})
+        self._is_lost = False
         self._path = bucket._child.path if bucket._child else ""
 
     def catch_up(self, call: float) -> None:
@@ -78,6 +84,20 @@ class DeferredExchange(PendingExchange):
         ended = self._known.get(self._path, 0) * (call - self._start) // (self.due - self._start)
         while self.waiting_for is not None and self._rounds < ended:
             self._advance()
+
+    def require_group(self) -> None:
+        """What has arrived can still be decoded. A further round would find no other rank."""
+        group = self._bucket.group
+        if not self._is_lost and group.size() > 1 and group not in torch_private.all_groups():
+            self._is_lost = True
+            with suppress(dist.DistBackendError), torch.no_grad():
+                self._advance()
+                self._is_lost = self.waiting_for is not None
+        if self._is_lost:
+            raise InputError(
+                "an exchange is in flight, and its process group was destroyed: call state_dict() "
+                "before destroy_process_group()"
+            )
 
     def finish(self) -> None:
         super().finish()

@@ -205,6 +205,7 @@ class State:
         for each in list(self.deferred) if pack is None else [pack]:
             tasks = self.deferred.get(each, [])
             while task := next((task for task in tasks if task.due <= call), None):
+                task.require_group()  # First, so that a second try is refused too.
                 tasks.remove(task)
                 with torch.no_grad():
                     task.finish()

@@ -135,9 +135,9 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
 
 
 def consensus(subject: Subject, case: Case, judge: Judge) -> dict[str, Any] | None:
-    """Disagreement against calls with no local steps between, until it has fallen `CUT`-fold.
+    """Disagreement against exchanges with no local steps between, until it has fallen `CUT`-fold.
 
-    Later calls are looked at less often. It stops early if rounding stalls it or time runs out.
+    Later ones are looked at less often. It stops early if rounding stalls it or time runs out.
     """
     strategy, step = subject.strategy(case)
     subject.warm_up(case, strategy, step)
@@ -147,11 +147,11 @@ def consensus(subject: Subject, case: Case, judge: Judge) -> dict[str, Any] | No
         return None
     calls, curve, deadline = [0], [first], time.monotonic() + _CONSENSUS_BUDGET_S
     while curve[-1] > first / CUT and calls[-1] < _MOST_CALLS:
-        stalled = len(curve) > 16 and curve[-1] >= curve[-9]
+        stalled = len(curve) > 16 and min(curve[-16:]) >= min(curve[:-16])
         if judge.any_rank(stalled or time.monotonic() > deadline):
             break
         more = max(1, calls[-1] // 16)
-        for _ in range(more):
+        for _ in range(more * strategy.period):
             step()
             report()
         if (latest := judge.disagreement()) is None or math.isnan(latest):
@@ -163,5 +163,5 @@ def consensus(subject: Subject, case: Case, judge: Judge) -> dict[str, Any] | No
     return {
         "rounds": [count * per_call for count in calls],
         "disagreement": curve,
-        "steps_to_cut": calls[-1] if curve[-1] <= first / CUT else None,
+        "steps_to_cut": calls[-1] * strategy.period if curve[-1] <= first / CUT else None,
     }

@@ -1,6 +1,7 @@
 """The tables of `aggbench list`."""
 
 import inspect
+import textwrap
 
 from aggbench import specs
 from aggbench.aggregators import registry
@@ -8,6 +9,8 @@ from aggbench.analysis.text import Table
 from aggbench.bench.models import BUILT_IN
 from aggbench.bench.workloads import Workload
 from aggbench.errors import InputError
+
+_OPTIONS_WIDTH = 76
 
 
 def strategies() -> list[Table | str]:
@@ -23,7 +26,10 @@ def strategies() -> list[Table | str]:
             for key, value in recipe.defaults().items()
         ]
         target = getattr(recipe.cls, "target", "grads") or "either"
-        rows.append([name, target, ", ".join(options)])
+        first, *others = textwrap.wrap(
+            ", ".join(options), _OPTIONS_WIDTH, break_long_words=False
+        ) or [""]
+        rows += [[name, target, first], *(["", "", line] for line in others)]
     aliases = ", ".join(f"{alias} is {name}" for alias, name in registry.ALIASES.items())
     return [
         Table(

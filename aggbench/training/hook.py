@@ -30,7 +30,7 @@ from aggbench.packing.flat import densified
 from aggbench.packing.layers import Layers, usual_strides
 from aggbench.packing.layout import Layout, Pack
 from aggbench.packing.model import Gradients, unwrap
-from aggbench.training import fsdp, hook_thread, plain_sgd
+from aggbench.training import fsdp, hook_thread
 from aggbench.training.usage import UsedParameters
 
 _WITHOUT_DDP = "use aggbench.training.AggregatingOptimizer on the model without DDP"
@@ -294,7 +294,6 @@ def attach(
     else:
         _require_hook(agg, "attach", "use aggbench.training.AggregatingOptimizer in its place")
         fsdp.attach(unwrap(ddp_model), agg, bucket_mb, scaler)
-    plain_sgd.watch(agg, ddp_model)
     return agg
 
 

@@ -16,7 +16,7 @@ from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import TARGETS
 from aggbench.errors import InputError, choose
 from aggbench.packing.model import unwrap
-from aggbench.training import other_methods, plain_sgd
+from aggbench.training import other_methods
 from aggbench.training.aggregated import AggregatedGradients
 from aggbench.training.ownership import Ownership, parameters_of, require_in_model
 from aggbench.training.start import CommonStart
@@ -90,7 +90,6 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         else:
             self._scaled = self.agg.agg_grad(by_layer, **layout, scaler=self._scaler)
             self._unscaled = self.agg.agg_grad(by_layer, **layout)
-            plain_sgd.watch(self.agg, self._model)
         self._aggregated = AggregatedGradients()
         self._zero_grad_arguments = len(inspect.signature(optimizer.zero_grad).parameters)
         self._start = CommonStart(self._model, self.agg.group, self._ownership.of_other_wrappers())

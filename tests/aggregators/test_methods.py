@@ -251,7 +251,7 @@ def test_noloco_survives_a_step_that_is_not_finite_and_takes_loaded_weights_as_i
 
 CHAINS = [
     "blocktopk:k=16,block=64,then=codebook",
-    "dct:chunk=8,then=(blocktopk:k=8,then=fp8)",
+    "dct:chunk=8,then=(blocktopk:k=8,block=64,then=fp8)",
     "dcttopk:k=8,chunk=8,then=bf16",
     "hadamard:then=codebook",
     "hadamard:then=(topk:ratio=0.3,then=(eden:bits=3))",
@@ -338,6 +338,21 @@ def test_demo_warns_of_an_optimizer_that_is_not_plain_sgd():
 def test_bad_options_name_the_remedy(spec, message):
     with pytest.raises(ValueError, match=message):
         aggbench.create(spec)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_demo_warns_of_a_scaler_that_it_was_not_given(fused):
+    def first_step(is_given):
+        model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu", 256)
+        scaler.scale(model(torch.ones(4)).sum()).backward()
+        strategy = aggbench.create("demo")
+        strategy.agg_grad(scaler=scaler if is_given else None)(model)
+        scaler.step(torch.optim.SGD(model.parameters(), fused=fused))
+
+    with warnings.catch_warnings(action="error"):
+        first_step(True)
+    with pytest.warns(UserWarning, match="got 0.004 of them"):
+        first_step(False)
 
 
 def test_a_program_may_have_registered_one_of_the_newer_names(monkeypatch):

@@ -168,7 +168,9 @@ def test_a_bfloat16_model_s_state_is_float32(spec):
     stateless = spec.split(":")[0] in ("allreduce", "gossip", "hierarchical") or spec in (
         "fp16",
         "bf16",
+        "fp8",
         "qsgd",
+        "eden",
         "localsgd",
     )
     assert {leaf.dtype for leaf in saved} == (set() if stateless else {torch.float32})

@@ -125,6 +125,24 @@ def test_it_resumes_exactly_from_any_call(ranks, inner):
     ranks(3, work, torch.bfloat16 if inner == "none" else torch.float32)
 
 
+def test_a_second_round_after_the_group_was_destroyed_is_refused(ranks):
+    def work(rank, inner):
+        strategy, model = aggbench.create(spec_of(1, 4, 0, inner), group=dist.new_group()), layers()
+        for call in range(3):
+            step(strategy, model, noise(model, rank, call), target="weights")
+        dist.barrier(strategy.group)
+        dist.destroy_process_group(strategy.group)
+        refusals = 0
+        for _ in range(2):
+            try:
+                strategy.state_dict()
+            except ValueError as error:
+                refusals += "before destroy_process_group" in str(error)
+        return refusals
+
+    assert (ranks(2, work, ",inner=fp8"), ranks(2, work, ",inner=topk")) == ([2, 2], [0, 0])
+
+
 def test_a_call_sends_one_fragment_or_one_round_of_it_and_only_that_is_kept_in_flight(ranks):
     def work(rank):
         for inner, kinds in (("none", ["all_reduce"]), ("fp8", ["all_to_all", "all_gather"])):

@@ -171,7 +171,8 @@ def test_the_ranking_is_end_to_end_with_the_overlap_that_a_strategy_has(cli):
     assert found["allreduce"]["end_to_end_s"] == pytest.approx(0.102 + 0.064 * 2**18 / 4e6)
     assert [each["spec"] for each in found["predictions"]] == ["allreduce", "topk"]
     weights = EXACT | {"target": "weights"}
-    late = weights | {"strategy": "late", "spec": "late", "delay": 1}
+    late = weights | {"strategy": "late", "spec": "late", "delay": 1, "deferred_steps": 1}
+    late["deferred_bytes"] = late["wire_bytes"]
     found = predicted(cli, options, weights, late)
     assert found["allreduce"]["end_to_end_s"] == pytest.approx(0.166)
     assert found["late"]["end_to_end_s"] == pytest.approx(0.102)

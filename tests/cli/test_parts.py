@@ -15,6 +15,16 @@ def test_a_child_is_measured_after_its_warm_up_and_over_its_period(cli):
     assert periodic["wire_bytes"] == pytest.approx(exact["wire_bytes"] / 4, rel=0.02)
 
 
+def test_consensus_and_errors_are_those_of_whole_periods(cli):
+    specs = "noloco:period=1", "noloco:period=4", "diloco", "diloco:fragments=2,delay=1"
+    line = f"run {TINY} --no-baseline " + " ".join(f"--strategy {spec}" for spec in specs)
+    every, fourth, plain, streaming = cli(line).cases
+    assert fourth["consensus"]["rounds"] == every["consensus"]["rounds"]
+    assert fourth["consensus"]["steps_to_cut"] == 4 * every["consensus"]["steps_to_cut"]
+    assert streaming["relative_error"] == pytest.approx(plain["relative_error"])
+    assert streaming["deferred_bytes"] == streaming["wire_bytes"] == plain["wire_bytes"]
+
+
 def test_a_delayed_exchange_is_timed_with_its_bytes_and_hidden_only_by_training(cli):
     exact, delayed = cli(f"run {TINY} --strategy {DELAYED} --link 1mbit").cases
     assert delayed["wire_bytes"] == exact["wire_bytes"]

@@ -60,6 +60,8 @@ def test_a_users_subclass_gets_every_column_on_both_backends(cli):
             "host_link_bytes",
             "unseen",
             "peak_device_memory_bytes",
+            "deferred_bytes",
+            "deferred_steps",
             "warning",
             "consensus",
         ]

@@ -6,10 +6,10 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from aggbench.aggregators import children
+from aggbench.aggregators.plain_sgd import strategy_of
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError
 from aggbench.feedback import MomentumCorrection
-from aggbench.training.plain_sgd import strategy_of
 
 # An update of ±1 has the size of Adam's, and SGD's own rates are far too large for it.
 _SIGN_LR = 1e-3
