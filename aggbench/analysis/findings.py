@@ -139,7 +139,7 @@ def cautions(rows: list[Row]) -> list[str]:
         if row["consensus"] and row["world_size"] <= 3 and (row["disagreement"] or 0) < ROUNDING
     ]:
         notes.append(
-            f"So few ranks are all each other's neighbours, so the full agreement under "
+            f"Two or three ranks make a complete graph, so the full agreement under "
             f"{_names(found, 'spec')} says nothing about more ranks. Try --world-size 4 or more."
         )
     if found := [row for row in rows if row["period"] > 1]:
