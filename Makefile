@@ -5,6 +5,9 @@ READY := .venv/.ready
 PEERS := build/peers
 GPU_RESULTS ?= results/gpu
 
+# The tests start hundreds of processes, each of which would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-all lint bench peers soak network gate gpu clean
 
 run: $(READY)
@@ -12,11 +15,13 @@ run: $(READY)
 		--strategy powersgd:rank=4 --link local --link 1gbit
 
 test: $(READY)
+	$(BIN)/python -m tests.compile_kernels
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # What `make test` leaves out, since it needs outside programs or minutes.
 test-all: $(PEERS)/.ready .venv/.frameworks
-	$(BIN)/pytest -q -n 2 --dist loadfile -o addopts=--strict-markers tests/slow
+	$(BIN)/python -m tests.compile_kernels
+	$(BIN)/pytest -q -n 2 --dist loadgroup -o addopts=--strict-markers tests/slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

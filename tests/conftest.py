@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import settings
 
-from aggbench.launcher.pool import Pool
+from aggbench.launcher.pool import PRELOAD, Pool
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -32,6 +32,9 @@ def keep_to_own_cores():
 
 def pytest_configure():
     keep_to_own_cores()
+    # Each new rank would spend seconds on these. Ranks under a launcher still import their own.
+    PRELOAD.extend(["torch._dynamo", "aggbench.bench.check.suite", "aggbench.bench.train.loop"])
+    PRELOAD.extend(["aggbench.bench.measure", "pytest", "hypothesis", "scipy.fft"])
 
 
 def switch_to_stock_gloo(rank):

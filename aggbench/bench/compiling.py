@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 
 import torch
 
 from aggbench.backend.shm.reducers import reducer
-from aggbench.kernels import dense, draws, half, jit, lowrank, qsgd, sign, sparse  # noqa: F401
+from aggbench.kernels import block_topk, codebook, dct, dct_topk, eden, fp8, hadamard, half, jit
 from aggbench.launcher.pool import Pool
 
+# They take as long to compile as all the others, and few runs use them.
+_RARE = block_topk, codebook, dct, dct_topk, eden, fp8, hadamard
 
-def _compile(rank: int, stride: int, dtypes: list[str], op: str) -> None:
-    kernels = [k for k in jit.Kernel.all if jit.has_float16() or k not in vars(half).values()]
+
+def _compile(rank: int, stride: int, dtypes: list[str], op: str, rare_too: bool) -> None:
+    import_module("aggbench.aggregators.periodic.diloco")  # And with it every kernel.
+    modules = [*(() if rare_too else _RARE), *(() if jit.has_float16() else [half])]
+    left_out = {id(value) for module in modules for value in vars(module).values()}
+    kernels = [kernel for kernel in jit.Kernel.all if id(kernel) not in left_out]
     jobs: list[Callable[[], object]] = [partial(getattr, k, "compiled") for k in kernels]
     reductions = {("uint8", "max"), ("int64", "max"), ("int64", "min"), ("float64", "max")}
     reductions |= {(dtype, "sum") for dtype in ("float32", "float16", "bfloat16")}
@@ -21,7 +28,11 @@ def _compile(rank: int, stride: int, dtypes: list[str], op: str) -> None:
         job()
 
 
-def compile_kernels(pool: Pool, dtypes: list[str], op: str = "avg") -> None:
-    """The ranks share the work through numba's cache on disk, and then each loads all of it."""
-    pool.run(_compile, pool.world_size, dtypes, op)
-    pool.run(_compile, 1, dtypes, op)
+def compile_kernels(pool: Pool, dtypes: list[str], op: str = "avg", rare_too: bool = True) -> None:
+    """The ranks share the work through numba's cache on disk, and then each loads all of it.
+
+    Args:
+        rare_too: false leaves some to their first use, which must then be in an untimed step.
+    """
+    pool.run(_compile, pool.world_size, dtypes, op, rare_too)
+    pool.run(_compile, 1, dtypes, op, rare_too)

@@ -7,6 +7,7 @@ from typing import Any
 
 from aggbench.backend import default_group
 from aggbench.bench.choices import all_counted
+from aggbench.bench.cases import Case
 from aggbench.bench.compiling import compile_kernels
 from aggbench.bench.site import Site
 from aggbench.bench.suspension import undisturbed
@@ -91,7 +92,8 @@ class Ranks:
 
     def _prepared(self, case: Any, prepare: Callable[[int, Any], None]) -> Pool:
         pool, identity = self._pool_for(case), case.identity()
-        compile_kernels(pool, [identity["dtype"]], identity["op"])
+        # `run` measures a case's errors before its time, and `train` has no such steps.
+        compile_kernels(pool, [identity["dtype"]], identity["op"], not isinstance(case, Case))
         pool.run(prepare, case, patience_s=_BUILD_TIMEOUT_S)
         return pool
 

@@ -2,8 +2,6 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,42 +21,13 @@ from aggbench.kernels.jit import (
     prefetch,
     scratch,
 )
-
-T = TypeVar("T")
-
-_BLOCK = 1024
+from aggbench.kernels.layers import DTYPES, over_layers, read, suit, write
 
 
 def parts(flat: Tensor, layers: list[Tensor]) -> list[Tensor]:
     """Views of `flat` shaped like each of the layers."""
     pieces = flat.view(-1).split([layer.numel() for layer in layers])
     return [piece.view(layer.shape) for piece, layer in zip(pieces, layers, strict=True)]
-
-
-def over_layers(layers: list[Tensor], work: Callable[[int, int, int], T]) -> list[T]:
-    """`work(table_at, count, start)` in each thread, on its stretch of float32 layers.
-
-    The table has an address and a length for each of `count` pieces, which begin at the element
-    `start` of all the layers.
-    """
-    whole = array("q", [field for layer in layers for field in (layer.data_ptr(), layer.numel())])
-    size = sum(whole[1::2])
-
-    def stretch(start: int, stop: int) -> T:
-        table = whole if stop - start == size else _clipped(whole, start, stop)
-        return work(table.buffer_info()[0], len(table) // 2, start)
-
-    return threads.spread(stretch, size, 64)
-
-
-def _clipped(table: "array[int]", start: int, stop: int) -> "array[int]":
-    clipped, offset = array("q"), 0
-    for address, length in zip(table[::2], table[1::2], strict=True):
-        first, last = max(0, start - offset), min(length, stop - offset)
-        if first < last:
-            clipped.extend((address + 4 * first, last - first))
-        offset += length
-    return clipped
 
 
 @Operation
@@ -85,21 +54,21 @@ def accumulate(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     return is_finite(target)
 
 
-@kernel("b1(i8, i8, i8, f4)")
-def _accumulate(target_at: int, table_at: int, count: int, keep: float) -> bool:
-    layers, flags = pointer(table_at, np.int64), np.uint32(0)
+@kernel("b1(i8, i8, i8, i8, f4)")
+def _accumulate(table_at: int, count: int, width: int, target_at: int, keep: float) -> bool:
+    layers, flags, buffer = pointer(table_at, np.int64), np.uint32(0), scratch(PIECE, np.float32)
     for layer in range(count):
         source_at, size = layers[2 * layer], layers[2 * layer + 1]
         for turn in range(pieces(size)):
             start, length = interleaved(turn, size)
             target = pointer(target_at + 4 * start, np.float32)
-            source = pointer(source_at + 4 * start, np.float32)
+            prefetch(target_at + 4 * (start + 2 * PIECE), 4 * PIECE)
+            source = read(source_at + width * start, length, width, buffer)
             if keep != 0:
                 for i in range(length):
                     target[i] = value = keep * target[i] + source[i]
                     flags = np.uint32(flags | overflow_bit(value))
             elif source_at != target_at:
-                prefetch(target_at + 4 * (start + 2 * PIECE), 4 * PIECE)
                 for i in range(length):
                     target[i] = value = source[i]
                     flags = np.uint32(flags | overflow_bit(value))
@@ -110,10 +79,10 @@ def _accumulate(target_at: int, table_at: int, count: int, keep: float) -> bool:
     return bool(flags >> 31 == 0)
 
 
-@accumulate.fused()
+@accumulate.fused(lambda target, layers, _: suit(layers, target))
 def _accumulate_fused(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     at = target.data_ptr()
-    return all(over_layers(layers, lambda table, n, i: _accumulate(at + 4 * i, table, n, keep)))
+    return all(over_layers(layers, lambda t, n, w, i: _accumulate(t, n, w, at + 4 * i, keep)))
 
 
 @Operation
@@ -125,36 +94,46 @@ def weighted_sum(layers: list[Tensor], sources: list[Tensor], weights: list[floa
     torch_private.foreach_copy_(layers, parts(total, layers))
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8)")
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, i8)")
 def _weighted_sum(
-    table_at: int, count: int, offset: int, sources_at: int, weights_at: int, terms: int
+    table_at: int,
+    count: int,
+    width: int,
+    first: int,
+    sources_at: int,
+    source_width: int,
+    weights_at: int,
+    terms: int,
 ) -> None:
     layers, sources = pointer(table_at, np.int64), pointer(sources_at, np.int64)
-    weights, total = pointer(weights_at, np.float32), scratch(_BLOCK, np.float32)
+    weights = pointer(weights_at, np.float32)
+    total, buffer = scratch(PIECE, np.float32), scratch(PIECE, np.float32)
     for layer in range(count):
-        for start in range(0, layers[2 * layer + 1], _BLOCK):
-            size = min(_BLOCK, layers[2 * layer + 1] - start)
-            target_at = layers[2 * layer] + 4 * start
-            target, weight = pointer(target_at, np.float32), weights[0]
-            if terms == 2 and sources[0] + offset == target_at:
-                other, share = pointer(sources[1] + offset, np.float32), weights[1]
-                for i in range(size):
-                    target[i] = weight * target[i] + share * other[i]
-            else:
-                source = pointer(sources[0] + offset, np.float32)
-                for i in range(size):
-                    total[i] = weight * source[i]
-                for term in range(1, terms):
-                    source, weight = pointer(sources[term] + offset, np.float32), weights[term]
-                    for i in range(size):
+        for turn in range(pieces(layers[2 * layer + 1])):
+            start, length = interleaved(turn, layers[2 * layer + 1])
+            for term in range(terms):
+                at, weight = sources[term] + source_width * (first + start), weights[term]
+                source = read(at, length, source_width, buffer)
+                if term:
+                    for i in range(length):
                         total[i] += weight * source[i]
-                for i in range(size):
-                    target[i] = total[i]
-            offset += 4 * size
+                else:
+                    for i in range(length):
+                        total[i] = weight * source[i]
+            at = layers[2 * layer] + width * start
+            target = pointer(at, np.float32)
+            for i in range(length if width == 4 else 0):
+                target[i] = total[i]
+            write(at, length, width, total)
+        first += layers[2 * layer + 1]
 
 
-@weighted_sum.fused()
+def _suits_sum(layers: list[Tensor], sources: list[Tensor], weights: list[float]) -> bool:
+    return suit(layers) and {source.dtype for source in sources} in [{each} for each in DTYPES]
+
+
+@weighted_sum.fused(_suits_sum)
 def _weighted_sum_fused(layers: list[Tensor], sources: list[Tensor], weights: list[float]) -> None:
     addresses, factors = array("q", [s.data_ptr() for s in sources]), array("f", weights)
-    terms = addresses.buffer_info()[0], factors.buffer_info()[0], len(sources)
-    over_layers(layers, lambda table, n, start: _weighted_sum(table, n, 4 * start, *terms))
+    terms = addresses.buffer_info()[0], sources[0].itemsize, factors.buffer_info()[0], len(sources)
+    over_layers(layers, lambda *stretch: _weighted_sum(*stretch, *terms))

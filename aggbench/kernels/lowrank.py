@@ -12,9 +12,11 @@ from torch import Tensor
 
 from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import inline, kernel, pointer
+from aggbench.kernels.jit import inline, kernel, pointer, scratch
+from aggbench.kernels.layers import read, suit, write
 
 _MATH = {"reassoc", "nsz", "contract"}
+_PIECE = 2048
 
 
 def _suits(matrix: Tensor, left: Tensor, *_: object) -> bool:
@@ -113,7 +115,7 @@ def _find_right(
             _combine(target, stop - start, rows, weights, i > 0)
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8, f4, b1, i8, i8)", fastmath=_MATH)
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, f4, b1, i8, i8)", fastmath=_MATH)
 def _expand(
     matrix_at: int,
     left_at: int,
@@ -121,17 +123,22 @@ def _expand(
     n: int,
     m: int,
     rank: int,
+    width: int,
     alpha: float,
     add: bool,
     start: int,
     stop: int,
 ) -> None:
-    left = pointer(left_at, np.float32)
+    left, buffer = pointer(left_at, np.float32), scratch(_PIECE, np.float32)
     for i in range(start, stop):
-        row = pointer(matrix_at + 4 * i * m, np.float32)
-        for first in range(0, rank, 4):
-            weights = _four_weights(left, first * n + i, n, rank - first, alpha)
-            _combine(row, m, _four_rows(right_at, m, first, rank), weights, add or first > 0)
+        for column in range(0, m, _PIECE):
+            at, length = matrix_at + width * (i * m + column), min(_PIECE, m - column)
+            row = read(at, length if add else 0, width, buffer)
+            for first in range(0, rank, 4):
+                weights = _four_weights(left, first * n + i, n, rank - first, alpha)
+                rows = _four_rows(right_at + 4 * column, m, first, rank)
+                _combine(row, length, rows, weights, add or first > 0)
+            write(at, length, width, buffer)
 
 
 @find_left.fused(_suits)
@@ -146,7 +153,7 @@ def _find_right_fused(matrix: Tensor, left: Tensor, right: Tensor) -> None:
     threads.spread(work, matrix.shape[1], 256, weight=len(matrix))
 
 
-@expand.fused(_suits)
+@expand.fused(lambda matrix, left, *_: suit([matrix], left) and len(left) <= 8)
 def _expand_fused(matrix: Tensor, left: Tensor, right: Tensor, alpha: float, add: bool) -> None:
-    work = partial(_expand, *_arguments(matrix, left, right), alpha, add)
+    work = partial(_expand, *_arguments(matrix, left, right), matrix.itemsize, alpha, add)
     threads.spread(work, len(matrix), weight=matrix.shape[1])

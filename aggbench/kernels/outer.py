@@ -1,12 +1,26 @@
 """A change since the anchor and an outer step, each in one pass over memory."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from aggbench.kernels import dense
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import PIECE, interleaved, kernel, pieces, pointer, prefetch, scratch
+from aggbench.kernels.jit import (
+    PIECE,
+    from_bfloat16,
+    inline,
+    interleaved,
+    kernel,
+    pieces,
+    pointer,
+    prefetch,
+    scratch,
+    to_bfloat16,
+)
+from aggbench.kernels.layers import over_layers, read, suit, write
 
 
 @Operation
@@ -17,32 +31,38 @@ def subtract(change: Tensor, anchor: Tensor, layers: list[Tensor]) -> None:
         torch.sub(start.to(now.dtype), now, out=part)
 
 
-@kernel("void(i8, i8, i8, i8)")
-def _subtract(table_at: int, count: int, change_at: int, anchor_at: int) -> None:
-    layers = pointer(table_at, np.int64)
+@inline
+def _rounded(value: float) -> Any:
+    return from_bfloat16(to_bfloat16(value))
+
+
+@kernel("void(i8, i8, i8, i8, i8)")
+def _subtract(table_at: int, count: int, width: int, change_at: int, anchor_at: int) -> None:
+    layers, buffer = pointer(table_at, np.int64), scratch(PIECE, np.float32)
     for layer in range(count):
         weights_at, size = layers[2 * layer], layers[2 * layer + 1]
         for turn in range(pieces(size)):
             start, length = interleaved(turn, size)
-            change, anchor = (
-                pointer(change_at + 4 * start, np.float32),
-                pointer(anchor_at + 4 * start, np.float32),
-            )
+            change = pointer(change_at + 4 * start, np.float32)
+            anchor = pointer(anchor_at + 4 * start, np.float32)
             prefetch(change_at + 4 * (start + 2 * PIECE), 4 * PIECE)
-            if weights_at == change_at:
+            weights = read(weights_at + width * start, length, width, buffer)
+            if width == 2:
+                for i in range(length):
+                    change[i] = _rounded(_rounded(anchor[i]) - weights[i])
+            elif weights_at == change_at:
                 for i in range(length):
                     change[i] = anchor[i] - change[i]
             else:
-                weights = pointer(weights_at + 4 * start, np.float32)
                 for i in range(length):
                     change[i] = anchor[i] - weights[i]
         change_at, anchor_at = change_at + 4 * size, anchor_at + 4 * size
 
 
-@subtract.fused()
+@subtract.fused(lambda change, anchor, layers: suit(layers, change, anchor))
 def _subtract_fused(change: Tensor, anchor: Tensor, layers: list[Tensor]) -> None:
     to, at = change.data_ptr(), anchor.data_ptr()
-    dense.over_layers(layers, lambda table, n, i: _subtract(table, n, to + 4 * i, at + 4 * i))
+    over_layers(layers, lambda table, n, w, i: _subtract(table, n, w, to + 4 * i, at + 4 * i))
 
 
 @Operation
@@ -67,10 +87,11 @@ def step(
         layer.copy_(part.lerp(layer.to(part.dtype), alpha) if alpha else part)
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8, f4, f4, f4, f4)", fastmath={"contract"})
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, f4, f4, f4, f4)", fastmath={"contract"})
 def _step(
     table_at: int,
     count: int,
+    width: int,
     offset: int,
     anchor_at: int,
     velocity_at: int,
@@ -80,12 +101,14 @@ def _step(
     of_velocity: float,
     alpha: float,
 ) -> None:
-    layers, new = pointer(table_at, np.int64), scratch(PIECE, np.float32)
+    layers = pointer(table_at, np.int64)
+    new, buffer = scratch(PIECE, np.float32), scratch(PIECE, np.float32)
     for layer in range(count):
         for turn in range(pieces(layers[2 * layer + 1])):
             start, size = interleaved(turn, layers[2 * layer + 1])
-            prefetch(layers[2 * layer] + 4 * (start + 2 * PIECE), 4 * PIECE)
-            weights = pointer(layers[2 * layer] + 4 * start, np.float32)
+            at = layers[2 * layer] + width * start
+            prefetch(at + 2 * width * PIECE, width * PIECE)
+            weights = read(at, size if alpha else 0, width, buffer)
             anchor = pointer(anchor_at + offset + 4 * start, np.float32)
             change = pointer(change_at + offset + 4 * start, np.float32)
             if velocity_at:
@@ -102,10 +125,11 @@ def _step(
             elif alpha == 0:
                 for i in range(size):
                     weights[i] = new[i]
+            write(at, size, width, buffer)
         offset += 4 * layers[2 * layer + 1]
 
 
-@step.fused()
+@step.fused(lambda layers, *others: suit(layers, *others[:3]))
 def _step_fused(
     layers: list[Tensor],
     anchor: Tensor,
@@ -114,4 +138,4 @@ def _step_fused(
     factors: tuple[float, float, float, float],
 ) -> None:
     addresses = anchor.data_ptr(), 0 if velocity is None else velocity.data_ptr(), change.data_ptr()
-    dense.over_layers(layers, lambda table, n, i: _step(table, n, 4 * i, *addresses, *factors))
+    over_layers(layers, lambda table, n, w, i: _step(table, n, w, 4 * i, *addresses, *factors))

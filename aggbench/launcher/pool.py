@@ -26,6 +26,9 @@ _GRACE_S = 0.1
 _EXIT_S = 10.0
 _MOST_LOCAL_RANKS = 1024
 
+#: What the server that ranks fork from has imported.
+PRELOAD = ["aggbench.launcher.preload"]
+
 
 class RankError(RuntimeError):
     """A rank failed. The error is also of the type that the rank raised."""
@@ -67,7 +70,7 @@ def _context() -> Any:
         return multiprocessing.get_context("spawn")
     # Ranks fork from a server that has imported torch, and so start in a tenth of a second.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["aggbench.launcher.preload"])
+    context.set_forkserver_preload(PRELOAD)
     # The server inherits the mask, which holds Ctrl-C back until `preload` is ready for it.
     resource_tracker.ensure_running()  # It would lift the mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -160,7 +160,8 @@ def test_both_ends_of_float16_survive(ranks, way, backend):
             gradient = torch.full([4, 6], value, dtype=torch.float16)
             for spec in SPECS:
                 ours, wide = (train(spec, way, each, 1) for each in (gradient, gradient.float()))
-                if ours and not torch.tensor(ours).allclose(torch.tensor(wide), 0.002, 2**-25):
+                step = 2**-24 * (spec == "eden")  # Its noise falls between float16's values.
+                if ours and not torch.tensor(ours).allclose(torch.tensor(wide), 0.002, step):
                     failed.append((spec, value, ours[0][0], wide[0][0]))
         return failed
 

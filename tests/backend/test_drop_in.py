@@ -226,7 +226,7 @@ def test_control_messages_follow_the_group_s_timeout(ranks, backend):
 
 def test_another_backend_in_the_same_group_is_refused(ranks):
     def work(rank):
-        for names in ("cpu:aggbench,cuda:nccl", "cpu:gloo,cuda:aggbench"):
+        for names in ("cpu:aggbench,cuda:nccl", "cuda:aggbench,cpu:gloo"):
             with pytest.raises(InputError, match=r"cannot share a group with (nccl|gloo)"):
                 dist.new_group(backend=names)
         group = dist.new_group(backend="cpu:aggbench,cuda:aggbench")

@@ -23,7 +23,7 @@ SPECS = [
     "topk:momentum=0.9",
     "sign:vote=true",
     "choco:codec=sign",
-    "diloco:period=2,delay=1,alpha=0.5,offload=true",
+    "diloco:period=3,delay=1,alpha=0.5,offload=true",
     "blocktopk:then=codebook",
     "hadamard:then=(dct:then=blocktopk)",
 ]

@@ -9,7 +9,18 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import aggbench
-from aggbench.kernels import blocks, dense, dispatch, half, lowrank, qsgd, sign, sparse, threads
+from aggbench.kernels import (
+    blocks,
+    dense,
+    dispatch,
+    half,
+    lowrank,
+    outer,
+    qsgd,
+    sign,
+    sparse,
+    threads,
+)
 
 AWKWARD = [1, 2, 7, 8, 31, 33, 63, 64, 65, 511, 512, 513, 2047, 2049, 4133, 70_001]
 lengths = pytest.mark.parametrize("size", AWKWARD)
@@ -77,6 +88,37 @@ def test_sixteen_bits(dtype):
             assert not half.is_finite(flat)
 
     on_both(run)
+
+
+def test_bfloat16_layers_get_what_the_references_give(monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+    def run():
+        layers = [noise(size, seed=size).bfloat16() for size in AWKWARD]
+        anchor, velocity, change = noise(3, sum(AWKWARD))
+        narrow, matrix = torch.zeros_like(anchor).half(), noise(30, 2100).bfloat16()
+        found = []
+        for work in (
+            lambda: dense.accumulate(velocity, layers, 0.5),
+            lambda: outer.subtract(change, anchor, layers),
+            lambda: outer.step(layers, anchor, velocity, change, (0.5, 0.25, 0.125, 0.5)),
+            lambda: outer.step(layers, anchor, None, change, (0, 0.25, 0, 0)),
+            lambda: half.narrow(narrow, layers, 0.5),
+            lambda: half.widen(narrow, layers, 0.5, True),
+            lambda: dense.weighted_sum(layers, [torch.cat(layers), change.bfloat16()], [0.5, 2]),
+            lambda: dense.weighted_sum(layers, [change], [0.5]),
+            lambda: half.widen(narrow, layers, 4, False),
+            lambda: lowrank.expand(matrix, noise(5, 30), noise(5, 2100), 0.5, True),
+            lambda: lowrank.expand(matrix, noise(2, 30), noise(2, 2100), 0.5, False),
+        ):
+            work()
+            found.append(torch.cat([*layers, anchor, velocity, change, narrow, matrix.view(-1)]))
+        return torch.stack(found)
+
+    fused, reference = on_both(run)
+    assert_close(fused, reference, atol=2**-5, rtol=2**-7)
+    assert ((fused - reference).abs() > 1e-5).double().mean(1).max() < 1e-3
 
 
 SHAPES = {
