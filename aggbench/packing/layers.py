@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aggbench import torch_private
+from aggbench.kernels import dense
 from aggbench.packing.layout import Entry, Pack
 
 
@@ -134,8 +135,16 @@ class Layers:
             return
         if self.is_in_buffer(result):
             _store_all(self.sources, self.pack.views)
+        elif result is not None and self._narrows_in_one_pass(result):
+            dense.weighted_sum(self.sources, [result.view(-1)], [1.0])
         else:
             _store_all(self.sources, self.tensors() if result is None else self.pack.split(result))
+
+    def _narrows_in_one_pass(self, result: Tensor) -> bool:
+        """Whether a float32 result goes to bfloat16 layers that the fused kernel takes."""
+        if (result.dtype, self.pack.dtype) != (torch.float32, torch.bfloat16) or self.pack.converts:
+            return False
+        return all(t.is_cpu and t.is_contiguous() for t in (result, *self.sources))
 
     def scale(self, factor: float) -> None:
         """Multiply the sources, before any form of them is taken or after a result is stored."""

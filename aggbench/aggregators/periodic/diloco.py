@@ -102,6 +102,11 @@ class DiLoCoAggregation(Aggregation):
     def __average(self, bucket: Bucket, change: Tensor) -> Generator[Any, None, None]:
         if self.inner is not None:
             yield from self.inner._agg_async(change, "avg")
+            return
+        # A 16-bit model's change travels in 16 bits.
+        if change.dtype == bucket.dtype or self.offload:
+            narrow = change.to(bucket.dtype)
         else:
-            yield from exchanges.exact(bucket, "avg", narrow := change.to(bucket.dtype))
-            change.copy_(narrow)
+            narrow = bucket.scratch("narrow", change.shape, bucket.dtype).copy_(change)
+        yield from exchanges.exact(bucket, "avg", narrow)
+        change.copy_(narrow)
