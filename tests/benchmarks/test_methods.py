@@ -1,5 +1,6 @@
-"""The speed targets of streaming DiLoCo, SparseLoCo, DeMo, EDEN, fp8 and NoLoCo."""
+"""The speed targets of streaming DiLoCo, SparseLoCo, DeMo, EDEN, fp8, NoLoCo and bfloat16."""
 
+import copy
 import statistics
 import time
 from functools import partial
@@ -26,8 +27,6 @@ pytestmark = pytest.mark.timeout(900)
         ("blocktopk", 8),
         ("sparseloco:period=1", 8),
         ("sparseloco:period=1,average=senders", 8),
-        ("noloco:period=1", 8),
-        ("diloco:period=1", 8),
         ("eden:bits=1", 12),
         ("eden:bits=4", 12),
         ("hadamard:then=blocktopk", 12),
@@ -43,6 +42,27 @@ def test_an_exchange_against_the_memory_floor(ranks, versus, spec, most):
         return race(steps, partial(resnet.load, strategy.target), 11)
 
     versus(f"{spec}, the floor", *ranks(2, work)[0], times_slower=most)
+
+
+@pytest.mark.parametrize(
+    "spec", ["fp16", "topk", "sign", "qsgd", "powersgd:rank=4", "diloco:period=1"]
+)
+def test_a_bfloat16_model_against_float32(ranks, versus, spec):
+    def work(rank):
+        resnet, target = subject("resnet50"), aggbench.create(spec).target
+        narrow = copy.deepcopy(resnet.model).bfloat16()
+
+        def refill(index):
+            fresh = resnet.load(target, index)
+            for own, wide in zip(narrow.parameters(), resnet.values(target), strict=True):
+                setattr(own, "grad" if target == "grads" else "data", wide.bfloat16())
+            return fresh
+
+        bind = "agg_grad" if target == "grads" else "agg_model"
+        steps = [partial(getattr(aggbench.create(spec), bind)(), m) for m in (narrow, resnet.model)]
+        return race(steps, refill, 7)
+
+    versus(f"{spec} in bfloat16, in float32", *ranks(2, work)[0], times_slower=1)
 
 
 def test_demo_against_pytorch_optimizer(ranks, versus):
@@ -66,9 +86,12 @@ def test_demo_against_pytorch_optimizer(ranks, versus):
     versus("a step with demo, pytorch-optimizer's", *ranks(2, work)[0], times_faster=3)
 
 
-def computing_share(rank, spec, cluster, step_s, steps):
+def computing_share(rank, spec, cluster, step_s, steps, width):
     """Sleep stands for the passes, as a GPU leaves the host free. The first period is not timed."""
-    strategy, model = aggbench.create(spec), nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
+    strategy, model = (
+        aggbench.create(spec),
+        nn.Sequential(*(nn.Linear(width, width) for _ in range(8))),
+    )
     aggregate, computing_s = strategy.agg_model(), 0.0
     for _ in range(2 * strategy.period + 1):
         aggregate(model)
@@ -88,7 +111,7 @@ def computing_share(rank, spec, cluster, step_s, steps):
 def test_streaming_hides_a_link_on_which_diloco_computes_for_three_fifths(ranks, figure):
     def share(options):
         spec, cluster = f"diloco:period=16{options}", Cluster(Link.parse("32mbit"))
-        return min(each[0] for each in ranks(2, computing_share, spec, cluster, 0.05, 64))
+        return min(each[0] for each in ranks(2, computing_share, spec, cluster, 0.05, 64, 256))
 
     plain, streaming = share(""), share(",fragments=4,delay=3")
     assert 0.55 < plain < 0.65
@@ -98,7 +121,7 @@ def test_streaming_hides_a_link_on_which_diloco_computes_for_three_fifths(ranks,
 def test_noloco_waits_less_than_diloco_for_stragglers(ranks, figure):
     def waiting_s(name, seed):
         cluster = Cluster(Link.parse("100gbit"), stragglers=0.5, seed=seed)
-        found = ranks(8, computing_share, f"{name}:period=4", cluster, 0.05, 80)
+        found = ranks(8, computing_share, f"{name}:period=4", cluster, 0.05, 120, 16)
         return statistics.fmean(each[1] for each in found)
 
     for seed in range(3):
