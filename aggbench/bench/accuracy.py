@@ -23,6 +23,10 @@ CUT = 1000
 _CONSENSUS_BUDGET_S = 20
 _MOST_CALLS = 10_000
 _CHUNK_ELEMENTS = 2**21
+_ABOUT_SIGNS = (
+    "its result is signs, so its errors are those at the scale that fits best. Judge it by "
+    "aggbench train"
+)
 
 
 class Judge:
@@ -54,9 +58,14 @@ class Judge:
         dist.all_reduce(worst, dist.ReduceOp.MAX, group=self._gloo)
         return math.nan if worst.isinf() else math.sqrt(float(worst) / size) if size else None
 
-    def error(self, results: list[Any], batches: int, repeats: int) -> float | None:
-        """Of the sum of results over `repeats` passes through the first batches."""
-        case, distance, size = self._case, 0.0, 0.0
+    def error(
+        self, results: list[Any], batches: int, repeats: int, any_scale: bool = False
+    ) -> float | None:
+        """Of the sum of results over `repeats` passes through the first batches.
+
+        With `any_scale`, the results are first multiplied by the positive number that fits best.
+        """
+        case, distance, size, along, own = self._case, 0.0, 0.0, 0.0, 0.0
         op = case.settings.op
         extreme = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op)
         for chunk in self._chunks():
@@ -70,8 +79,12 @@ class Judge:
             exact = sum(terms[1:], terms[0])
             exact *= repeats / ops.divisor(op, denominator(case), case.world_size)
             size += float(exact @ exact)
-            exact -= self._joined(chunk, results.__getitem__)
+            result = self._joined(chunk, results.__getitem__)
+            along, own = along + float(exact @ result), own + float(result @ result)
+            exact -= result
             distance += float(exact @ exact)
+        if any_scale and 0 < own < math.inf:
+            distance = max(0, size - max(0, along) ** 2 / own)
         return self._ratio(distance, size)
 
     def disagreement(self) -> float | None:
@@ -106,14 +119,16 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
         for value in subject.values(case.target)
         if value is not None and value.numel()
     ]
+    gives_signs = strategy._agg_needs_plain_sgd
     result: dict[str, Any] = {
+        "warning": _ABOUT_SIGNS if gives_signs else None,
         "period": schedule.cycle(strategy),
         "claims": sorted(claims_of(strategy)),
         "neighbors_only": strategy.neighbors_only,
         "tensors": len(sizes),
         "elements": sum(sizes),
         "starting_disagreement": before,
-        "relative_error": judge.error(subject.values(case.target), 1, 1),
+        "relative_error": judge.error(subject.values(case.target), 1, 1, gives_signs),
         "disagreement": judge.disagreement(),
     }
     if case.target == "grads":
@@ -129,7 +144,9 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
                 if value is not None:
                     total += value
             report()
-        result["accumulated_error"] = judge.error(sums, BATCHES, ACCUMULATED_STEPS // BATCHES)
+        result["accumulated_error"] = judge.error(
+            sums, BATCHES, ACCUMULATED_STEPS // BATCHES, gives_signs
+        )
     strategy._agg_wait()
     return result
 

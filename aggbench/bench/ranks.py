@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from aggbench.backend import default_group
-from aggbench.bench.choices import all_counted
 from aggbench.bench.cases import Case
+from aggbench.bench.choices import all_counted
 from aggbench.bench.compiling import compile_kernels
 from aggbench.bench.site import Site
 from aggbench.bench.suspension import undisturbed

@@ -81,7 +81,9 @@ def _timed(case: Case, timings: list[timing.Timing]) -> dict[str, Any]:
 
 
 def _judged(case: Case, ranks: list[measure.Measurement]) -> dict[str, Any]:
-    outcome = summarize([rank.timing for rank in ranks], case) | ranks[0].shared
+    timed, shared = summarize([rank.timing for rank in ranks], case), ranks[0].shared
+    warning = "; ".join(filter(None, (timed.get("warning"), shared["warning"])))
+    outcome: dict[str, Any] = timed | shared | {"warning": warning or None}
     for key, first in ranks[0].peaks.items():
         outcome[key] = None if first is None else max(rank.peaks[key] or 0 for rank in ranks)
     # In 16 bits a local step can be as small as rounding, but an exact strategy still undoes it.

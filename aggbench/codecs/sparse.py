@@ -97,7 +97,9 @@ class BlockTopK(_Indexed):
         return values, block_topk.pack(places, runs)
 
     def _indices(self, message: Message, target: Tensor) -> Tensor:
-        self._require_fit(block_topk.fits(*message, runs := self._runs(target.numel())))
+        self._require_fit(
+            block_topk.fits(message[0], message[1], runs := self._runs(target.numel()))
+        )
         return block_topk.unpack(message[1], runs)
 
 
@@ -123,7 +125,7 @@ class DCTTopK(_Indexed):
 
     def _indices(self, message: Message, target: Tensor) -> Tensor:
         runs = dct_topk.runs_of(self._dct._matrices(message[2:], target.numel()), self.k)
-        self._require_fit(block_topk.fits(*message[:2], runs))
+        self._require_fit(block_topk.fits(message[0], message[1], runs))
         return block_topk.unpack(message[1], runs)
 
     def _add(self, like: Message, entries: list[Entries], target: Tensor, scale: float) -> None:

@@ -20,6 +20,7 @@ from aggbench.kernels.jit import (
     largest_magnitude,
     pointer,
     prefetch,
+    put,
     scratch,
 )
 from aggbench.kernels.planes import WORD
@@ -72,15 +73,9 @@ def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
 def _put(
     target_at: int, length: int, codes_at: int, means_at: int, alpha: float, add: bool, work_at: int
 ) -> None:
-    target, values = pointer(target_at, np.float32), pointer(work_at, np.float32)
     for word in range(-(-length // WORD)):
         planes.decode_word(work_at + 4 * WORD * word, codes_at + 16 * word, means_at, 2)
-    if add:
-        for i in range(length):
-            target[i] += alpha * values[i]
-    else:
-        for i in range(length):
-            target[i] = alpha * values[i]
+    put(target_at, length, work_at, alpha, add)
 
 
 @kernel("void(i8, i8, i8, b1, i8, i8)", fastmath={"reassoc", "nsz"})
@@ -118,7 +113,7 @@ def _encode(
                 inside = np.int32((values[i] > low) & (values[i] <= high))
                 total += float_of(np.uint32(bits_of(values[i]) & -inside))
                 count = np.int32(count + inside)
-            means[code] = (middle + total / max(1, count)) * largest
+            means[code] = (middle + total / max(1, int(count))) * largest
         for word in range(-(-length // WORD)):
             values_at = address(values) + 4 * WORD * word
             planes.encode_word(codes_at + 16 * word, values_at, address(edges), 2)

@@ -15,11 +15,11 @@ from aggbench.kernels.hadamard import BLOCK, SEEDS
 from aggbench.kernels.jit import (
     Kernel,
     address,
-    inline,
     kernel,
     largest_magnitude,
     pointer,
     prefetch,
+    put,
     scratch,
 )
 from aggbench.kernels.planes import WORD
@@ -102,17 +102,6 @@ def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) 
     target.add_(values) if add else target.copy_(values)
 
 
-@inline
-def _put(target_at: int, count: int, values_at: int, scale: float, add: bool) -> None:
-    target, values = pointer(target_at, np.float32), pointer(values_at, np.float32)
-    if add:
-        for i in range(count):
-            target[i] += scale * values[i]
-    else:
-        for i in range(count):
-            target[i] = scale * values[i]
-
-
 @kernel("void(i8, i8, i8, i8, i8, i8, b1, b1, i8, i8)", fastmath={"reassoc", "nsz"})
 def _encode(
     data_at: int,
@@ -134,7 +123,7 @@ def _encode(
         at, count = data_at + 4 * start, min(length, size - start)
         largest, energy = largest_magnitude(at, count), zero
         inverse = zero if largest < _SMALLEST else np.float32(1) / largest
-        _put(address(values), count, at, inverse, False)
+        put(address(values), count, at, inverse, False)
         for i in range(count, length):
             values[i] = 0
         for i in range(length):
@@ -155,7 +144,7 @@ def _encode(
         scales[block] = np.float64(largest) * root * share
         if subtract:
             hadamard.backward(address(rounded), length, counter, at)
-            _put(at, count, address(rounded), -scales[block], True)
+            put(at, count, address(rounded), -scales[block], True)
         start, block = start + length, block + 1
 
 
@@ -180,7 +169,7 @@ def _decode(
             codes_at = packed_at + (start // WORD + word) * 8 * bits
             planes.decode_word(values_at + 4 * WORD * word, codes_at, table_at, bits)
         hadamard.backward(values_at, length, seed * SEEDS + start // WORD * 2, at)
-        _put(at, min(length, size - start), values_at, alpha * scales[block], add)
+        put(at, min(length, size - start), values_at, alpha * scales[block], add)
         start, block = start + length, block + 1
 
 

@@ -221,6 +221,18 @@ def overflow_bit(value: float) -> np.uint32:
 
 
 @inline
+def put(target_at: int, count: int, values_at: int, scale: float, add: bool) -> None:
+    """Write or `add` a multiple of some float32s."""
+    target, values = pointer(target_at, np.float32), pointer(values_at, np.float32)
+    if add:
+        for i in range(count):
+            target[i] += scale * values[i]
+    else:
+        for i in range(count):
+            target[i] = scale * values[i]
+
+
+@inline
 def largest_magnitude(data_at: int, size: int) -> Any:
     """Magnitudes have the order of their bits, and a maximum of integers is a vector loop."""
     bits, largest = pointer(data_at, np.int32), np.int32(0)

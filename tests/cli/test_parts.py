@@ -1,5 +1,7 @@
 """The commands on strategies that are nested, chained or delayed."""
 
+import math
+
 import pytest
 
 from tests.aggregators.test_driver import DELAYED
@@ -23,6 +25,13 @@ def test_consensus_and_errors_are_those_of_whole_periods(cli):
     assert fourth["consensus"]["steps_to_cut"] == 4 * every["consensus"]["steps_to_cut"]
     assert streaming["relative_error"] == pytest.approx(plain["relative_error"])
     assert streaming["deferred_bytes"] == streaming["wire_bytes"] == plain["wire_bytes"]
+
+
+def test_the_error_of_signs_is_that_at_the_best_scale(cli):
+    """With k = 4,096 nothing is lost, and a normal vector's cosine with its signs is √(2/π)."""
+    result = cli("run --size 64KiB --iters 2 --warmup 1 --no-baseline --strategy demo:k=4096")
+    assert result.cases[0]["relative_error"] == pytest.approx((1 - 2 / math.pi) ** 0.5, abs=0.01)
+    assert "its result is signs" in " ".join(result.stdout.split())
 
 
 def test_a_delayed_exchange_is_timed_with_its_bytes_and_hidden_only_by_training(cli):

@@ -45,7 +45,7 @@ def test_the_bandwidths_of_the_paper_s_table(cli):
     for spec, published in PAPER.items():
         needed = np.exp(np.interp(SHARES, shares[spec], np.log(rates)))
         print(spec, needed.round(2), (needed / published - 1).round(2))
-        # The paper's two last figures for 4 bits are one point of its grid.
+        # docs/performance.md says why the last figure for 4 bits is 43% off.
         count = 3 if "eden" in spec else 4
         assert needed[:count] == pytest.approx(published[:count], rel=0.35)
 

@@ -163,8 +163,9 @@ class StepObserver:
         due, op = self._schedules.get(call.strategy._agg_driver), ops.canonical(op)
         if due is None or not due.every or op not in ops.SUMMING_OPS:
             return None
-        # No one call of a strategy that streams shows its error.
-        if schedule.streams(call.strategy) or not due.is_due(call.strategy.period):
+        # No one call of a strategy that streams shows its error, and signs have no scale.
+        has_no_error = schedule.streams(call.strategy) or call.strategy._agg_needs_plain_sgd
+        if has_no_error or not due.is_due(call.strategy.period):
             return None
         is_named = call.strategy is self._strategy
         report = self._step.samples.append if is_named else lambda _: None
