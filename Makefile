@@ -16,7 +16,7 @@ run: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m tests.compile_kernels
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # What `make test` leaves out, since it needs outside programs or minutes.
 test-all: $(PEERS)/.ready .venv/.frameworks

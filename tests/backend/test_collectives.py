@@ -1,6 +1,7 @@
 """One suite for shared memory, the counting gloo backend and stock gloo."""
 
 import time
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from aggbench.backend.shm.collectives import SLOT_BYTES
+from aggbench.backend.shm.reducers import reducer
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8]
@@ -32,6 +34,9 @@ def stacked(size, dtype=torch.float32):
 def test_all_reduce_for_every_dtype_and_op(everywhere):
     def work(rank):
         references = {"SUM": torch.sum, "PRODUCT": torch.prod, "MIN": torch.amin, "MAX": torch.amax}
+        for dtype, op in [*product(DTYPES, references)][rank :: dist.get_world_size()]:
+            reducer(dtype, op.lower())  # Each rank compiles some, for all.
+        dist.barrier()
         for dtype in DTYPES:
             for op, reference in references.items():
                 tensor = data(rank, 2500, dtype)

@@ -42,7 +42,7 @@ def test_list_topologies(cli):
 
 @pytest.mark.parametrize(("name", "status"), [("Needy", 0), ("Liar", 1), ("Lost", 2)])
 def test_check_exit_status(cli, name, status):
-    result = cli(f"check --strategy mine.py:{name}", status)
+    result = cli(f"check --strategy mine.py:{name} --world-size 2", status)
     assert ("FAILED          claim exact" in result.stdout) == (status == 1)
     assert ("it uses the default group" in " ".join(result.stdout.split())) == (status < 2)
     assert max(map(len, result.stdout.splitlines()), default=0) <= 100

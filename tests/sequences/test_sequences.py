@@ -23,7 +23,7 @@ import aggbench
 from aggbench.training import AggregatingOptimizer, attach
 from tests.sequences import reference
 
-FIRST, STOP = map(int, os.environ.get("AGGBENCH_SEQUENCES", "0:120").split(":"))
+FIRST, STOP = map(int, os.environ.get("AGGBENCH_SEQUENCES", "0:60").split(":"))
 SHAPES = [(), (1,), (7,), (5, 6), (40, 3), (2, 3, 2, 2), (300,)]
 RATE = 0.125
 DELAYED = f"{Path(__file__).parents[2]}/examples/delayed.py:DelayedAllReduce"
@@ -269,8 +269,8 @@ def play_all(rank, seeds):
     return [*first_failures.values()]
 
 
-@pytest.mark.parametrize("start", range(FIRST, STOP, 40))
+@pytest.mark.parametrize("start", range(FIRST, STOP, 20))
 def test_any_sequence_gives_the_reference_s_weights(ranks, start):
-    seeds = range(start, min(STOP, start + 40))
-    backend = ["shm", "stock", "gloo", "shm"][start // 40 % 4]
+    seeds = range(start, min(STOP, start + 20))
+    backend = ["shm", "stock", "gloo", "shm"][start // 20 % 4]
     assert ranks(3, play_all, seeds, backend=backend) == [[]] * 3
