@@ -63,7 +63,7 @@ class Aggregation:
         period: calls per exchange. The first call exchanges, and those between return at once.
         warmup: calls before it works as it will from then on, which measurements let pass.
         claims: what `aggbench check` verifies, out of `exact`, `unbiased`, `tracks_mean`,
-            `agrees` and `consensus`.
+            `agrees`, `consensus` and `agrees_eventually`.
         _agg_elementwise: it has no state and treats each element alike, at any scale. It then
             gets DDP's own buckets, and gradients with the loss scale still on them.
         _agg_buffers_apart: module buffers never share a bucket with parameters.

@@ -23,6 +23,7 @@ def _ops_of(strategy: Aggregation) -> set[str]:
 def _claims_of(strategy: Aggregation, group: dist.ProcessGroup | None) -> set[str]:
     """One on a group of its own claims nothing about the parent's ranks."""
     claims = {*(strategy.claims or ())} if strategy.group in (None, group) else set()
+    claims |= {"agrees_eventually"} if claims & {"exact", "agrees", "consensus"} else set()
     return claims | _IMPLIED_BY_EXACT if "exact" in claims else claims
 
 
@@ -72,6 +73,8 @@ class PartitionAggregation(Aggregation):
             raise InputError("matched and rest have no op in common: choose two that can do avg")
         self.target = self.matched.target or self.rest.target
         self.claims = _claims_of(self.matched, group) & _claims_of(self.rest, group)
+        if not any("agrees_eventually" in (part.claims or ()) for part in parts):
+            self.claims.discard("agrees_eventually")
         self.neighbors_only = self.matched.neighbors_only or self.rest.neighbors_only
         self._agg_needs_plain_sgd = any(part._agg_needs_plain_sgd for part in parts)
         gaps = [part.period // part._agg_fragments for part in parts]

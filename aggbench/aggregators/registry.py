@@ -57,7 +57,7 @@ CODECS = {
     "hadamard": "codecs:Hadamard",
 }
 ALIASES = {"sparsified": "topk", "decentralized": "gossip"}
-CLAIMS = ("exact", "unbiased", "tracks_mean", "agrees", "consensus")
+CLAIMS = ("exact", "unbiased", "tracks_mean", "agrees", "consensus", "agrees_eventually")
 
 _PLACES = BUILT_IN | CODECS
 # The first release left these names to its users, so theirs go first.

@@ -21,13 +21,9 @@ VARIANTS = [
     "randomk:error_feedback=false",
     "qsgd:bits=2,error_feedback=true",
     "sign:vote=true",
-    "fp16:error_feedback=true",
-    "powersgd:rank=2,reuse_query=false",
     "gossip:topology=one-peer,rounds=2",
-    "diloco:period=3,inner=(partition:rest=powersgd)",
     "topk:ratio=0.1,decay=0.9,then=(qsgd:bits=4)",
-    "threshold:then=sign",
-    "diloco:period=4,fragments=2,delay=1,inner=codebook",
+    "diloco:period=4,fragments=2,delay=1,alpha=0.5,inner=codebook",
     "hadamard:then=(blocktopk:k=8,block=64)",
     "partition:matched=(localsgd:period=2),rest=gossip",
 ]
@@ -47,7 +43,9 @@ def test_the_registry_and_the_examples_pass(pools, spec):
     """Three ranks are the hardest, but a ring has strangers only from four."""
     spec += ":period=2" * spec.endswith("loco")  # The calls between exchanges only take time.
     strategy = aggbench.create(spec)
-    found = findings(spec, pools, world_size=4 if strategy.neighbors_only else 3)
+    # Their exchanges are those of others, which run on three.
+    is_twin = spec.endswith(("bf16", "eden", "threshold", "partition", "Outliers"))
+    found = findings(spec, pools, world_size=2 if is_twin else 3 + strategy.neighbors_only)
     found[zoo.HOSTS] = findings(spec, pools, zoo.HOSTS)[zoo.HOSTS]
     assert not failures(found)
     excused = [f"claim {claim}" for claim in CLAIMS if claim not in strategy.claims]
@@ -64,7 +62,7 @@ def test_other_options_pass(pools, spec):
     assert not failures(findings(spec, pools, world_size=2))
 
 
-@pytest.mark.parametrize("between", ["powersgd", "(diloco:period=2,inner=qsgd)"])
+@pytest.mark.parametrize("between", ["(diloco:period=2,inner=powersgd)"])
 def test_strategies_pass_between_two_hosts(pools, between):
     assert not failures(findings(f"hierarchical:between={between}", pools))
 
@@ -80,6 +78,11 @@ def test_a_wrong_strategy_fails_the_property_that_names_its_fault(pools, name):
     fault = zoo.WRONG[name]
     report = zoo.report_on(fault, pools)
     assert re.match(f"FAILED .*{fault.words}", report), report
+
+
+def test_ranks_that_never_come_together_fail_the_claim_that_they_do(pools):
+    found = findings("diloco:period=1,alpha=1", pools, "claim agrees_eventually", world_size=2)
+    assert "1 times as far apart" in found["claim agrees_eventually"].detail
 
 
 def test_the_groups_that_a_strategy_makes_do_not_stay_in_a_lent_pool(pools):

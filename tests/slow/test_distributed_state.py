@@ -145,7 +145,7 @@ def test_every_strategy_moves_to_more_ranks(ranks, name):
         assert not after
         assert "starts afresh" in warned
     else:
-        assert not warned
+        assert not warned or (name == "demo" and "afresh" not in warned)  # This SGD has momentum.
         assert_close(after, before, atol=1e-7, rtol=1e-6)
 
 

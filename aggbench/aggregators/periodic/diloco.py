@@ -77,7 +77,7 @@ class DiLoCoAggregation(Aggregation):
                 f"fragments={fragments} must divide period={period}, and delay={delay} must be "
                 f"below their quotient: use a period such as {least}"
             )
-        self.claims = set() if self.alpha else {"agrees"}
+        self.claims = {"agrees_eventually" if self.alpha else "agrees"}
 
     def _agg_bucket(self, bucket: Bucket, op: str) -> Generator[Any, None, Tensor | None]:
         if bucket.holds_buffers:

@@ -33,6 +33,7 @@ class NoLoCoAggregation(Aggregation):
     ops = ("avg",)
     target = "weights"
     neighbors_only = True
+    claims = frozenset({"agrees_eventually"})
     warmup = 1
     _agg_ignores_shapes = _agg_buffers_apart = True
 

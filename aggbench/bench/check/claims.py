@@ -231,6 +231,34 @@ def consensus(checker: Checker) -> None:
             )
 
 
+def _spreads(rank: int, recipe: Recipe, trial: Trial) -> list[float]:
+    """The farthest rank's distance from the ranks' mean, at first and after every 20 exchanges."""
+    replica, spreads = Replica(recipe, trial), list[float]()
+    replica.warm_up()
+    replica.load(values := trial.inputs(rank, 0))
+    while len(spreads) <= _MOST_ROUNDS // 80:
+        dist.all_reduce(mean := joined(values), dist.ReduceOp.SUM)
+        spread = (joined(values) - mean / dist.get_world_size()).norm()
+        dist.all_reduce(spread.nan_to_num_(math.inf, math.inf), dist.ReduceOp.MAX)
+        spreads.append(float(spread))
+        if not REACHED < spreads[-1] / spreads[0] < 1e3:
+            break
+        values = [replica.exchange(None) for _ in range(20)][-1]
+    replica.strategy._agg_wait()
+    return spreads
+
+
+@checks("claim agrees_eventually", "Move each rank's weights towards those of the others.")
+def agrees_eventually(checker: Checker) -> None:
+    trial = replace(_long_trial(checker, _LARGE), target=checker.strategy.target or "weights")
+    first, *_, last = spreads = checker.run(_spreads, trial)[0]
+    if not (last < REACHED * first or last < 0.5 * spreads[len(spreads) // 2] < 0.25 * first):
+        raise FailedError(
+            f"after {20 * (len(spreads) - 1)} exchanges the ranks are {last / first:.2g} times as "
+            "far apart as at the start"
+        )
+
+
 def _negate(changed: int, values: Values, rank: int, exchange: int) -> None:
     for value in values.values() if rank == changed else ():
         value.mul_(-3)

@@ -155,7 +155,9 @@ class Suite:
                 if is_claimed
                 else Finding(subject.name, NOT_APPLICABLE, "not claimed")
             )
-        if self._claims == {"agrees"}:
+        if "agrees_eventually" in self._claims:
+            yield self._check(claims.agrees_eventually)
+        if self._claims <= {"agrees", "agrees_eventually"}:
             yield self._check(claims.every_rank_counts)
 
     def _find_claims(self) -> Iterator[Finding]:
