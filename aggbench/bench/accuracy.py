@@ -80,7 +80,8 @@ class Judge:
             exact *= repeats / ops.divisor(op, denominator(case), case.world_size)
             size += float(exact @ exact)
             result = self._joined(chunk, results.__getitem__)
-            along, own = along + float(exact @ result), own + float(result @ result)
+            if any_scale:
+                along, own = along + float(exact @ result), own + float(result @ result)
             exact -= result
             distance += float(exact @ exact)
         if any_scale and 0 < own < math.inf:

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 
 import torch
 
 from aggbench.backend.shm.reducers import reducer
-from aggbench.kernels import block_topk, codebook, dct, dct_topk, eden, fp8, hadamard, half, jit
+from aggbench.kernels import (
+    block_topk,
+    codebook,
+    dct,
+    dct_topk,
+    eden,
+    fp8,
+    hadamard,
+    half,
+    jit,
+)
 from aggbench.launcher.pool import Pool
 
 # They take as long to compile as all the others, and few runs use them.
@@ -15,7 +24,6 @@ _RARE = block_topk, codebook, dct, dct_topk, eden, fp8, hadamard
 
 
 def _compile(rank: int, stride: int, dtypes: list[str], op: str, rare_too: bool) -> None:
-    import_module("aggbench.aggregators.periodic.diloco")  # And with it every kernel.
     modules = [*(() if rare_too else _RARE), *(() if jit.has_float16() else [half])]
     left_out = {id(value) for module in modules for value in vars(module).values()}
     kernels = [kernel for kernel in jit.Kernel.all if id(kernel) not in left_out]

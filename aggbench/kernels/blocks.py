@@ -1,8 +1,13 @@
 """The format that the quantizers share: a float32 scale for each block, then the packed codes."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from aggbench.kernels import threads
 
 #: The elements that share a scale.
 SIGN_BLOCK, QSGD_BLOCK = 2048, 512
@@ -29,3 +34,11 @@ def fields(message: Tensor, size: int, block: int) -> tuple[Tensor, Tensor]:
 def rows(data: Tensor, length: int) -> Tensor:
     """A flat tensor as rows of a length, the last one filled up with zeros."""
     return (pad(data, (0, -len(data) % length)) if len(data) % length else data).view(-1, length)
+
+
+def run(
+    kernel: Callable[..., object], block: int, data: Tensor, message: Tensor, *options: float
+) -> None:
+    """`kernel(data_at, size, message_at, *options, first, stop)` in each thread's blocks."""
+    arguments = data.data_ptr(), data.numel(), message.data_ptr(), *options
+    threads.spread(partial(kernel, *arguments), data.numel(), block)

@@ -3,13 +3,11 @@
 A message has each block's four means in float32, and then the codes as `planes`.
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, planes, threads
+from aggbench.kernels import blocks, planes
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     address,
@@ -133,11 +131,9 @@ def _decode(
 
 @encode.fused()
 def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
-    arguments = data.data_ptr(), data.numel(), message.data_ptr(), subtract
-    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
+    blocks.run(_encode, BLOCK, data, message, subtract)
 
 
 @decode.fused()
 def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    arguments = target.data_ptr(), target.numel(), message.data_ptr(), alpha, add
-    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)
+    blocks.run(_decode, BLOCK, target, message, alpha, add)

@@ -1,12 +1,10 @@
 """A cast to float8_e4m3fn, after scaling each block's largest magnitude to that format's, 448."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, threads
+from aggbench.kernels import blocks
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     bits_of,
@@ -107,11 +105,9 @@ def _decode(
 
 @encode.fused()
 def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
-    arguments = data.data_ptr(), data.numel(), message.data_ptr(), subtract
-    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
+    blocks.run(_encode, BLOCK, data, message, subtract)
 
 
 @decode.fused()
 def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    arguments = target.data_ptr(), target.numel(), message.data_ptr(), alpha, add
-    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)
+    blocks.run(_decode, BLOCK, target, message, alpha, add)

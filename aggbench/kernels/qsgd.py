@@ -5,13 +5,11 @@ A block of p bytes keeps element i in byte i % p, from bit (i // p) · bits: eac
 elements is then one vector loop.
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, threads
+from aggbench.kernels import blocks
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import kernel, largest_magnitude, pointer, prefetch, scratch, splitmix
 
@@ -157,14 +155,12 @@ def _encode_fused(
     data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
 ) -> None:
     counter = -1 if seed is None else counter_of(seed)
-    arguments = data.data_ptr(), data.numel(), message.data_ptr(), bits, counter, subtract
-    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
+    blocks.run(_encode, BLOCK, data, message, bits, counter, subtract)
 
 
 @decode.fused()
 def _decode_fused(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
-    arguments = target.data_ptr(), target.numel(), message.data_ptr(), bits, alpha, add
-    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)
+    blocks.run(_decode, BLOCK, target, message, bits, alpha, add)
 
 
 @encode.on_gpu

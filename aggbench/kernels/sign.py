@@ -3,13 +3,11 @@
 Element i is bit i % 8 of byte i // 8, set if it is negative.
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, masks, threads
+from aggbench.kernels import blocks, masks
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import bits_of, inline, kernel, pointer
 from aggbench.kernels.masks import LANES
@@ -86,14 +84,12 @@ def _decode(
 
 @encode.fused()
 def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
-    arguments = data.data_ptr(), data.numel(), message.data_ptr(), subtract
-    threads.spread(partial(_encode, *arguments), data.numel(), BLOCK)
+    blocks.run(_encode, BLOCK, data, message, subtract)
 
 
 @decode.fused()
 def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    arguments = target.data_ptr(), target.numel(), message.data_ptr(), alpha, add
-    threads.spread(partial(_decode, *arguments), target.numel(), BLOCK)
+    blocks.run(_decode, BLOCK, target, message, alpha, add)
 
 
 @encode.on_gpu

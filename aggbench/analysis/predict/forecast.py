@@ -24,9 +24,9 @@ WORKLOAD = ("model", "sample", "target", "op", "dtype", "kernels", "device", "ba
 def _exposed(run: Measured, traffic: Traffic, cluster: Cluster) -> float:
     """The share of the traffic's time that is not deferred. That within a host never is."""
     between = [flow for flow in run.flows if flow.group != HOST]
-    peers = {"send": 1}
     sent = sum(
-        wire_bytes(f.kind, f.bytes, peers.get(f.kind, run.workers - 1)) * f.times for f in between
+        wire_bytes(f.kind, f.bytes, 1 if f.kind == "send" else run.workers - 1) * f.times
+        for f in between
     )
     deferred = min(1, run.row["deferred_bytes"] / sent) if sent else 0
     beyond = replace(traffic, flows=tuple(f for f in traffic.flows if f.group != HOST))
