@@ -70,6 +70,12 @@ class Anchor:
             bucket.scratch("change", pack.shape, dtype) if keep_layers else bucket.output()
         )
 
+    def change_in_layers(self) -> bool:
+        """Write `change` over the layers and say so, unless a `restart` will need them."""
+        if not any(self._replaced):
+            outer.subtract(self._bucket.layers, self._fetched("anchor"), None)
+        return not any(self._replaced)
+
     def change_to_send(self) -> Tensor:
         """As `change`, in the state, for an exchange that is deferred."""
         for state in self._states:
@@ -87,13 +93,24 @@ class Anchor:
     def _subtract(self, out: Tensor) -> Tensor:
         if any(self._replaced):
             return out.fill_(math.nan)
-        outer.subtract(out, self._fetched("anchor"), self._bucket.layers)
+        outer.subtract(self._bucket.layers, self._fetched("anchor"), out)
         return out
 
     def step(
-        self, change: Tensor, lr: float, momentum: float, nesterov: bool = True, alpha: float = 0
+        self,
+        change: Tensor | None,
+        lr: float,
+        momentum: float,
+        nesterov: bool = True,
+        alpha: float = 0,
     ) -> None:
-        """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor."""
+        """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor.
+
+        Args:
+            change: None after `change_in_layers`, which leaves no weights for an `alpha` to keep.
+        """
+        if change is None and alpha:
+            raise InputError("alpha needs the weights: pass anchor.change(keep_layers=True)")
         if any(self._replaced) and not self._is_late:
             raise InputError(
                 f"the weights were replaced, and the exchange of {self._owner} does not pass that "
@@ -102,7 +119,9 @@ class Anchor:
         anchor = self._fetched("anchor").view(-1)
         velocity = self._fetched("velocity").view(-1) if momentum else None
         of_change, of_velocity = (lr, lr * momentum) if nesterov or not momentum else (0, lr)
-        change = self._bucket._checked(change).to(anchor.dtype).view(-1)
+        change = (
+            change if change is None else self._bucket._checked(change).to(anchor.dtype).view(-1)
+        )
         factors = momentum, of_change, of_velocity, 1 if self._is_late else alpha
         outer.step(self._bucket.layers, anchor, velocity, change, factors)
         for key, moved in (("anchor", anchor), ("velocity", velocity)) if self._offload else ():

@@ -91,23 +91,35 @@ def _zero_of(excess_s: Callable[[float], float]) -> float:
 
 @dataclass(frozen=True)
 class Cost:
-    """A rank computes and its calls are carried out, one after the other.
+    """A rank computes and its calls are carried out, one after the other unless they are pipelined.
 
-    `send` gives the cost of the calls on `cluster`, or on one with other links.
+    Attributes:
+        send: gives the cost of the calls on `cluster`, or on one with other links.
+        pipelined: the share of `compute` during which pieces can travel.
+        hide: gives the seconds of traffic that so many seconds of such work hide.
     """
 
     cluster: Cluster
     compute: Time
     send: Callable[[Cluster, Bound], Replay]
+    pipelined: float = 0
+    hide: Callable[[Cluster, Bound, float], float] = lambda cluster, bound, seconds: 0
 
     @classmethod
     def nothing(cls, cluster: Cluster) -> "Cost":
         return cls(cluster, Time(), lambda cluster, bound: Replay(0, 0))
 
+    def _blocked_s(self, bound: Bound) -> float:
+        seconds, working_s = self.send(self.cluster, bound).seconds, self.compute.seconds
+        if self.pipelined:
+            seconds -= self.hide(self.cluster, bound, self.pipelined * working_s)
+        return max(0, seconds)
+
     @property
     def comm(self) -> Time:
+        """The time for which the rank waits, as a measured `comm_s` is."""
         bounds: list[Bound] = [None, "low", "high"]
-        seconds, *ends = (self.send(self.cluster, bound).seconds for bound in bounds)
+        seconds, *ends = map(self._blocked_s, bounds)
         return Time(seconds, min(seconds, *ends), max(seconds, *ends))
 
     @property
@@ -118,7 +130,7 @@ class Cost:
     @property
     def seconds(self) -> float:
         """The middle of `step`, which is quicker to find."""
-        return self.compute.seconds + self.send(self.cluster, None).seconds
+        return self.compute.seconds + self._blocked_s(None)
 
     @property
     def step(self) -> Time:
@@ -145,5 +157,5 @@ class Cost:
 
     def bandwidth_for(self, comm_s: float) -> BreakEven:
         """The bandwidths at which its calls take less than this."""
-        limit = replace(Cost.nothing(self.cluster), compute=Time(comm_s))
-        return replace(self, compute=Time()).break_even(limit)
+        limit = replace(Cost.nothing(self.cluster), compute=Time(self.compute.seconds + comm_s))
+        return self.break_even(limit)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from aggbench.analysis.rows import Row
 from aggbench.network import CallCost, Cluster, Layout, call_cost
+from aggbench.network.pipelining import count_pieces
 from aggbench.network.replay import Bound, Replay
 from aggbench.network.trace import POINT_TO_POINT, ROOTED, Trace
 
@@ -26,6 +27,7 @@ class Flow(NamedTuple):
     times: float
     group: str = WORLD
     ranks: int = 0
+    pipelined: bool = False
 
 
 def total_bytes(flows: Iterable[Flow]) -> float:
@@ -70,7 +72,8 @@ def of_trace(trace: Trace, host_size: int) -> list[Flow]:
             for call, count in Counter(calls).items():
                 if call.kind != "recv" and len(call.ranks) > 1:
                     group = named.get(tuple(sorted(call.ranks)), OTHER)
-                    flow = Flow(call.kind, call.bytes, 0, group, len(call.ranks) * (group == OTHER))
+                    ranks = len(call.ranks) * (group == OTHER)
+                    flow = Flow(call.kind, call.bytes, 0, group, ranks, call.pipelined)
                     counts[rank][flow] += count * pattern.per_step
     busiest = max(counts, key=lambda r: sum(f.bytes * n for f, n in counts[r].items()), default=0)
     host = range(first := busiest - busiest % host_size, first + host_size)
@@ -164,7 +167,9 @@ class Traffic:
                 sharing = 1 if flow.group == LEADERS else max(1, here // layout.per_host)
                 # With different rates up and down, the root's host may not be the slowest.
                 costs = [
-                    call_cost(cluster, flow.kind, flow.bytes, layout, sharing, at_root)
+                    call_cost(
+                        cluster, flow.kind, flow.bytes, layout, sharing, at_root, flow.pipelined
+                    )
                     for at_root in (True, False)[: 1 + (flow.kind in ROOTED)]
                 ]
                 slowest = max(costs, key=lambda cost: cost.seconds)
@@ -181,3 +186,15 @@ class Traffic:
             seconds += count * cost.seconds * doubt
             up, down = up + count * cost.up_bytes, down + count * cost.down_bytes
         return Replay(seconds, max(up, down))
+
+    def hidden_s(self, cluster: Cluster, bound: Bound, pipelined_s: float) -> float:
+        """How long pipelined calls travel while the rank works, for so long, on their other pieces.
+
+        The shorter of the two hides behind the longer, except for its part in one piece.
+        """
+        flows, share = [flow for flow in self.flows if flow.pipelined and flow.bytes], 0.0
+        for flow in flows:
+            count = count_pieces(flow.kind, flow.bytes, len(self.members(flow)), cluster.transport)
+            share += total_bytes([flow]) / total_bytes(flows) * (1 - 1 / count)
+        comm_s = replace(self, flows=tuple(flows)).send(cluster, bound).seconds
+        return share * min(comm_s, pipelined_s)

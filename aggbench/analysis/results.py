@@ -24,6 +24,7 @@ MEASURED_KEYS = (
     "sample_steps",
     "compute_s",
     "decode_s",
+    "pipelined_s",
     "comm_s",
     "operations",
     "send_rounds",

@@ -119,7 +119,9 @@ class Scaling:
             assumed.append(f"{part} grows with the bytes received")
         time = compute.carried(timed, self._decoded_in, traffic)
         is_guess = carrying.is_guess(runs, size)
-        return Carried(Cost(cluster, time, send), traffic, base, timed[0], assumed, is_guess)
+        pipelined = (timed[0].row["pipelined_s"] or 0) / (timed[0].row["compute_s"] or math.inf)
+        cost = Cost(cluster, time, send, pipelined, traffic.hidden_s)
+        return Carried(cost, traffic, base, timed[0], assumed, is_guess)
 
     @cached_property
     def mixes_with_neighbors(self) -> bool:

@@ -113,6 +113,7 @@ class Group(DerivedCalls):
         self._scalar_handles: deque[Work] = deque(maxlen=64)
         self._last_reduced: Call | None = None  # To make one anew takes a microsecond.
         self.shares_memory = self._shm is not None
+        self.threads = self._shm.threads if self._shm else 1
 
     @cached_property
     def control(self) -> "Group":
@@ -389,7 +390,10 @@ class Group(DerivedCalls):
     ) -> Work:
         receives = checks.split_bytes(output, output_rows, self._size)
         sends = checks.split_bytes(input, input_rows, self._size)
-        arguments = "all_to_all", [output], [input], opts, receives, sends
+        outputs = [output]
+        # Shared memory trades equal parts in place.
+        inputs = outputs if self._shm and output is input and receives == sends else [input]
+        arguments = "all_to_all", outputs, inputs, opts, receives, sends
         return self._start(*arguments, after=after, result=result)
 
     @overloads.also(overloads.reduce_scatter)

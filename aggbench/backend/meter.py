@@ -16,6 +16,8 @@ from aggbench.network.trace import POINT_TO_POINT, Call
 
 # Less work than this between two looks at a handle is the polling loop's own.
 _POLLING_S = 1e-4
+# The place of a call that has none of its own in the list.
+_PIECE = -1
 
 
 def stream_of(group_name: str, is_control: bool = False) -> int:
@@ -49,6 +51,7 @@ class Meter:
         groups: the names of those that they were on.
         decode_s: the time from the end of a gather or a receive to the next call, or to the end
             of the bucket. It is the work that grows with the number of messages.
+        pipelined_s: the time spent working in a `pipeline`.
         send_rounds: sends that began with no other in flight. The rest hide their latency.
         deferred_bytes, deferred_steps: the wire bytes of the calls in `calls` that were in flight
             at an `end_step`, and the steps at whose end any were.
@@ -62,12 +65,14 @@ class Meter:
     groups: set[str] = field(default_factory=set)
     blocked_s: float = 0.0
     decode_s: float = 0.0
+    pipelined_s: float = 0.0
     send_rounds: int = 0
     deferred_bytes: float = 0.0
     deferred_steps: int = 0
     unseen: str | None = None
     _calls_before_step: int = 0
     _in_flight: dict[int, Any] = field(default_factory=dict)
+    _pieces: dict[int, list[tuple[Call, str, int]]] = field(default_factory=dict)
     _sending: int = 0
     _has_arrived: bool = False
     _decoding_since: float | None = None
@@ -89,6 +94,9 @@ class Meter:
 
     def count(self, call: Call, group: str, payload: int) -> int:
         """Count a call for which this rank hands over `payload`, and give its place in `calls`."""
+        if self._pieces and (pieces := self._pieces.get(threading.get_ident())) is not None:
+            pieces.append((call, group, payload))
+            return _PIECE
         kind, peers = call.kind, len(call.ranks) - 1
         if peers and kind != "recv":
             self.operations[kind, payload, 1 if kind == "send" else peers] += 1
@@ -100,12 +108,30 @@ class Meter:
         calls.append(call)
         return len(calls) - 1
 
+    @contextmanager
+    def pipeline(self) -> Iterator[None]:
+        """This thread's calls of one kind in the block are the pieces of one call, on one group.
+
+        How many there are follows from the ranks and the transport, so a trace has the whole.
+        """
+        start, blocked_s = self.now(), self.blocked_s
+        pieces = self._pieces[threading.get_ident()] = []
+        try:
+            yield
+        finally:
+            del self._pieces[threading.get_ident()]
+        self.pipelined_s += self.now() - start - (self.blocked_s - blocked_s)
+        for kind in dict.fromkeys(call.kind for call, _, _ in pieces):
+            calls, groups, payloads = zip(*(p for p in pieces if p[0].kind == kind), strict=True)
+            whole = calls[0]._replace(bytes=sum(call.bytes for call in calls), pipelined=True)
+            self.count(whole, groups[0], sum(payloads))
+
     def launch(self, index: int, kind: str, work: Any) -> None:
         """The caller goes on while a call is in flight, until `end`."""
         if kind == "send":
             self.send_rounds += not self._sending
             self._sending += 1
-        if self.calls is not None:
+        if self.calls is not None and index != _PIECE:
             self._in_flight[index] = work
 
     def end(self, index: int, kind: str, source: int | None = None) -> None:
@@ -189,6 +215,7 @@ def total(meters: Iterable[Meter]) -> Meter:
     for each in meters:
         summed.operations.update(each.operations)
         summed.decode_s += each.decode_s
+        summed.pipelined_s += each.pipelined_s
         summed.deferred_bytes += each.deferred_bytes
         summed.deferred_steps += each.deferred_steps
         summed.send_rounds += each.send_rounds

@@ -1,13 +1,21 @@
 """Exchanging tensors with a few ranks, on any backend."""
 
+from collections import deque
+from collections.abc import Callable, Iterable
+
 import torch.distributed as dist
 from torch import Tensor
 
-from aggbench.backend import staging
+from aggbench.backend import emulation, meter, routes, staging
 from aggbench.backend.default_group import backend_of, resolve
+from aggbench.backend.group import Group, forbidden
+from aggbench.kernels import dispatch, layers
 
 # Apart from the messages that the program itself may have in flight.
 _TAG = 0x61676762
+
+#: Neighbours exchange a long tensor in pieces, of which so many travel at once.
+PIECES_IN_FLIGHT = 2
 
 
 class SendRecv:
@@ -43,3 +51,47 @@ class SendRecv:
         staging.copy_back([*self._receives.values()], [*self._landing.values()])
         self._landing = self._receives
         return self._receives
+
+
+def mix_in_place(
+    tensors: list[Tensor],
+    own: float,
+    sources: dict[int, float],
+    targets: list[int],
+    group: dist.ProcessGroup,
+    piece_bytes: Callable[[], Iterable[int]],
+) -> bool:
+    """tensors = own · tensors + Σ weight · a source's, or say that shared memory cannot do that.
+
+    It is counted as the pieces that it would be sent in, so that its trace holds on a network.
+    """
+    shared = None if emulation.active or forbidden.get() else routes.shared_memory(group)
+    if shared is None or shared._shm is None or not shared._shm.pairs.share_bytes:
+        return False
+    is_fused = dispatch.is_fused(tensors[0].device) and layers.suit(tensors)
+    if not is_fused or not all(map(staging.is_plain, tensors)):
+        return False
+    if counter := meter.active:
+        counter.end_decoding()
+        start = counter.now()
+    shared._shm.pairs.mix(tensors, own, sources, targets)
+    if counter:
+        _count(counter, shared, piece_bytes(), [*sources], targets)
+        counter.unblock(start)
+    return True
+
+
+def _count(
+    counter: meter.Meter, group: Group, sizes: Iterable[int], sources: list[int], targets: list[int]
+) -> None:
+    peers = [*(("recv", peer) for peer in sources), *(("send", peer) for peer in targets)]
+    in_flight: deque[tuple[int, str]] = deque()
+    for size in sizes:
+        for _ in peers if len(in_flight) == PIECES_IN_FLIGHT * len(peers) else ():
+            counter.end(*in_flight.popleft())
+        for kind, peer in peers:
+            index = counter.count(group._call(kind, size, peer, _TAG), group._name, size)
+            counter.launch(index, kind, None)
+            in_flight.append((index, kind))
+    for index, kind in in_flight:
+        counter.end(index, kind)

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench import torch_private
+from aggbench.backend import emulation
 from aggbench.backend.default_group import backend_of, exists, resolve
 from aggbench.backend.gloo import GlooTransport
 from aggbench.backend.group import Group
@@ -133,3 +134,15 @@ def shared_memory(group: dist.ProcessGroup | None) -> Group | None:
     """The group, if it is this package's and its ranks share memory."""
     resolved = group or resolve(group)
     return resolved if isinstance(resolved, Group) and resolved.shares_memory else None
+
+
+def has_link(group: dist.ProcessGroup | None) -> bool:
+    """Whether a call leaves the thread free. Over bare shared memory it does the sending itself."""
+    return emulation.active is not None or shared_memory(group) is None
+
+
+def sum_in_place(tensor: Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
+    """`dist.all_reduce`, by the short way if there is one."""
+    if shared := shared_memory(group):
+        return shared.reduce_in_place([tensor], dist.ReduceOp.SUM, async_op)
+    return dist.all_reduce(tensor, group=group, async_op=async_op)

@@ -19,7 +19,7 @@ from aggbench.bench.summary import summarize
 
 _ABOUT_WORKLOAD = ("tensors", "elements", "synthetic", "size_bytes")
 _COUNTED = (
-    *("compute_s", "decode_s", "comm_s", "operations", "send_rounds", "trace"),
+    *("compute_s", "decode_s", "pipelined_s", "comm_s", "operations", "send_rounds", "trace"),
     *("payload_bytes", "wire_bytes", "host_link_bytes"),
 )
 
@@ -67,7 +67,7 @@ def _pooled(launches: list[dict[str, Any]]) -> dict[str, Any]:
         for key in ("samples_s", "launches")
     }
     pooled["median_s"] = statistics.median(pooled["samples_s"])
-    for key in ("compute_s", "decode_s"):
+    for key in ("compute_s", "decode_s", "pipelined_s"):
         if all(launch.get(key) is not None for launch in launches):
             share = statistics.median(each[key] / each["median_s"] for each in launches)
             pooled[key] = share * pooled["median_s"]

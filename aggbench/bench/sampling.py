@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 SQUARE, OBLONG = (512, 512), (128, 2048)
 
 _TOTALS = (
-    *("median_s", "compute_s", "decode_s", "comm_s", "copy_s"),
+    *("median_s", "compute_s", "decode_s", "pipelined_s", "comm_s", "copy_s"),
     *("peak_memory_bytes", "peak_device_memory_bytes"),
 )
 _SENT = ("payload_bytes", "wire_bytes", "host_link_bytes")

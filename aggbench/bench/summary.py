@@ -48,6 +48,7 @@ def _split(timings: list[Timing], span: float, median_s: float) -> dict[str, Any
     return {
         "compute_s": compute_s,
         "decode_s": max(decoding, default=None),
+        "pipelined_s": min(compute_s, max(t.counted.pipelined_s / t.steps for t in timings)),
         "comm_s": median_s - compute_s,
     }
 

@@ -107,6 +107,8 @@ class Codec:
 
     # Whether `encode` and `decode` are this package's, and what then holds with no feedback.
     _is_fused = False
+    # Whether it has `_decode_to_layers`.
+    _indexes_elements = False
     _claims_alone: Collection[str] = frozenset()
 
     def encode(self, data: Tensor, state: CodecState) -> Message:

@@ -1,11 +1,14 @@
 """Codecs that send every element in a few bits."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
 from aggbench.codecs.base import CodecState, FusedCodec, Message
 from aggbench.errors import InputError
 from aggbench.kernels import blocks, codebook, eden, fp8, half, qsgd, sign
+from aggbench.kernels.blocks import Part
 
 
 class Quantizer(FusedCodec):
@@ -16,17 +19,11 @@ class Quantizer(FusedCodec):
 
     bits: int
     _block: int
+    _kernels: ModuleType
     _draws = False
 
     def _message_bytes(self, size: int) -> int:
         return blocks.message_bytes(size, self._block, self.bits)
-
-    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
-        """With no seed, the contractive form."""
-        raise NotImplementedError
-
-    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
-        raise NotImplementedError
 
     def _seed(self, state: CodecState, part: int = 0) -> int | None:
         return (
@@ -35,24 +32,20 @@ class Quantizer(FusedCodec):
 
     def _encode(self, data: Tensor, state: CodecState, subtract: bool) -> Message:
         message = data.new_zeros(self._message_bytes(data.numel()), dtype=torch.uint8)
-        self._write(data.view(-1), message, self._seed(state), subtract)
+        part = Part(message, data.numel())
+        self._kernels.encode(data.view(-1), part, self.bits, self._seed(state), subtract)
         return (message,)
 
     def _decode(self, message: Message, target: Tensor, scale: float) -> None:
         self._require_fit(message[0].nbytes == self._message_bytes(target.numel()))
-        self._read(target.view(-1), message[0], scale, True)
+        part = Part(message[0], target.numel())
+        self._kernels.decode(target.view(-1), part, self.bits, scale, True)
 
 
 class Sign(Quantizer):
     """Each element's sign, times the mean magnitude of its block of 2,048."""
 
-    bits, _block = 1, sign.BLOCK
-
-    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
-        sign.encode(data, message, subtract)
-
-    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
-        sign.decode(target, message, scale, add)
+    bits, _block, _kernels = 1, sign.BLOCK, sign
 
 
 class QSGD(Quantizer):
@@ -62,19 +55,13 @@ class QSGD(Quantizer):
         bits: 2, 4 or 8 for each element, with a scale for each block of 512.
     """
 
-    _block, _draws = qsgd.BLOCK, True
+    _block, _draws, _kernels = qsgd.BLOCK, True, qsgd
     _claims_alone = frozenset({"agrees", "tracks_mean", "unbiased"})
 
     def __init__(self, bits: int = 8) -> None:
         if bits not in (2, 4, 8):
             raise InputError(f"bits must be 2, 4 or 8, not {bits!r}; for one bit use sign")
         self.bits = int(bits)
-
-    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
-        qsgd.encode(data, message, self.bits, seed, subtract)
-
-    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
-        qsgd.decode(target, message, self.bits, scale, add)
 
 
 class EDEN(Quantizer):
@@ -84,7 +71,7 @@ class EDEN(Quantizer):
         bits: 1 to 4 for each element.
     """
 
-    _claims_alone, _draws = QSGD._claims_alone, True
+    _claims_alone, _draws, _kernels = QSGD._claims_alone, True, eden
 
     def __init__(self, bits: int = 2) -> None:
         if isinstance(bits, bool) or bits not in (*eden.CENTROIDS,):
@@ -94,12 +81,6 @@ class EDEN(Quantizer):
     def _message_bytes(self, size: int) -> int:
         return eden.message_bytes(size, self.bits)
 
-    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
-        eden.encode(data, message, self.bits, seed, subtract)
-
-    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
-        eden.decode(target, message, self.bits, scale, add)
-
 
 class Codebook(Quantizer):
     """Two bits for each element: the mean of its bin, out of four for each block of 4,096.
@@ -107,28 +88,16 @@ class Codebook(Quantizer):
     The edges are SparseLoCo's: −2.25, −0.75 and 0.75 standard deviations from the mean.
     """
 
-    bits = 2
+    bits, _kernels = 2, codebook
 
     def _message_bytes(self, size: int) -> int:
         return codebook.message_bytes(size)
-
-    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
-        codebook.encode(data, message, subtract)
-
-    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
-        codebook.decode(target, message, scale, add)
 
 
 class FP8(Quantizer):
     """A cast to float8_e4m3fn, with the largest magnitude of each block of 512 scaled to 448."""
 
-    bits, _block = 8, fp8.BLOCK
-
-    def _write(self, data: Tensor, message: Tensor, seed: int | None, subtract: bool) -> None:
-        fp8.encode(data, message, subtract)
-
-    def _read(self, target: Tensor, message: Tensor, scale: float, add: bool) -> None:
-        fp8.decode(target, message, scale, add)
+    bits, _block, _kernels = 8, fp8.BLOCK, fp8
 
 
 class Half(FusedCodec):

@@ -9,8 +9,9 @@ from aggbench.backend.meter import end_decoding
 from aggbench.codecs.base import Codec, CodecState, FusedCodec, Message
 from aggbench.codecs.transforms import DCT
 from aggbench.errors import InputError, number_in, whole_number
-from aggbench.kernels import block_topk, dct_topk, draws, sparse
+from aggbench.kernels import block_topk, dct_topk, draws, sparse, sparse_layers
 from aggbench.kernels.block_topk import Run
+from aggbench.kernels.flags import Flag
 
 #: Indices, and the values there.
 Entries = tuple[Tensor, Tensor]
@@ -28,6 +29,8 @@ def _count(size: int, ratio: float) -> int:
 
 class _Indexed(FusedCodec):
     """A message is the values and their int32 indices."""
+
+    _indexes_elements = True
 
     def _choose(self, data: Tensor, state: CodecState) -> Tensor:
         raise NotImplementedError
@@ -56,6 +59,12 @@ class _Indexed(FusedCodec):
         entries = sparse.over_senders(zeros.view(-1), entries) if over_senders else entries
         self._add(messages[0], entries, zeros.view(-1), scale)
 
+    def _decode_to_layers(
+        self, messages: list[Message], like: Tensor, zeros: list[Tensor], scale: float
+    ) -> None:
+        """As `_decode_together`, to layers that together are as long as `like`."""
+        sparse_layers.scatter(zeros, [(self._indices(m, like), m[0]) for m in messages], scale)
+
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         sparse.take(target.view(-1), self._indices(message, target), True)
 
@@ -67,9 +76,20 @@ class TopK(_Indexed):
         self.ratio = number_in("ratio", ratio, "(0, 1]")
         self.warmup = whole_number("warmup", warmup, 0)
 
-    def _choose(self, data: Tensor, state: CodecState) -> Tensor:
+    def _k(self, data: Tensor, state: CodecState) -> int:
         progress = min(1, (state.step + 1) / (self.warmup + 1)) if self.warmup else 1
-        return sparse.top_k(data, _count(len(data), self.ratio**progress))
+        return _count(len(data), self.ratio**progress)
+
+    def _choose(self, data: Tensor, state: CodecState) -> Tensor:
+        return sparse.top_k(data, self._k(data, state))
+
+    def _encode_layers(
+        self, layers: list[Tensor], residual: Tensor, decay: float, state: CodecState
+    ) -> tuple[Message, Flag]:
+        """Error feedback's message, and whether it is finite. The layers are left as zeros."""
+        k = self._k(residual := _flat(residual), state)
+        indices, finite = sparse_layers.accumulate_top_k(residual, layers, decay, k)
+        return (sparse.take(residual, indices, True), indices), finite
 
 
 class BlockTopK(_Indexed):
@@ -109,7 +129,7 @@ class DCTTopK(_Indexed):
     Its blocks follow each layer's shape, and the other coefficients are never written out.
     """
 
-    ignores_shapes = False
+    ignores_shapes = _indexes_elements = False
 
     def __init__(self, k: int = 32, chunk: int = 64) -> None:
         self.k, self._dct = whole_number("k", k, 1), DCT(chunk)

@@ -1,55 +1,101 @@
 """All-reduce in 16 bits. The sum is divided afterwards, so that small values survive.
 
-If it overflows, the ranks agree on a power of two that makes it fit, and send again.
+If it overflows, the ranks agree on a power of two that makes it fit, and send those pieces again.
 """
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aggbench.backend import routes
+from aggbench.exchanges import tiles, uncompressed
 from aggbench.exchanges.base import Steps
+from aggbench.exchanges.pipeline import Piece, Pipeline
 from aggbench.feedback import Feedback
-from aggbench.kernels import flags, half
+from aggbench.kernels import blocks, flags, half
 from aggbench.kernels.dispatch import is_accelerator
 from aggbench.kernels.flags import Flag
+from aggbench.kernels.layers import Joined
 
 if TYPE_CHECKING:
     from aggbench.aggregators.bucket import Bucket
 
+# So many 16-bit values stay in the cache from their conversion to their sum, and back.
+_CACHED = 2**20
+
 
 def all_reduce(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: float) -> Steps:
     """With no residual, the layers are converted from where they lie, and back."""
-    layers, group = bucket._layers, bucket.group
-    total = bucket.scratch("half", layers.pack.shape, dtype)
-    residual, finite = feedback.accumulate(bucket) if feedback.keeps_residual else (None, True)
-    if is_accelerator(total.device):
-        # The factor is agreed on first, since the host would have to wait to see an overflow.
-        data = (layers.flat() if residual is None else residual).view(-1)
-        wide = torch.promote_types(data.dtype, torch.float32)
-        agreed = _agree_on_factor([data], finite, dtype, group).to(wide)
-        torch.mul(data, agreed, out=total.view(-1))
-        if residual is not None:
-            data.addcdiv_(total.view(-1), agreed, value=-1)
-        yield dist.all_reduce(total, group=group, async_op=bucket.async_op)
-        torch.mul(total.view(-1), scale / agreed, out=(result := layers.output()).view(-1))
-        return feedback.finish(bucket, agreed.isfinite()[0], result)
+    device, has_residual = bucket._layers.pack.device, feedback.keeps_residual
+    # Shared memory sums in float32, so there the other 16-bit dtype would gain nothing.
+    sums_wide = device.type == "cpu" and routes.shared_memory(bucket.group) is not None
+    if (bucket.dtype == dtype or (bucket.dtype.itemsize == 2 and sums_wide)) and not has_residual:
+        divisor = float(f"{1 / scale:.15g}")  # 1 / (1 / 49) is not 49.
+        return uncompressed.reduce(bucket, dist.ReduceOp.SUM, divisor)
+    return (_on_device if is_accelerator(device) else _on_host)(bucket, dtype, feedback, scale)
 
-    tensors, factor = layers.tensors() if residual is None else [residual], 1.0
-    half.narrow(total, tensors, 1.0 if finite else math.nan)
-    yield dist.all_reduce(total, group=group, async_op=bucket.async_op)
-    if not half.is_finite(total):
-        factor = float(_agree_on_factor(tensors, finite, dtype, group))
-        if not math.isnan(factor):
+
+def _pipeline(bucket: "Bucket", dtype: torch.dtype, cached: int) -> tuple[Pipeline, Tensor]:
+    size = bucket._layers.pack.shape.numel()
+    pipeline = Pipeline(bucket, size, size * dtype.itemsize, 1, cached)
+    return pipeline, bucket.scratch("half", (pipeline.slots, pipeline.length), dtype)
+
+
+def _on_host(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: float) -> Steps:
+    group, shared = bucket.group, routes.shared_memory(bucket.group)
+    # A piece that fits one core's cache would leave the other threads idle.
+    pipeline, buffers = _pipeline(bucket, dtype, _CACHED if shared and shared.threads == 1 else 0)
+    residual, finite = feedback.accumulate(bucket) if feedback.keeps_residual else (None, True)
+    results = Joined(bucket._layers.tensors())
+    data, overflown = results if residual is None else Joined([residual]), list[Piece]()
+
+    def steps(piece: Piece, factor: float = 1.0) -> Iterator[Any]:
+        total, tensors = buffers[piece.slot, : piece.stop - piece.start], data.between(*piece[:2])
+        half.narrow(total, tensors, factor if finite else math.nan)
+        yield routes.sum_in_place(total, group, piece.async_op)
+        if not half.is_finite(total):
+            overflown.append(piece._replace(async_op=False))
+        elif residual is None:
+            half.widen(total, tensors, scale / factor, False)
+        else:
+            half.widen(total, results.between(*piece[:2]), scale / factor, False)
             half.narrow(total, tensors, factor)
-            dist.all_reduce(total, group=group)
-    half.widen(total, layers.tensors(), scale / factor, False)
-    if residual is not None:
-        half.narrow(total, tensors, factor)
-        half.widen(total, tensors, -1 / factor, True)
-    return feedback.finish(bucket, not math.isnan(factor))
+            half.widen(total, tensors, -1 / factor, True)
+
+    yield from pipeline.run(steps)
+    if again := [*overflown]:
+        overflown.clear()
+        tensors = [tensor for piece in again for tensor in data.between(*piece[:2])]
+        if math.isnan(factor := float(_agree_on_factor(tensors, finite, dtype, group))):
+            overflown += again
+        for piece in () if overflown else again:
+            yield from steps(piece, factor)
+    tiles.finish_in_layers(bucket, feedback, not overflown)
+    return None
+
+
+def _on_device(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: float) -> Steps:
+    """The factor is agreed on first, since the host would have to wait to see an overflow."""
+    layers, group, (pipeline, buffers) = bucket._layers, bucket.group, _pipeline(bucket, dtype, 0)
+    residual, finite = feedback.accumulate(bucket) if feedback.keeps_residual else (None, True)
+    data, result = (layers.flat() if residual is None else residual).view(-1), layers.output()
+    factor = _agree_on_factor([data], finite, dtype, group).to(blocks.wide(data))
+    inverse = scale / factor
+
+    def steps(piece: Piece) -> Iterator[Any]:
+        total, part = buffers[piece.slot, : piece.stop - piece.start], slice(*piece[:2])
+        torch.mul(data[part], factor, out=total)
+        if residual is not None:
+            data[part].addcdiv_(total, factor, value=-1)
+        yield dist.all_reduce(total, group=group, async_op=piece.async_op)
+        torch.mul(total, inverse, out=result.view(-1)[part])
+
+    yield from pipeline.run(steps)
+    return feedback.finish(bucket, factor.isfinite()[0], result)
 
 
 def _agree_on_factor(

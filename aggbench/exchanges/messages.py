@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from aggbench.backend import meter
 from aggbench.codecs import wire
-from aggbench.codecs.base import Codec, Message
+from aggbench.codecs.base import Codec, CodecState, Message
 from aggbench.codecs.quantized import Half
+from aggbench.codecs.sparse import TopK
 from aggbench.errors import InputError, choose
-from aggbench.exchanges import half
+from aggbench.exchanges import half, tiles
 from aggbench.exchanges.base import Exchange, Steps
 from aggbench.feedback import ErrorFeedback, Feedback
 from aggbench.kernels import dense, flags
@@ -37,11 +38,20 @@ class AllGather(Exchange):
     def __init__(self, average: str = "all") -> None:
         self.average = choose("average", str(average), ("all", "senders"))
 
-    def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
+    def run(self, bucket: "Bucket", codec: Any, feedback: Any, scale: float) -> Steps:
         group, fixed = bucket.group, codec.fixed_size_messages
-        data, finite = feedback.accumulate(bucket)
-        # `finite` is a bool, or on a GPU a tensor, which only a message of varying size reads back.
-        message = feedback.encode(bucket, codec, data) if fixed or finite else ()
+        over_senders = self.average == "senders"
+        in_layers = codec._is_fused and codec._indexes_elements and not over_senders
+        in_layers &= tiles.reaches_layers(bucket) and type(feedback) in (Feedback, ErrorFeedback)
+        if is_cleared := in_layers and isinstance(codec, TopK) and feedback.keeps_residual:
+            data, state = bucket.state_tensor("residual"), CodecState.of(bucket, contractive=True)
+            message, finite = codec._encode_layers(
+                bucket._layers.tensors(), data, feedback.decay, state
+            )
+        else:
+            data, finite = feedback.accumulate(bucket)
+            # On a GPU `finite` is a tensor, which only a message of varying size reads back.
+            message = feedback.encode(bucket, codec, data) if fixed or finite else ()
         size = wire.size_of(message, fixed)
         if not fixed:
             longest = torch.full([1], size, device=data.device)
@@ -50,18 +60,25 @@ class AllGather(Exchange):
         mine = wire.write(message, fixed, finite, size, data.device)
 
         # Cleared before the gather, since `predict` scales the time after it with the ranks.
-        result = dense.clear(bucket.output())
+        result = bucket._layers.tensors() if in_layers else [bucket.output()]
+        for each in () if is_cleared else result:
+            dense.clear(each)
         rows = mine.new_empty(group.size(), size)
         yield dist.all_gather(list(rows), mine, group=group, async_op=bucket.async_op)
 
         finite = wire.all_finite(rows)
         if finite is not False and (fixed or finite):
             messages = [wire.read(row, message if fixed else None) for row in rows]
-            over_senders = self.average == "senders"
             scale *= group.size() if over_senders else 1
-            codec._decode_together(messages, result, scale, over_senders)
+            if in_layers:
+                codec._decode_to_layers(messages, data, result, scale)
+            else:
+                codec._decode_together(messages, result[0], scale, over_senders)
         meter.end_decoding()
-        return feedback.finish(bucket, finite, result)
+        if not in_layers:
+            return feedback.finish(bucket, finite, result[0])
+        tiles.finish_in_layers(bucket, feedback, finite)
+        return None
 
 
 class AllReduce(Exchange):

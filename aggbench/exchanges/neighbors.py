@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor
 from aggbench import topology as topologies
 from aggbench import torch_private
 from aggbench.backend import routes
-from aggbench.backend.p2p import SendRecv
+from aggbench.backend.p2p import PIECES_IN_FLIGHT, SendRecv, mix_in_place
 from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, CodecState, Message, encode
 from aggbench.errors import InputError, whole_number
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 _PIECE_BYTES = 2**21
 _GPU_PIECE_BYTES = 2**27
 _SMALLEST_PIECE_BYTES = 2**18
-_PIECES_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,28 @@ def _pieces(tensors: list[Tensor], length: int) -> Iterator[list[Tensor]]:
         yield small
 
 
+@lru_cache(1024)
+def _piece_bytes(sizes: tuple[int, ...], dtype: torch.dtype, length: int) -> list[int]:
+    tensors = [torch.empty(size, dtype=dtype, device="meta") for size in sizes]
+    return [sum(part.nbytes for part in piece) for piece in _pieces(tensors, length)]
+
+
 def _mix(bucket: "Bucket", tensors: list[Tensor], step: Round, op: str) -> Iterator[Any]:
     """One round. It goes piece by piece, so the buffers hold under one copy whatever the degree."""
-    share = sum(tensor.nbytes for tensor in tensors) // (_PIECES_IN_FLIGHT * (step.degree + 1))
+    share = sum(tensor.nbytes for tensor in tensors) // (PIECES_IN_FLIGHT * (step.degree + 1))
     most = _PIECE_BYTES if tensors[0].is_cpu else _GPU_PIECE_BYTES
     length = min(most, max(_SMALLEST_PIECE_BYTES, share)) // tensors[0].itemsize
-    shape = _PIECES_IN_FLIGHT, step.degree + 1, min(length, sum(t.numel() for t in tensors))
+
+    def piece_bytes() -> list[int]:
+        return _piece_bytes(tuple(map(Tensor.numel, tensors)), tensors[0].dtype, length)
+
+    if (
+        op == "avg"
+        and not bucket.async_op
+        and mix_in_place(tensors, step.own, step.sources, step.targets, bucket.group, piece_bytes)
+    ):
+        return
+    shape = PIECES_IN_FLIGHT, step.degree + 1, min(length, sum(t.numel() for t in tensors))
     # By layer, each would keep a copy of itself for every neighbour.
     is_kept, like = len(bucket.names) > 1, tensors[0]
     buffers = bucket.scratch("pieces", shape, like.dtype) if is_kept else like.new_empty(shape)
@@ -90,10 +106,10 @@ def _mix(bucket: "Bucket", tensors: list[Tensor], step: Round, op: str) -> Itera
             torch_private.foreach_copy_(piece, dense.parts(mine, piece))
 
     for index, piece in enumerate(_pieces(tensors, length)):
-        if len(in_flight) == _PIECES_IN_FLIGHT:
+        if len(in_flight) == PIECES_IN_FLIGHT:
             mix_oldest()
         size = sum([part.numel() for part in piece])
-        spare, *incoming = buffers[index % _PIECES_IN_FLIGHT, :, :size].unbind()
+        spare, *incoming = buffers[index % PIECES_IN_FLIGHT, :, :size].unbind()
         mine = piece[0] if len(piece) == 1 else torch.cat(piece, out=spare)
         receives = dict(zip(step.sources, incoming, strict=False))
         sends = dict.fromkeys(step.targets, mine)

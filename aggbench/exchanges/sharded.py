@@ -1,22 +1,26 @@
 """The exchanges of the quantizers, whose bytes grow with the ranks as all-reduce's do."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from aggbench.backend import routes
 from aggbench.codecs.base import Codec, CodecState
 from aggbench.codecs.quantized import Quantizer, Sign
+from aggbench.exchanges import tiles
 from aggbench.exchanges.base import Exchange, Steps
+from aggbench.exchanges.pipeline import Piece, Pipeline
+from aggbench.exchanges.tiles import Decode, Encode
 from aggbench.feedback import ErrorFeedback, Feedback
 from aggbench.kernels import blocks, flags
+from aggbench.kernels.blocks import Part
 
 if TYPE_CHECKING:
     from aggbench.aggregators.bucket import Bucket
 
-# After each message, a word that is set if the sender's gradient is finite.
+# After each sum, a word that is set if all that its sender has read of its gradient is finite.
 _FLAG_BYTES = 4
 
 
@@ -28,53 +32,15 @@ class Sharded(Exchange):
         encode that sum, and send it to all                (all-gather)
 
     A rank's own shard is encoded once, as part of the sum. So under error feedback that stretch
-    of its residual is the residual of the sum.
+    of its residual is the residual of the sum. Large shards travel in pieces, which overlap.
     """
-
-    _encodes_own_shard = False
 
     def suits(self, codec: Codec, feedback: Feedback) -> bool:
         is_usual = type(feedback) in (Feedback, ErrorFeedback)
         return isinstance(codec, Quantizer) and codec._is_fused and is_usual
 
     def run(self, bucket: "Bucket", codec: Any, feedback: Feedback, scale: float) -> Steps:
-        group, subtract = bucket.group, feedback.keeps_residual
-        rank, size = group.rank(), group.size()
-        (data, finite), state = feedback.accumulate(bucket), CodecState.of(bucket, subtract)
-        length, result = -(-data.numel() // size), bucket.output()
-        shards, results = (
-            [flat[owner * length : (owner + 1) * length] for owner in range(size)]
-            for flat in (data.view(-1), result.view(-1))
-        )
-        message_bytes = codec._message_bytes(length)
-        sent = bucket.scratch("sent", (size, message_bytes + _FLAG_BYTES), torch.uint8)
-        # Shared memory can trade equal parts in place.
-        in_place = routes.shared_memory(group) is not None
-        received = sent if in_place else bucket.scratch("received", sent.shape, torch.uint8)
-        sent[:, message_bytes].fill_(finite)
-        for owner, shard in enumerate(shards):
-            if len(shard) and (owner != rank or self._encodes_own_shard):
-                codec._write(shard, sent[owner], codec._seed(state, owner), subtract)
-        yield dist.all_to_all_single(received, sent, group=group, async_op=bucket.async_op)
-
-        finite = flags.of((received[:, message_bytes] > 0).all())
-        if len(shards[rank]):
-            self._sum(codec, shards[rank], results[rank], received, rank, state)
-        yield dist.all_gather(list(received), received[rank], group=group, async_op=bucket.async_op)
-
-        for part, message in zip(results, received, strict=True):
-            if len(part):
-                codec._read(part, message, scale, False)
-        return feedback.finish(bucket, finite, result)
-
-    def _sum(
-        self, codec: Any, shard: Tensor, spare: Tensor, rows: Tensor, rank: int, state: CodecState
-    ) -> None:
-        """Encode the sum of this rank's shard into its row. `spare` may be written to."""
-        for sender, message in enumerate(rows):
-            if sender != rank:
-                codec._read(shard, message, 1.0, True)
-        codec._write(shard, rows[rank], codec._seed(state, rank), state.contractive)
+        return _Shards(bucket, codec, feedback, scale).exchange()
 
 
 class MajorityVote(Sharded):
@@ -83,19 +49,85 @@ class MajorityVote(Sharded):
     A tie goes to the side with the larger scales.
     """
 
-    _encodes_own_shard = True
-
     def suits(self, codec: Codec, feedback: Feedback) -> bool:
         return isinstance(codec, Sign) and super().suits(codec, feedback)
 
-    def _sum(
-        self, codec: Any, shard: Tensor, spare: Tensor, rows: Tensor, rank: int, state: CodecState
+    def run(self, bucket: "Bucket", codec: Any, feedback: Feedback, scale: float) -> Steps:
+        return _Votes(bucket, codec, feedback, scale).exchange()
+
+
+class _Shards:
+    """One bucket's exchange. A piece has the same stretch of every shard."""
+
+    _encodes_own_shard = False
+
+    def __init__(
+        self, bucket: "Bucket", codec: Quantizer, feedback: Feedback, scale: float
     ) -> None:
-        scales = [blocks.fields(message, len(shard), Sign._block)[0] for message in rows]
+        self._codec, self._scale, self._subtract = codec, scale, feedback.keeps_residual
+        self._group, self._rank, ranks = bucket.group, bucket.group.rank(), bucket.group.size()
+        self._data, state = tiles.of(bucket, codec, feedback), CodecState.of(bucket, self._subtract)
+        self._seeds = [codec._seed(state, owner) for owner in range(ranks)]
+        self._size = bucket._layers.pack.shape.numel()
+        self._length = -(-self._size // ranks)
+        self._pipeline = Pipeline(bucket, self._length, ranks * self._row_bytes(self._length), 2)
+        # Shared memory can trade equal parts in place.
+        copies = 1 if routes.shared_memory(self._group) else 2
+        shape = self._pipeline.slots, copies, ranks * self._row_bytes(self._pipeline.length)
+        self._buffers = bucket.scratch("messages", shape, torch.uint8)
+
+    def _row_bytes(self, length: int) -> int:
+        return self._codec._message_bytes(length) + _FLAG_BYTES
+
+    def exchange(self) -> Steps:
+        yield from self._pipeline.run(self._steps)
+        return self._data.finish(self._finite)
+
+    def _steps(self, piece: Piece) -> Iterator[Any]:
+        group, rank, ranks = self._group, self._rank, len(self._seeds)
+        used = ranks * self._row_bytes(piece.stop - piece.start)
+        buffers = self._buffers[piece.slot, :, :used].unflatten(1, (ranks, -1))
+        sent, *other = buffers
+        received = other[0] if other else sent
+        # The last shards may be short, or empty.
+        starts = range(piece.start, self._size, self._length)
+        spans = [(at, min(self._size, at + piece.stop - piece.start)) for at in starts]
+
+        for owner, (start, stop) in enumerate(spans):
+            if owner != rank or self._encodes_own_shard:
+                part = Part(sent[owner], stop - start, piece.start)
+                self._data.read(start, stop, Encode(part, self._seeds[owner], self._subtract))
+        yield dist.all_to_all_single(received, sent, group=group, async_op=piece.async_op)
+
+        rows = [*received]
+        for start, stop in spans[rank : rank + 1]:
+            self._sum(start, stop, [Part(row, stop - start, piece.start) for row in rows])
+        rows[rank][-_FLAG_BYTES].fill_(self._data.finite)
+        yield dist.all_gather(rows, rows[rank], group=group, async_op=piece.async_op)
+
+        if piece.stop == self._length:
+            self._finite = flags.of((received[:, -_FLAG_BYTES] > 0).all())
+        for (start, stop), row in zip(spans, rows, strict=False):
+            self._data.write(
+                start, stop, Decode(Part(row, stop - start, piece.start), self._scale, False)
+            )
+
+    def _sum(self, start: int, stop: int, parts: list[Part]) -> None:
+        """Encode the sum of this rank's shard into its own message."""
+        others = [Decode(part, 1.0, True) for i, part in enumerate(parts) if i != self._rank]
+        own = Encode(parts[self._rank], self._seeds[self._rank], self._subtract)
+        self._data.read(start, stop, *others, own)
+
+
+class _Votes(_Shards):
+    _encodes_own_shard = True
+
+    def _sum(self, start: int, stop: int, parts: list[Part]) -> None:
+        scales = [blocks.fields(part, Sign._block, 1)[0] for part in parts]
         summed = torch.stack(scales).sum(0)
-        for sender, (message, scale) in enumerate(zip(rows, scales, strict=True)):
+        for scale in scales:
             # One vote each, and up to half a vote among them to break ties. Zeros abstain.
             scale.copy_(torch.where(scale > 0, 1 + scale / summed / 2, 0))
-            codec._read(spare, message, 1.0, sender > 0)
-        codec._write(spare, rows[rank], None, False)
-        scales[rank].copy_(summed)
+        votes = [Decode(part, 1.0, sender > 0) for sender, part in enumerate(parts)]
+        self._data.lend(start, stop, *votes, Encode(parts[self._rank], None, False))
+        scales[self._rank].copy_(summed)

@@ -31,11 +31,21 @@ def exact(
         divide_before: divide before summing, which loses the smallest values, and spares a
             float16 mean on gloo or NCCL its guard against overflow.
     """
+    reduce_op = _REDUCE_OPS.get(op, dist.ReduceOp.SUM)
+    return reduce(bucket, reduce_op, bucket.divisor(op), data, divide_before)
+
+
+def reduce(
+    bucket: "Bucket",
+    reduce_op: Any,
+    divisor: float,
+    data: Tensor | None = None,
+    divide_before: bool = False,
+) -> Generator[Any, None, None]:
     layers = bucket._layers if data is None else Layers.of(data)
     group, dtype = bucket.group, layers.pack.dtype
     size = group.size()
     shared = routes.shared_memory(group) if layers.pack.device == _CPU else None
-    reduce_op, divisor = _REDUCE_OPS.get(op, dist.ReduceOp.SUM), bucket.divisor(op)
     if shared or size == 1:
         tensors = layers.tensors()
     elif divisor == size and size.bit_count() == 1 and dtype == torch.float32:

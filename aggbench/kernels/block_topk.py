@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 
 @lru_cache(1024)
-def _table(runs: tuple[Run, ...]) -> np.ndarray:
+def table(runs: tuple[Run, ...]) -> np.ndarray:
     """For each block: its first element, its first place among the chosen, its length and k."""
     sizes = np.repeat([run[1:] for run in runs], [run.blocks for run in runs], axis=0)
     return np.concatenate([sizes.cumsum(0) - sizes, sizes], axis=1, dtype=np.int64)
@@ -33,7 +33,7 @@ def _table(runs: tuple[Run, ...]) -> np.ndarray:
 
 @lru_cache(1024)
 def _starts(runs: tuple[Run, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.tensor(_table(runs)[:, ::3].T, dtype=torch.int32, device=device).unbind()  # type: ignore[return-value]
+    return torch.tensor(table(runs)[:, ::3].T, dtype=torch.int32, device=device).unbind()  # type: ignore[return-value]
 
 
 def count(runs: tuple[Run, ...]) -> int:
@@ -155,12 +155,16 @@ def _choose(
             data[places[i]] = 0
 
 
-@choose.fused(lambda data, runs, clear: data.dtype == torch.float32 and _are_short(runs))
+def _suits_choice(data: Tensor, runs: tuple[Run, ...], clear: bool) -> bool:
+    return data.dtype == torch.float32 and _are_short(runs)
+
+
+@choose.fused(_suits_choice)
 def _choose_fused(data: Tensor, runs: tuple[Run, ...], clear: bool) -> tuple[Tensor, Tensor]:
-    values, table = data.new_empty(count(runs)), _table(runs)
+    values, rows = data.new_empty(count(runs)), table(runs)
     places = torch.empty_like(values, dtype=torch.int32)
-    addresses = data.data_ptr(), table.ctypes.data, values.data_ptr(), places.data_ptr()
-    threads.spread(partial(_choose, *addresses, clear), len(table), weight=len(data) // len(table))
+    addresses = data.data_ptr(), rows.ctypes.data, values.data_ptr(), places.data_ptr()
+    threads.spread(partial(_choose, *addresses, clear), len(rows), weight=len(data) // len(rows))
     return values, places
 
 
@@ -181,6 +185,9 @@ def _unpack(indices_at: int, packed_at: int, total: int, table_at: int, count: i
 
 @unpack.fused(lambda packed, runs: _are_short(runs))
 def _unpack_fused(packed: Tensor, runs: tuple[Run, ...]) -> Tensor:
-    indices, table = packed.new_empty(count(runs), dtype=torch.int32), _table(runs)
-    _unpack(indices.data_ptr(), packed.data_ptr(), len(indices), table.ctypes.data, len(table))
+    indices, rows = packed.new_empty(count(runs), dtype=torch.int32), table(runs)
+    _unpack(indices.data_ptr(), packed.data_ptr(), len(indices), rows.ctypes.data, len(rows))
     return indices
+
+
+choose.on_gpu("block_topk", _suits_choice)

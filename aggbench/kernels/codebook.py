@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, planes
+from aggbench.kernels import blocks, planes, tiles
+from aggbench.kernels.blocks import Part
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     address,
     bits_of,
+    callback,
     float_of,
     inline,
-    kernel,
     largest_magnitude,
     pointer,
     prefetch,
@@ -26,44 +27,48 @@ from aggbench.kernels.planes import WORD
 BLOCK, _SMALLEST = 4096, blocks.SMALLEST_SCALE
 
 # In standard deviations from the mean: rounding to −2, −1, 0 or 1 times 1.5 of them.
-_EDGES = (-2.25, -0.75, 0.75)
+EDGES = (-2.25, -0.75, 0.75)
 
 
 def message_bytes(size: int) -> int:
     return 16 * blocks.count(size, BLOCK) + planes.code_bytes(size, 2)
 
 
-def _fields(message: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    cut = 16 * blocks.count(size, BLOCK)
-    return message[:cut].view(torch.float32).view(-1, 4), message[cut : message_bytes(size)]
+def fields(part: Part) -> tuple[Tensor, Tensor]:
+    """Views of the means and of the codes."""
+    means, codes = part.message[: message_bytes(part.size)].tensor_split(
+        [16 * blocks.count(part.size, BLOCK)]
+    )
+    return means.view(torch.float32).view(-1, 4), codes
 
 
 @Operation
-def encode(data: Tensor, message: Tensor, subtract: bool) -> None:
-    """Fill `message`; with `subtract`, leave in `data` what the message does not carry."""
-    means, packed = _fields(message, len(data))
-    rows, is_real = blocks.rows(data, BLOCK), blocks.rows(data.new_ones(len(data)), BLOCK)
+def encode(data: Tensor, part: Part, bits: int, seed: int | None, subtract: bool) -> None:
+    """Fill the message; with `subtract`, leave in `data` what the message does not carry."""
+    means, packed = fields(part)
+    rows = blocks.rows(data.to(blocks.wide(data)), BLOCK)
+    is_real = blocks.rows(rows.new_ones(len(data)), BLOCK)
     largest, lengths = rows.abs().amax(1, keepdim=True), is_real.sum(1, keepdim=True)
     rows = rows * torch.where(largest < _SMALLEST, 0, 1 / largest)
     middle = rows.sum(1, keepdim=True) / lengths
     rows = (rows - middle) * is_real
     deviation = (rows.square().sum(1, keepdim=True) / (lengths - 1).clamp(min=1)).sqrt()
-    codes = torch.stack([rows > edge * deviation for edge in _EDGES]).sum(0, dtype=torch.uint8)
+    codes = torch.stack([rows > edge * deviation for edge in EDGES]).sum(0, dtype=torch.uint8)
     for code in range(4):
         inside = (codes == code) * is_real
         offset = (rows * inside).sum(1) / inside.sum(1).clamp(min=1)
         means[:, code] = (middle[:, 0] + offset) * largest[:, 0]
     packed.copy_(planes.pack(codes.view(-1)[: len(data)], 2))
     if subtract:
-        decode.reference(data, message, -1.0, True)
+        decode.reference(data, part, bits, -1.0, True)
 
 
 @Operation
-def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+def decode(target: Tensor, part: Part, bits: int, alpha: float, add: bool) -> None:
     """Write or `add` alpha times what the message carries."""
-    means, packed = _fields(message, len(target))
+    means, packed = fields(part)
     codes = blocks.rows(planes.unpack(packed, 2), BLOCK).long()
-    values = (means.to(target.dtype) * alpha).gather(1, codes).view(-1)[: len(target)]
+    values = (means.to(blocks.wide(target)) * alpha).gather(1, codes).view(-1)[: len(target)]
     target.add_(values) if add else target.copy_(values)
 
 
@@ -76,9 +81,18 @@ def _put(
     put(target_at, length, work_at, alpha, add)
 
 
-@kernel("void(i8, i8, i8, b1, i8, i8)", fastmath={"reassoc", "nsz"})
-def _encode(
-    data_at: int, size: int, message_at: int, subtract: bool, first: int, stop: int
+@callback(tiles.SIGNATURE, fastmath={"reassoc", "nsz"})
+def encode_tile(
+    data_at: int,
+    size: int,
+    message_at: int,
+    origin: int,
+    bits: int,
+    seed: int,
+    alpha: float,
+    subtract: bool,
+    first: int,
+    stop: int,
 ) -> None:
     values, edges = scratch(BLOCK, np.float32), scratch(3, np.float32)
     zero, one = np.float32(0), np.float32(1)
@@ -101,7 +115,7 @@ def _encode(
             values[i] = -np.inf
         deviation = np.sqrt(squares / np.float32(max(1, length - 1)))
         for code in range(3):
-            edges[code] = np.float32(_EDGES[code]) * deviation
+            edges[code] = np.float32(EDGES[code]) * deviation
         for code in range(4):
             prefetch(at + 4 * BLOCK + BLOCK * code, BLOCK)
             low = edges[code - 1] if code else np.float32(-np.inf)
@@ -119,9 +133,18 @@ def _encode(
             _put(at, length, codes_at, means_at, -one, True, address(values))
 
 
-@kernel("void(i8, i8, i8, f4, b1, i8, i8)")
-def _decode(
-    target_at: int, size: int, message_at: int, alpha: float, add: bool, first: int, stop: int
+@callback(tiles.SIGNATURE)
+def decode_tile(
+    target_at: int,
+    size: int,
+    message_at: int,
+    origin: int,
+    bits: int,
+    seed: int,
+    alpha: float,
+    add: bool,
+    first: int,
+    stop: int,
 ) -> None:
     codes_at, work_at = message_at + 16 * -(-size // BLOCK), address(scratch(BLOCK, np.float32))
     for start in range(first, stop, BLOCK):
@@ -129,11 +152,4 @@ def _decode(
         _put(target_at + 4 * start, length, codes_at + start // 4, means_at, alpha, add, work_at)
 
 
-@encode.fused()
-def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
-    blocks.run(_encode, BLOCK, data, message, subtract)
-
-
-@decode.fused()
-def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    blocks.run(_decode, BLOCK, target, message, alpha, add)
+tiles.register("codebook", encode, encode_tile, decode, decode_tile)

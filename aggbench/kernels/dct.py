@@ -256,3 +256,12 @@ def _transform_fused(
         _transform(*arguments, work.data_ptr(), first, stop)
 
     threads.spread(on_range, len(table), weight=source.numel() // len(table))
+
+
+def _suits_gpu(target: Tensor, source: Tensor, matrices: tuple[Matrix, ...], _: bool) -> bool:
+    """There a small block costs as much as one of 64 × 64."""
+    count = sum(m.rows * m.columns // (m.height * m.width) for m in matrices)
+    return is_fused(matrices, target, source) and len(source) >= 256 * count
+
+
+transform.on_gpu("dct", _suits_gpu)

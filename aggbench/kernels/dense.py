@@ -2,6 +2,7 @@
 
 import ctypes
 from array import array
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.flags import Flag, is_finite
 from aggbench.kernels.jit import (
     PIECE,
+    inline,
     interleaved,
     kernel,
     overflow_bit,
@@ -35,7 +37,7 @@ def clear(tensor: Tensor) -> Tensor:
     return tensor.zero_()
 
 
-@clear.fused()
+@clear.fused(lambda tensor: tensor.dtype in DTYPES)
 def _clear_fused(tensor: Tensor) -> Tensor:
     # The C library writes large blocks without reading them into the cache first.
     at, width = tensor.data_ptr(), tensor.itemsize
@@ -54,6 +56,27 @@ def accumulate(target: Tensor, layers: list[Tensor], keep: float) -> Flag:
     return is_finite(target)
 
 
+@inline
+def accumulate_piece(
+    target_at: int, source_at: int, length: int, width: int, keep: float, buffer: Any
+) -> np.uint32:
+    """`accumulate` for what fits the buffer. The result's top bit is set if that is not finite."""
+    target, flags = pointer(target_at, np.float32), np.uint32(0)
+    source = read(source_at, length, width, buffer)
+    if keep != 0:
+        for i in range(length):
+            target[i] = value = keep * target[i] + source[i]
+            flags = np.uint32(flags | overflow_bit(value))
+    elif source_at != target_at:
+        for i in range(length):
+            target[i] = value = source[i]
+            flags = np.uint32(flags | overflow_bit(value))
+    else:
+        for i in range(length):
+            flags = np.uint32(flags | overflow_bit(source[i]))
+    return flags
+
+
 @kernel("b1(i8, i8, i8, i8, f4)")
 def _accumulate(table_at: int, count: int, width: int, target_at: int, keep: float) -> bool:
     layers, flags, buffer = pointer(table_at, np.int64), np.uint32(0), scratch(PIECE, np.float32)
@@ -61,20 +84,9 @@ def _accumulate(table_at: int, count: int, width: int, target_at: int, keep: flo
         source_at, size = layers[2 * layer], layers[2 * layer + 1]
         for turn in range(pieces(size)):
             start, length = interleaved(turn, size)
-            target = pointer(target_at + 4 * start, np.float32)
             prefetch(target_at + 4 * (start + 2 * PIECE), 4 * PIECE)
-            source = read(source_at + width * start, length, width, buffer)
-            if keep != 0:
-                for i in range(length):
-                    target[i] = value = keep * target[i] + source[i]
-                    flags = np.uint32(flags | overflow_bit(value))
-            elif source_at != target_at:
-                for i in range(length):
-                    target[i] = value = source[i]
-                    flags = np.uint32(flags | overflow_bit(value))
-            else:
-                for i in range(length):
-                    flags = np.uint32(flags | overflow_bit(source[i]))
+            to, at = target_at + 4 * start, source_at + width * start
+            flags = np.uint32(flags | accumulate_piece(to, at, length, width, keep, buffer))
         target_at += 4 * size
     return bool(flags >> 31 == 0)
 
@@ -137,3 +149,7 @@ def _weighted_sum_fused(layers: list[Tensor], sources: list[Tensor], weights: li
     addresses, factors = array("q", [s.data_ptr() for s in sources]), array("f", weights)
     terms = addresses.buffer_info()[0], sources[0].itemsize, factors.buffer_info()[0], len(sources)
     over_layers(layers, lambda *stretch: _weighted_sum(*stretch, *terms))
+
+
+accumulate.on_gpu("dense", lambda target, layers, _: suit(layers, target))
+weighted_sum.on_gpu("dense", lambda *given: _suits_sum(*given) and given[1][0].numel() > 0)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -38,6 +39,11 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu" or _kind == AS_IF_GPU
 
 
+def is_fused(device: torch.device) -> bool:
+    """Whether tensors that are there get the fused kernels for the CPU."""
+    return _kind == "fused" and device.type == "cpu"
+
+
 def _current(device: torch.device) -> Any:
     """Triton launches on the current device, whatever the tensors'."""
     return torch.cuda.device(device if device.type == "cuda" else -1)
@@ -49,11 +55,10 @@ def has_triton(device: torch.device) -> bool:
     if find_spec("triton") is None:
         return False
     try:
-        from aggbench.kernels import gpu
-
+        fill = import_module("aggbench.kernels.gpu.fill")
         trial = torch.zeros(1, device=device)
         with _current(device):
-            gpu.fill.fill_unless_set(trial, trial.bool(), 1)
+            fill.fill_unless_set(trial, trial.bool(), 1)
     except Exception as error:
         cause = summarize(error).splitlines()[0]
         warnings.warn(
@@ -78,7 +83,8 @@ class Operation(Generic[P, R]):
     def __init__(self, reference: Callable[P, R]) -> None:
         self.reference = self._fused = reference
         self._suits: Callable[..., bool] = _float32
-        self._on_gpu: Callable[P, R] | None = None
+        self._on_gpu: str | None = None
+        self._suits_gpu: Callable[..., bool] = _float32
         self.__doc__ = reference.__doc__
 
     def fused(
@@ -92,24 +98,26 @@ class Operation(Generic[P, R]):
 
         return register
 
-    def on_gpu(self, function: Callable[P, R]) -> Callable[P, R]:
-        """Decorates the version for float32 CUDA tensors that are not empty.
+    def on_gpu(self, module: str, suits: Callable[..., bool] = _float32) -> None:
+        """That module of `gpu` has a function of this name, for CUDA arguments that it `suits`.
 
-        It is called only where Triton works, so it imports `gpu` in its body.
+        It is imported when it is first called, and never gets an empty tensor.
         """
-        self._on_gpu = function
-        return function
+        self._on_gpu, self._suits_gpu = f"aggbench.kernels.gpu.{module}", suits
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0][0] if isinstance(args[0], list) else args[0]
         if _kind == "fused" and first.is_cpu:
             return (self._fused if self._suits(*args) else self.reference)(*args, **kwargs)
         is_gpus = _kind == AS_IF_GPU or (_kind == "fused" and first.is_cuda)
-        if is_gpus and has_triton(first.device) and self._on_gpu and _suits_gpu(args):
+        if (
+            is_gpus
+            and has_triton(first.device)
+            and self._on_gpu
+            and self._suits_gpu(*args)
+            and all(a.numel() for a in args if isinstance(a, torch.Tensor))
+        ):
+            version: Callable[P, R] = getattr(import_module(self._on_gpu), self.reference.__name__)
             with _current(first.device):
-                return self._on_gpu(*args, **kwargs)
+                return version(*args, **kwargs)
         return self.reference(*args, **kwargs)
-
-
-def _suits_gpu(arguments: tuple[Any, ...]) -> bool:
-    return _float32(*arguments) and all(a.numel() for a in arguments if isinstance(a, torch.Tensor))

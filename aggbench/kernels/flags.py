@@ -1,15 +1,12 @@
 """Conditions that stay on the device where they were found, so that the host need not wait."""
 
-import math
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import threads
 from aggbench.kernels.dispatch import Operation, is_accelerator
-from aggbench.kernels.jit import interleaved, kernel, overflow_bit, pieces, pointer
+from aggbench.kernels.jit import PIECE, interleaved, kernel, overflow_bit, pieces, pointer, scratch
+from aggbench.kernels.layers import over_layers, read, suit
 
 #: A bool for data on the host, and otherwise a tensor of one bool.
 Flag = bool | Tensor
@@ -19,36 +16,35 @@ def of(condition: Tensor) -> Flag:
     return condition if is_accelerator(condition.device) else bool(condition)
 
 
-def is_finite(tensor: Tensor) -> Flag:
-    """Whether a real tensor has no infinity and no NaN: a bool, or on a GPU a tensor of one."""
-    if not tensor.numel():
-        return True
-    if is_accelerator(tensor.device):
-        return torch.stack(tensor.aminmax()).isfinite().all()
-    return _is_finite_on_host(tensor.detach())
+def is_finite(tensor: Tensor | list[Tensor]) -> Flag:
+    """Whether a real tensor, or a bucket's `layers`, has no infinity and no NaN.
+
+    The answer is a bool, or on a GPU a tensor of one.
+    """
+    return _all_finite(tensor if isinstance(tensor, list) else [tensor.detach()])
 
 
 @Operation
-def _is_finite_on_host(tensor: Tensor) -> bool:
-    return all(map(math.isfinite, tensor.aminmax()))
+def _all_finite(layers: list[Tensor]) -> Flag:
+    extremes = [end for layer in layers if layer.numel() for end in layer.aminmax()]
+    return of(torch.stack(extremes).isfinite().all()) if extremes else True
 
 
-@kernel("b1(i8, i8, i8)")
-def _is_finite(data_at: int, first: int, stop: int) -> bool:
-    flags = np.uint32(0)
-    for turn in range(pieces(stop - first)):
-        start, length = interleaved(turn, stop - first)
-        data = pointer(data_at + 4 * (first + start), np.float32)
-        for i in range(length):
-            flags = np.uint32(flags | overflow_bit(data[i]))
+@kernel("b1(i8, i8, i8, i8)")
+def _check_layers(table_at: int, count: int, width: int, _: int) -> bool:
+    layers, flags, buffer = pointer(table_at, np.int64), np.uint32(0), scratch(PIECE, np.float32)
+    for layer in range(count):
+        for turn in range(pieces(layers[2 * layer + 1])):
+            start, length = interleaved(turn, layers[2 * layer + 1])
+            data = read(layers[2 * layer] + width * start, length, width, buffer)
+            for i in range(length):
+                flags = np.uint32(flags | overflow_bit(data[i]))
     return bool(flags >> 31 == 0)
 
 
-@_is_finite_on_host.fused(
-    lambda t: type(t) is Tensor and t.dtype == torch.float32 and t.is_contiguous()
-)
-def _is_finite_fused(tensor: Tensor) -> bool:
-    return all(threads.spread(partial(_is_finite, tensor.data_ptr()), tensor.numel()))
+@_all_finite.fused(lambda ts: suit(ts) and all(type(t) is Tensor and t.is_contiguous() for t in ts))
+def _all_finite_fused(layers: list[Tensor]) -> Flag:
+    return all(over_layers(layers, _check_layers))
 
 
 def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:
@@ -66,8 +62,4 @@ def fill_unless_set(target: Tensor, flag: Tensor, value: float) -> None:
     target.masked_fill_(~flag, value)
 
 
-@fill_unless_set.on_gpu
-def _fill_unless_set_gpu(target: Tensor, flag: Tensor, value: float) -> None:
-    from aggbench.kernels import gpu
-
-    gpu.fill.fill_unless_set(target, flag, value)
+fill_unless_set.on_gpu("fill", lambda target, *_: suit([target]))

@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks
+from aggbench.kernels import blocks, tiles
+from aggbench.kernels.blocks import Part
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     bits_of,
+    callback,
     float_of,
     inline,
-    kernel,
     largest_magnitude,
     pointer,
     prefetch,
@@ -25,24 +26,26 @@ _REBIAS = (127 - 7) << 3
 
 
 @Operation
-def encode(data: Tensor, message: Tensor, subtract: bool) -> None:
-    """Fill `message`; with `subtract`, leave in `data` what the message does not carry."""
-    scales, codes = blocks.fields(message, len(data), BLOCK)
-    rows = blocks.rows(data, BLOCK)
+def encode(data: Tensor, part: Part, bits: int, seed: int | None, subtract: bool) -> None:
+    """Fill the message; with `subtract`, leave in `data` what the message does not carry."""
+    scales, codes = blocks.fields(part, BLOCK, 8)
+    rows = blocks.rows(data.to(blocks.wide(data)), BLOCK)
     scales.copy_(rows.abs().amax(1))
     scales.masked_fill_(scales < _SMALLEST, 0)
     rows = rows * torch.where(scales > 0, torch.full_like(scales, _LARGEST) / scales, 0)[:, None]
-    codes[: len(data)] = rows.view(-1)[: len(data)].to(torch.float8_e4m3fn).view(torch.uint8)
+    codes[:] = rows.view(-1)[: len(data)].to(torch.float8_e4m3fn).view(torch.uint8)
     if subtract:
-        decode.reference(data, message, -1.0, True)
+        decode.reference(data, part, bits, -1.0, True)
 
 
 @Operation
-def decode(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
+def decode(target: Tensor, part: Part, bits: int, alpha: float, add: bool) -> None:
     """Write or `add` alpha times what the message carries."""
-    scales, codes = blocks.fields(message, len(target), BLOCK)
-    rows = blocks.rows(codes[: len(target)].view(torch.float8_e4m3fn).to(target.dtype), BLOCK)
-    values = (rows * (scales.to(target.dtype) / _LARGEST * alpha)[:, None]).view(-1)[: len(target)]
+    scales, codes = blocks.fields(part, BLOCK, 8)
+    rows = blocks.rows(codes.view(torch.float8_e4m3fn).to(blocks.wide(target)), BLOCK)
+    values = (rows * (scales.to(blocks.wide(target)) / _LARGEST * alpha)[:, None]).view(-1)[
+        : len(target)
+    ]
     target.add_(values) if add else target.copy_(values)
 
 
@@ -75,9 +78,18 @@ def _put(target_at: int, length: int, codes_at: int, step: float, add: bool) -> 
             target[i] = _from_code(codes[i]) * step
 
 
-@kernel("void(i8, i8, i8, b1, i8, i8)")
-def _encode(
-    data_at: int, size: int, message_at: int, subtract: bool, first: int, stop: int
+@callback(tiles.SIGNATURE)
+def encode_tile(
+    data_at: int,
+    size: int,
+    message_at: int,
+    origin: int,
+    bits: int,
+    seed: int,
+    alpha: float,
+    subtract: bool,
+    first: int,
+    stop: int,
 ) -> None:
     scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
     for start in range(first, stop, BLOCK):
@@ -93,21 +105,24 @@ def _encode(
             _put(at, length, codes_at + start, -scale / np.float32(_LARGEST), True)
 
 
-@kernel("void(i8, i8, i8, f4, b1, i8, i8)")
-def _decode(
-    target_at: int, size: int, message_at: int, alpha: float, add: bool, first: int, stop: int
+@callback(tiles.SIGNATURE)
+def decode_tile(
+    target_at: int,
+    size: int,
+    message_at: int,
+    origin: int,
+    bits: int,
+    seed: int,
+    alpha: float,
+    add: bool,
+    first: int,
+    stop: int,
 ) -> None:
     scales, codes_at = pointer(message_at, np.float32), message_at + 4 * -(-size // BLOCK)
     for start in range(first, stop, BLOCK):
+        prefetch(target_at + 4 * (start + 2 * BLOCK), 4 * BLOCK)
         step = scales[start // BLOCK] / np.float32(_LARGEST) * alpha
         _put(target_at + 4 * start, min(BLOCK, size - start), codes_at + start, step, add)
 
 
-@encode.fused()
-def _encode_fused(data: Tensor, message: Tensor, subtract: bool) -> None:
-    blocks.run(_encode, BLOCK, data, message, subtract)
-
-
-@decode.fused()
-def _decode_fused(target: Tensor, message: Tensor, alpha: float, add: bool) -> None:
-    blocks.run(_decode, BLOCK, target, message, alpha, add)
+tiles.register("fp8", encode, encode_tile, decode, decode_tile)

@@ -45,16 +45,21 @@ def _transformed(values: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-@Operation
-def rotate(target: Tensor, source: Tensor, seed: Tensor, inverse: bool) -> None:
-    """Rotate a multiple of 64 elements, or rotate them back. `target` may be `source`."""
-    values = source.double()  # Which neither autocast nor TF32 would round.
-    counters = 2 * torch.arange(len(source) // WORD, device=source.device) + seed.long() * SEEDS
+def rotated(source: Tensor, seed: Tensor, inverse: bool, first: int = 0) -> Tensor:
+    """In float64, which neither autocast nor TF32 would round. `first` is the source's place."""
+    values, words = source.double(), torch.arange(len(source) // WORD, device=source.device)
+    counters = 2 * (words + first // WORD) + seed.long() * SEEDS
     for turn in (1, 0) if inverse else (0, 1):
         bits = draws.splitmix_of(counters + turn)[:, None] >> torch.arange(WORD, device=seed.device)
         signs = 1 - 2 * (bits & 1).view(-1)
         values = _transformed(values) * signs if inverse else _transformed(values * signs)
-    target.copy_(values)
+    return values
+
+
+@Operation
+def rotate(target: Tensor, source: Tensor, seed: Tensor, inverse: bool) -> None:
+    """Rotate a multiple of 64 elements, or rotate them back. `target` may be `source`."""
+    target.copy_(rotated(source, seed, inverse))
 
 
 def _butterflies(vectors: list[Value]) -> list[Value]:
@@ -166,3 +171,6 @@ def _rotate_fused(target: Tensor, source: Tensor, seed: Tensor, inverse: bool) -
         target.copy_(source)
     arguments = target.data_ptr(), source.data_ptr(), int(seed), inverse
     threads.spread(partial(_rotate, *arguments), source.numel(), BLOCK)
+
+
+rotate.on_gpu("hadamard")

@@ -94,16 +94,35 @@ class Kernel:
     all: ClassVar[list["Kernel"]] = []
 
     def __init__(self, signature: str, function: Callable[..., Any], **options: Any) -> None:
-        self._compile = partial(compile_cached, numba.njit, signature, function, **options)
+        self._compile: Any = partial(
+            compile_cached, signature=signature, function=function, **options
+        )
         self.all.append(self)
         _sources(_folder(function))  # Now, since an upgrade may come before the first call.
 
     @cached_property
     def compiled(self) -> Any:
-        return self._compile(nogil=True)
+        return self._compile(numba.njit, nogil=True)
 
     def __call__(self, *args: float) -> Any:
         return self.compiled(*args)
+
+
+class Callback(Kernel):
+    """A function that kernels call by its address."""
+
+    @cached_property
+    def compiled(self) -> Any:
+        return self._compile(numba.cfunc)
+
+    @property
+    def address(self) -> int:
+        return int(self.compiled.address)
+
+
+def callback(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Callback]:
+    """Make a `Callback` of a function."""
+    return partial(Callback, signature, **options)
 
 
 def kernel(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Kernel]:

@@ -4,7 +4,9 @@ A kernel works on float32 alone. A piece of a bfloat16 layer passes through a bu
 """
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,11 +26,29 @@ def suit(layers: list[Tensor], *flat: Tensor | None) -> bool:
     return layers[0].dtype in DTYPES and all(t is None or t.dtype == torch.float32 for t in flat)
 
 
-def over_layers(layers: list[Tensor], work: Callable[[int, int, int, int], T]) -> list[T]:
+class Joined:
+    """Contiguous layers, as if they lay end to end."""
+
+    def __init__(self, layers: list[Tensor]) -> None:
+        self._layers, self._ends = layers, [*accumulate(map(Tensor.numel, layers), initial=0)]
+
+    def between(self, start: int, stop: int) -> list[Tensor]:
+        """Those with the elements from `start` to `stop`, of which the outer two are cut."""
+        first, last = bisect_right(self._ends, start) - 1, bisect_left(self._ends, stop) - 1
+        layers, head = self._layers[first : last + 1], start - self._ends[first]
+        if first == last:
+            return [layers[0].view(-1)[head : head + stop - start]]
+        tail = layers[-1].view(-1)[: stop - self._ends[last]]
+        return [layers[0].view(-1)[head:], *layers[1:-1], tail]
+
+
+def over_layers(
+    layers: list[Tensor], work: Callable[[int, int, int, int], T], unit: int = 64
+) -> list[T]:
     """`work(table_at, count, width, start)` in each thread, on its stretch of the layers.
 
     The table has an address and a length for each of `count` pieces, which begin at the element
-    `start` of all the layers. An element has `width` bytes.
+    `start` of all the layers, a multiple of `unit`. An element has `width` bytes.
     """
     whole = array("q", [field for layer in layers for field in (layer.data_ptr(), layer.numel())])
     size, width = sum(whole[1::2]), layers[0].itemsize
@@ -37,7 +57,7 @@ def over_layers(layers: list[Tensor], work: Callable[[int, int, int, int], T]) -
         table = whole if stop - start == size else _clipped(whole, start, stop, width)
         return work(table.buffer_info()[0], len(table) // 2, width, start)
 
-    return threads.spread(stretch, size, 64)
+    return threads.spread(stretch, size, unit)
 
 
 def _clipped(table: "array[int]", start: int, stop: int, width: int) -> "array[int]":

@@ -10,6 +10,8 @@ from aggbench.kernels import dense
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     PIECE,
+    address,
+    copy_bytes,
     from_bfloat16,
     inline,
     interleaved,
@@ -24,9 +26,10 @@ from aggbench.kernels.layers import over_layers, read, suit, write
 
 
 @Operation
-def subtract(change: Tensor, anchor: Tensor, layers: list[Tensor]) -> None:
-    """change = anchor − layers, with the anchor rounded as they are. `change` may be the layers."""
-    parts = dense.parts(anchor, layers), layers, dense.parts(change, layers)
+def subtract(layers: list[Tensor], anchor: Tensor, change: Tensor | None) -> None:
+    """change = anchor − layers, with the anchor rounded as they are. None stands for the layers."""
+    changes = layers if change is None else dense.parts(change, layers)
+    parts = dense.parts(anchor, layers), layers, changes
     for start, now, part in zip(*parts, strict=True):
         torch.sub(start.to(now.dtype), now, out=part)
 
@@ -36,33 +39,44 @@ def _rounded(value: float) -> Any:
     return from_bfloat16(to_bfloat16(value))
 
 
-@kernel("void(i8, i8, i8, i8, i8)")
-def _subtract(table_at: int, count: int, width: int, change_at: int, anchor_at: int) -> None:
+@kernel("void(i8, i8, i8, i8, i8, i8)")
+def _subtract(
+    table_at: int, count: int, width: int, first: int, anchor_at: int, change_at: int
+) -> None:
     layers, buffer = pointer(table_at, np.int64), scratch(PIECE, np.float32)
     for layer in range(count):
         weights_at, size = layers[2 * layer], layers[2 * layer + 1]
         for turn in range(pieces(size)):
             start, length = interleaved(turn, size)
-            change = pointer(change_at + 4 * start, np.float32)
-            anchor = pointer(anchor_at + 4 * start, np.float32)
-            prefetch(change_at + 4 * (start + 2 * PIECE), 4 * PIECE)
-            weights = read(weights_at + width * start, length, width, buffer)
+            at, offset = weights_at + width * start, 4 * (first + start)
+            prefetch(at + 2 * width * PIECE, width * PIECE)
+            prefetch(anchor_at + offset + 8 * PIECE, 4 * PIECE)
+            weights, anchor = (
+                read(at, length, width, buffer),
+                pointer(anchor_at + offset, np.float32),
+            )
+            change = pointer(change_at + offset, np.float32) if change_at else weights
             if width == 2:
                 for i in range(length):
-                    change[i] = _rounded(_rounded(anchor[i]) - weights[i])
-            elif weights_at == change_at:
+                    weights[i] = _rounded(_rounded(anchor[i]) - weights[i])
+                copy_bytes(address(change), address(weights), 4 * max(0, length) * (change_at > 0))
+            elif address(weights) == address(change):
                 for i in range(length):
                     change[i] = anchor[i] - change[i]
             else:
                 for i in range(length):
                     change[i] = anchor[i] - weights[i]
-        change_at, anchor_at = change_at + 4 * size, anchor_at + 4 * size
+            write(at, 0 if change_at else length, width, buffer)
+        first += size
 
 
-@subtract.fused(lambda change, anchor, layers: suit(layers, change, anchor))
-def _subtract_fused(change: Tensor, anchor: Tensor, layers: list[Tensor]) -> None:
-    to, at = change.data_ptr(), anchor.data_ptr()
-    over_layers(layers, lambda table, n, w, i: _subtract(table, n, w, to + 4 * i, at + 4 * i))
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+@subtract.fused(suit)
+def _subtract_fused(layers: list[Tensor], anchor: Tensor, change: Tensor | None) -> None:
+    over_layers(layers, lambda *stretch: _subtract(*stretch, *_addresses(anchor, change)))
 
 
 @Operation
@@ -70,16 +84,18 @@ def step(
     layers: list[Tensor],
     anchor: Tensor,
     velocity: Tensor | None,
-    change: Tensor,
+    change: Tensor | None,
     factors: tuple[float, float, float, float],
 ) -> None:
-    """With the factors (momentum, a, b, alpha), and flat tensors. `change` may be the layers.
+    """With the factors (momentum, a, b, alpha), and flat tensors. No `change` means the layers.
 
     velocity = momentum · velocity + change
     anchor = anchor − a · change − b · velocity
     layers = alpha · layers + (1 − alpha) · anchor
     """
     momentum, of_change, of_velocity, alpha = factors
+    if change is None:
+        dense.accumulate(change := torch.empty_like(anchor), layers, 0.0)
     anchor.sub_(change, alpha=of_change)
     if velocity is not None:
         anchor.sub_(velocity.mul_(momentum).add_(change), alpha=of_velocity)
@@ -104,13 +120,14 @@ def _step(
     layers = pointer(table_at, np.int64)
     new, buffer = scratch(PIECE, np.float32), scratch(PIECE, np.float32)
     for layer in range(count):
-        for turn in range(pieces(layers[2 * layer + 1])):
-            start, size = interleaved(turn, layers[2 * layer + 1])
+        # In order: with three or four streams of memory already, to interleave is slower.
+        for start in range(0, layers[2 * layer + 1], PIECE):
+            size = min(PIECE, layers[2 * layer + 1] - start)
             at = layers[2 * layer] + width * start
             prefetch(at + 2 * width * PIECE, width * PIECE)
-            weights = read(at, size if alpha else 0, width, buffer)
+            weights = read(at, size if alpha or not change_at else 0, width, buffer)
             anchor = pointer(anchor_at + offset + 4 * start, np.float32)
-            change = pointer(change_at + offset + 4 * start, np.float32)
+            change = pointer(change_at + offset + 4 * start, np.float32) if change_at else weights
             if velocity_at:
                 velocity = pointer(velocity_at + offset + 4 * start, np.float32)
                 for i in range(size):
@@ -134,8 +151,8 @@ def _step_fused(
     layers: list[Tensor],
     anchor: Tensor,
     velocity: Tensor | None,
-    change: Tensor,
+    change: Tensor | None,
     factors: tuple[float, float, float, float],
 ) -> None:
-    addresses = anchor.data_ptr(), 0 if velocity is None else velocity.data_ptr(), change.data_ptr()
+    addresses = _addresses(anchor, velocity, change)
     over_layers(layers, lambda table, n, w, i: _step(table, n, w, 4 * i, *addresses, *factors))

@@ -9,16 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks
+from aggbench.kernels import blocks, tiles
+from aggbench.kernels.blocks import Part
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import kernel, largest_magnitude, pointer, prefetch, scratch, splitmix
+from aggbench.kernels.jit import callback, largest_magnitude, pointer, prefetch, scratch, splitmix
 
 BLOCK, SMALLEST = blocks.QSGD_BLOCK, blocks.SMALLEST_SCALE
-
-
-def counter_of(seed: int) -> int:
-    """What the fused kernels add to an element's place. It needs 64 bits, and never wraps."""
-    return 2**61 + seed % 2**61
 
 
 def _sections(size: int, bits: int) -> list[tuple[slice, slice, int]]:
@@ -37,49 +33,55 @@ def _shifts(bits: int, like: Tensor) -> Tensor:
 
 
 @Operation
-def encode(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool) -> None:
-    """Fill `message`, rounding at random or, with no seed, to nearest.
+def encode(data: Tensor, part: Part, bits: int, seed: int | None, subtract: bool) -> None:
+    """Fill the message, rounding at random or, with no seed, to nearest.
 
     With `subtract`, leave in `data` what the message does not carry.
     """
-    scales, packed = blocks.fields(message, len(data), BLOCK)
-    levels, rows = 2 ** (bits - 1) - 1, blocks.rows(data, BLOCK)
+    scales, packed = blocks.fields(part, BLOCK, bits)
+    levels, rows = 2 ** (bits - 1) - 1, blocks.rows(data.to(blocks.wide(data)), BLOCK)
     scales.copy_(rows.abs().amax(1))
     scales.masked_fill_(scales < SMALLEST, 0)
     steps = rows * torch.where(scales > 0, torch.full_like(scales, levels) / scales, 0)[:, None]
     if seed is None:
         steps += levels + 0.5
     else:
-        generator = torch.Generator(data.device).manual_seed(seed)
+        generator = torch.Generator(data.device).manual_seed(seed + part.origin)
         steps += torch.empty_like(steps).uniform_(levels, levels + 1, generator=generator)
     codes = steps.clamp_(0, 2 * levels).to(torch.uint8).view(-1)
     for elements, code_bytes, width in _sections(len(data), bits):
         planes = blocks.rows(codes[elements], width * 8 // bits).view(-1, 8 // bits, width)
         packed[code_bytes] = (planes << _shifts(bits, data)).sum(1, dtype=torch.uint8).view(-1)
     if subtract:
-        decode.reference(data, message, bits, -1.0, True)
+        decode.reference(data, part, bits, -1.0, True)
 
 
 @Operation
-def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
+def decode(target: Tensor, part: Part, bits: int, alpha: float, add: bool) -> None:
     """Write or `add` alpha times what the message carries."""
-    scales, packed = blocks.fields(message, len(target), BLOCK)
+    scales, packed = blocks.fields(part, BLOCK, bits)
     levels = 2 ** (bits - 1) - 1
     for elements, code_bytes, width in _sections(len(target), bits):
         planes = packed[code_bytes].view(-1, 1, width) >> _shifts(bits, target) & 2**bits - 1
-        steps = scales[elements.start // BLOCK :][: len(planes)].to(target.dtype) / levels * alpha
-        values = (planes.flatten(1).to(target.dtype) - levels) * steps[:, None]
-        part = target[elements]
-        part.add_(values.view(-1)[: len(part)]) if add else part.copy_(values.view(-1)[: len(part)])
+        steps = (
+            scales[elements.start // BLOCK :][: len(planes)].to(blocks.wide(target))
+            / levels
+            * alpha
+        )
+        values = (planes.flatten(1).to(blocks.wide(target)) - levels) * steps[:, None]
+        section = target[elements]
+        (section.add_ if add else section.copy_)(values.view(-1)[: len(section)])
 
 
-@kernel("void(i8, i8, i8, i8, i8, b1, i8, i8)")
-def _encode(
+@callback(tiles.SIGNATURE)
+def encode_tile(
     data_at: int,
     size: int,
     message_at: int,
+    origin: int,
     bits: int,
     seed: int,
+    alpha: float,
     subtract: bool,
     first: int,
     stop: int,
@@ -102,7 +104,7 @@ def _encode(
         else:
             # Equal steps round a circle, from a random start and of a random length. Each draw
             # is uniform and any two are independent, which is all that mean and variance need.
-            drawn = splitmix(seed + start)
+            drawn = splitmix(2**61 + seed % 2**61 + origin + start)
             phase, stride = np.uint32(drawn), np.uint32(drawn >> np.uint64(32))
             for i in range(length):
                 angle = np.uint32(phase + np.uint32(places[i] * stride))
@@ -121,12 +123,14 @@ def _encode(
             packed[i] = codes[i]
 
 
-@kernel("void(i8, i8, i8, i8, f4, b1, i8, i8)")
-def _decode(
+@callback(tiles.SIGNATURE)
+def decode_tile(
     target_at: int,
     size: int,
     message_at: int,
+    origin: int,
     bits: int,
+    seed: int,
     alpha: float,
     add: bool,
     first: int,
@@ -139,6 +143,7 @@ def _decode(
         width, packed = -(-length * bits // 8), pointer(packed_at + start * bits // 8, np.uint8)
         for plane in range(8 // bits):
             target = pointer(target_at + 4 * (start + plane * width), np.float32)
+            prefetch(target_at + 4 * (start + plane * width + 2 * BLOCK), 4 * width)
             # The code stays shifted within its byte, and a power of two scales it back.
             field, unit = np.uint8(mask << plane * bits), np.float32(1 / (1 << plane * bits))
             run = min(width, length - plane * width)
@@ -150,28 +155,4 @@ def _decode(
                     target[i] = (np.float32(np.uint8(packed[i] & field)) * unit - levels) * step
 
 
-@encode.fused()
-def _encode_fused(
-    data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool
-) -> None:
-    counter = -1 if seed is None else counter_of(seed)
-    blocks.run(_encode, BLOCK, data, message, bits, counter, subtract)
-
-
-@decode.fused()
-def _decode_fused(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
-    blocks.run(_decode, BLOCK, target, message, bits, alpha, add)
-
-
-@encode.on_gpu
-def _encode_gpu(data: Tensor, message: Tensor, bits: int, seed: int | None, subtract: bool) -> None:
-    from aggbench.kernels import gpu
-
-    gpu.qsgd.encode(data, message, bits, None if seed is None else counter_of(seed), subtract)
-
-
-@decode.on_gpu
-def _decode_gpu(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
-    from aggbench.kernels import gpu
-
-    gpu.qsgd.decode(target, message, bits, alpha, add)
+tiles.register("qsgd", encode, encode_tile, decode, decode_tile)

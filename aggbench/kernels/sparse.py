@@ -12,15 +12,18 @@ from torch import Tensor
 
 from aggbench.kernels import masks, threads
 from aggbench.kernels.dispatch import Operation
-from aggbench.kernels.jit import inline, kernel, pointer, prefetch, scratch
+from aggbench.kernels.jit import copy_bytes, inline, kernel, pointer, prefetch, scratch
 from aggbench.kernels.masks import LANES, MAGNITUDE
 
 _LARGEST_SAMPLE = 16384
 _DIGITS = 2048
 _AHEAD = 32  # Scattered elements are fetched so many before their turn.
 
+#: Where a stretch starts, the count of its scan, and the indices in it.
+Found = tuple[int, int, Tensor]
 
-def _indices(count: int) -> Tensor:
+
+def new_indices(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.int32, device="cpu")
 
 
@@ -37,7 +40,7 @@ def above(data: Tensor, magnitude: float) -> Tensor:
 
 
 @inline
-def _scan(data_at: int, size: int, limit: int, out_at: int, capacity: int) -> int:
+def scan(data_at: int, size: int, limit: int, out_at: int, capacity: int) -> int:
     """Count the magnitudes above `limit`, and write as many of their indices as fit."""
     bits, out, count = pointer(data_at, np.int32), pointer(out_at, np.int32), 0
     whole = size // LANES * LANES
@@ -87,12 +90,18 @@ def _add_ties(bits: Any, size: int, magnitude: int, out: Any, count: int, k: int
     return count
 
 
+@inline
+def sampled_place(j: int, size: int, sample: int) -> int:
+    """One element from each stretch, at no regular place."""
+    return j * size // sample + (j * 2654435761 >> 11) % (size // sample)
+
+
 @kernel("i8(i8, i8, i8, i8, i8)")
-def _bound(data_at: int, size: int, values_at: int, sample: int, nth: int) -> int:
-    """The `nth` magnitude of a sample, with one element from each stretch at no regular place."""
+def bound(data_at: int, size: int, values_at: int, sample: int, nth: int) -> int:
+    """The `nth` magnitude of a sample, which is left at `values_at`."""
     bits, values = pointer(data_at, np.int32), pointer(values_at, np.int32)
     for j in range(sample):
-        values[j] = bits[j * size // sample + (j * 2654435761 >> 11) % (size // sample)]
+        values[j] = bits[sampled_place(j, size, sample)]
     return int(_kth_largest(values, sample, nth))
 
 
@@ -121,16 +130,18 @@ def _top_k(
                 return
         elif count <= capacity:
             for j in range(count):
+                prefetch(data_at + 4 * found[min(j + _AHEAD, count - 1)], 1)
                 values[j] = bits[found[j]]
-            limit = _kth_largest(values, count, k)
-            _add_ties(
-                values, count, limit, out, _scan(work_at + 4 * capacity, count, limit, out_at, k), k
-            )
-            for j in range(k):
-                out[j] = found[out[j]]
+            limit, taken = _kth_largest(values, count, k), 0
+            ties = k - scan(work_at + 4 * capacity, count, limit, out_at, 0)
+            for j in range(count):  # In order, which spares their receivers a sort.
+                is_tie = (values[j] & MAGNITUDE == limit) & (ties > 0)
+                found[taken], ties = found[j], ties - is_tie
+                taken += (values[j] & MAGNITUDE > limit) | is_tie
+            copy_bytes(out_at, work_at, 4 * k)
             return
     limit = _kth_largest(bits, size, k)
-    _add_ties(bits, size, limit, out, _scan(data_at, size, limit, out_at, k), k)
+    _add_ties(bits, size, limit, out, scan(data_at, size, limit, out_at, k), k)
 
 
 def plan_search(size: int, k: int) -> tuple[int, int, int]:
@@ -150,45 +161,51 @@ def bits_of_magnitude(magnitude: float) -> int:
     return int(np.float32(min(magnitude, 3.4e38)).view(np.int32))
 
 
-@top_k.fused()
-def _top_k_fused(data: Tensor, k: int) -> Tensor:
-    size, out = data.numel(), _indices(k)
-    sample, nth, capacity = plan_search(size, k)
-    work, limit, count = _indices(2 * capacity), 0, 0
-    if capacity:
-        limit = _bound(data.data_ptr(), size, work.data_ptr(), sample, nth)
-        count = _find_above(data, limit, work, capacity)
-    _top_k(data.data_ptr(), size, k, out.data_ptr(), work.data_ptr(), capacity, limit, count)
+def rank(data: Tensor, k: int, work: Tensor, limit: int, count: int) -> Tensor:
+    """The top k, given that `count` are above `limit`. Half of `work` is for their indices."""
+    out = new_indices(k)
+    search = work.data_ptr(), len(work) // 2, limit, count
+    _top_k(data.data_ptr(), data.numel(), k, out.data_ptr(), *search)
     return out
 
 
-@top_k.on_gpu
-def _top_k_gpu(data: Tensor, k: int) -> Tensor:
-    from aggbench.kernels import gpu
+@top_k.fused()
+def _top_k_fused(data: Tensor, k: int) -> Tensor:
+    sample, nth, capacity = plan_search(size := data.numel(), k)
+    work, limit, count = new_indices(2 * capacity), 0, 0
+    if capacity:
+        limit = bound(data.data_ptr(), size, work.data_ptr(), sample, nth)
+        count = _find_above(data, limit, work, capacity)
+    return rank(data, k, work, limit, count)
 
-    sample, nth, capacity = plan_search(len(data), k)
-    if not capacity:
-        return top_k.reference(data, k)
-    return gpu.selection.top_k(data, k, sample, nth, capacity)
+
+top_k.on_gpu(
+    "selection", lambda data, k: data.dtype == torch.float32 and plan_search(len(data), k)[2] > 0
+)
 
 
 @kernel("i8(i8, i8, i8, i8, i8)")
 def _above(data_at: int, size: int, limit: int, out_at: int, capacity: int) -> int:
-    return int(_scan(data_at, size, limit, out_at, capacity))
+    return int(scan(data_at, size, limit, out_at, capacity))
 
 
 def _find_above(data: Tensor, limit: int, out: Tensor, capacity: int) -> int:
-    """As `_scan`, in threads. All but the first write to memory of their own, at first."""
+    """As `scan`, in threads. All but the first write to memory of their own, at first."""
 
-    def scan(start: int, stop: int) -> tuple[int, int, Tensor]:
-        mine = _indices(capacity) if start else out
+    def in_thread(start: int, stop: int) -> Found:
+        mine = new_indices(capacity) if start else out
         return (
             start,
             _above(data.data_ptr() + 4 * start, stop - start, limit, mine.data_ptr(), capacity),
             mine,
         )
 
-    (_, total, _), *others = threads.spread(scan, data.numel(), LANES)
+    return join(threads.spread(in_thread, data.numel(), LANES), capacity)
+
+
+def join(stretches: list[Found], capacity: int) -> int:
+    """The count of all the stretches. The first one's tensor gets the others' indices."""
+    (_, total, out), *others = stretches
     for start, count, found in others:
         if total + count <= capacity:
             torch.add(found[:count], start, out=out[total : total + count])
@@ -198,17 +215,13 @@ def _find_above(data: Tensor, limit: int, out: Tensor, capacity: int) -> int:
 
 @above.fused()
 def _above_fused(data: Tensor, magnitude: float) -> Tensor:
-    limit, out = bits_of_magnitude(magnitude), _indices(data.numel() // 16)
+    limit, out = bits_of_magnitude(magnitude), new_indices(data.numel() // 16)
     if (count := _find_above(data, limit, out, len(out))) > len(out):
-        _find_above(data, limit, out := _indices(count), count)
+        _find_above(data, limit, out := new_indices(count), count)
     return out[:count]
 
 
-@above.on_gpu
-def _above_gpu(data: Tensor, magnitude: float) -> Tensor:
-    from aggbench.kernels import gpu
-
-    return gpu.selection.above(data, bits_of_magnitude(magnitude))
+above.on_gpu("selection")
 
 
 @Operation
@@ -238,11 +251,7 @@ def _take_fused(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
     return values
 
 
-@take.on_gpu
-def _take_gpu(data: Tensor, indices: Tensor, clear: bool) -> Tensor:
-    from aggbench.kernels import gpu
-
-    return gpu.sparse.take(data, indices, clear)
+take.on_gpu("sparse")
 
 
 @Operation
@@ -272,11 +281,7 @@ def _scatter_add_fused(target: Tensor, indices: Tensor, values: Tensor, alpha: f
         raise IndexError(f"a message has an index beyond the {target.numel()} elements here")
 
 
-@scatter_add.on_gpu
-def _scatter_add_gpu(target: Tensor, indices: Tensor, values: Tensor, alpha: float) -> None:
-    from aggbench.kernels import gpu
-
-    gpu.sparse.scatter_add(target, indices, values, alpha)
+scatter_add.on_gpu("sparse")
 
 
 def over_senders(

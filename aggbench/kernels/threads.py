@@ -5,9 +5,9 @@ beside torch's, and its default one is unsafe when two threads call at once, as 
 """
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache, partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -36,10 +36,15 @@ def spread(work: Callable[[int, int], T], size: int, unit: int = 1, weight: int 
     parts = min(size * weight // _LEAST_SHARE, size // unit)
     if parts < 2 or (parts := min(parts, torch.get_num_threads())) < 2:
         return [work(0, size)]
-    first, *others = pairwise([*(size * i // parts // unit * unit for i in range(parts)), size])
-    futures = [_helpers().submit(work, *each) for each in others]
+    ends = [*(size * i // parts // unit * unit for i in range(parts)), size]
+    return run([partial(work, *each) for each in pairwise(ends)])
+
+
+def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """All at once, the first in this thread."""
+    futures = [_helpers().submit(task) for task in tasks[1:]]
     try:
-        mine = work(*first)
+        mine = tasks[0]()
     finally:
-        theirs = [future.result() for future in futures]  # Their memory must outlive them.
-    return [mine, *theirs]
+        wait(futures)  # Their memory must outlive them.
+    return [mine, *(future.result() for future in futures)]

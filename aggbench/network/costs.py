@@ -8,6 +8,7 @@ from aggbench.network.cluster import Cluster
 from aggbench.network.layout import Layout
 from aggbench.network.link import Link
 from aggbench.network.measured import Estimate
+from aggbench.network.pipelining import count_pieces
 
 # What is allowed for a measurement that is only repeated.
 _BETWEEN_RUNS = 1.1
@@ -33,6 +34,11 @@ class CallCost:
     low: float = 1.0
     high: float = 1.0
 
+    def __mul__(self, count: int) -> "CallCost":
+        """So many such calls, one after the other."""
+        amounts = {name: count * amount for name, amount in vars(self).items()}
+        return CallCost(**amounts | {"low": self.low, "high": self.high})
+
     @property
     def seconds(self) -> float:
         return max(self.up_s, self.down_s, self.host_s) + self.latency_s
@@ -50,6 +56,7 @@ def call_cost(
     layout: Layout,
     sharing: float = 1,
     at_root: bool = True,
+    pipelined: bool = False,
 ) -> CallCost:
     """The cost of one call, when `sharing` such groups on each host make it at once.
 
@@ -59,6 +66,9 @@ def call_cost(
     """
     if layout.ranks == 1:
         return CallCost()
+    if pipelined:
+        count = count_pieces(kind, payload_bytes, layout.ranks, cluster.transport)
+        return call_cost(cluster, kind, payload_bytes / count, layout, sharing, at_root) * count
     call = traffic(cluster.transport, kind, payload_bytes, layout, at_root)
     host_s = inside_s = 0.0
     if link := cluster.within:

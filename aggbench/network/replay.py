@@ -111,11 +111,11 @@ class Links:
             kind, members = "send", sorted({rank, call.peer})
             directions = ["up" if call.kind == "send" else "down"]
         layout = cluster.layout(members)
-        at_root = call.peer is None or cluster.host_of(call.peer) == host
+        at_root = kind == "send" or call.peer is None or cluster.host_of(call.peer) == host
         # As many such groups as fit on the host use all of its links, where one alone may not.
         groups = max(1, cluster.ranks_per_host // layout.per_host)
         alone, together = (
-            call_cost(cluster, kind, call.bytes, layout, sharing, at_root or kind == "send")
+            call_cost(cluster, kind, call.bytes, layout, sharing, at_root, call.pipelined)
             for sharing in (1, groups)
         )
         scale = getattr(alone, self._bound) if self._bound else 1.0

@@ -29,6 +29,7 @@ class Call(NamedTuple):
         in_flight: how many later calls the rank started before it waited for this one.
         stream: tells apart groups with the same members. A group's collectives take turns.
         tag: of a `send` or a `recv`.
+        pipelined: it travels in as many pieces as `count_pieces` says, while others are encoded.
     """
 
     kind: str
@@ -38,6 +39,7 @@ class Call(NamedTuple):
     in_flight: int = 0
     stream: int = 0
     tag: int = 0
+    pipelined: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,16 +132,16 @@ def _relative(call: Call, rank: int, own: _Groups) -> tuple[Any, ...]:
     if call.kind in POINT_TO_POINT:
         place = (place - call.ranks.index(rank)) % len(call.ranks)
     group = own.index((call.ranks, call.stream))
-    return call.kind, call.bytes, group, call.in_flight, place, call.tag
+    return call.kind, call.bytes, group, call.in_flight, place, call.tag, *[1] * call.pipelined
 
 
 def _absolute(row: Sequence[Any], rank: int, own: _Groups) -> Call:
-    kind, size, group, in_flight, place, tag = row
+    kind, size, group, in_flight, place, tag, *pipelined = row
     ranks, stream = own[group]
     if kind in POINT_TO_POINT:
         place = (place + ranks.index(rank)) % len(ranks)
     peer = ranks[place] if kind in ROOTED + POINT_TO_POINT else None
-    return Call(kind, size, ranks, peer, in_flight, stream, tag)
+    return Call(kind, size, ranks, peer, in_flight, stream, tag, any(pipelined))
 
 
 def _folded(order: tuple[int, ...]) -> list[Any]:

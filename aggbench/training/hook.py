@@ -22,7 +22,7 @@ from aggbench.aggregators import children, observer, ops, overrides, registry, s
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import Call, loss_scale
 from aggbench.aggregators.plan import Plan
-from aggbench.backend import emulation, routes
+from aggbench.backend import routes
 from aggbench.backend.subgroups import Subgroup
 from aggbench.errors import InputError, number_in
 from aggbench.packing import dtensors
@@ -193,9 +193,7 @@ class _Hook:
         state = agg._agg_driver.state_for(agg, self._model, "grads")
         agg._agg_driver.require_in_step(agg, state)
         self._plan.begin(state, dist.get_world_size(agg.group))
-        # Over shared memory this thread would do the sending itself, and has nothing to overlap.
-        overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
-        return Call(agg, state, "avg", scale=self._scale, async_op=overlaps)
+        return Call(agg, state, "avg", scale=self._scale, async_op=routes.has_link(agg.group))
 
     def _start_what_is_ready(self, arrival: _DDPBucket, whole: Layers) -> None:
         call = self._call = self._call or self._begin()

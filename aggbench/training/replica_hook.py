@@ -13,7 +13,7 @@ from aggbench.aggregators import agreement, children, observer
 from aggbench.aggregators.base import Aggregation
 from aggbench.aggregators.driver import Call, loss_scale
 from aggbench.aggregators.plan import Plan
-from aggbench.backend import emulation, routes
+from aggbench.backend import routes
 from aggbench.backend.default_group import resolve
 from aggbench.errors import InputError
 from aggbench.packing import dtensors
@@ -100,10 +100,9 @@ class ReplicaHook:
             state = driver.state_for(agg, self._model, "grads")
             driver.require_in_step(agg, state)
             self._plan.begin(state, resolve(agg.group).size())
-            overlaps = emulation.active is not None or not routes.shared_memory(agg.group)
             with observer.aggregating(agg, self._model):
                 scale = loss_scale(agg, self._scaler)
-                call = Call(agg, state, "avg", scale=scale, async_op=overlaps)
+                call = Call(agg, state, "avg", scale=scale, async_op=routes.has_link(agg.group))
             self._pass = _Pass(call, deque(self._packs), deque(self._order), self._versions())
         return self._pass
 

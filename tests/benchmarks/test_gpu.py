@@ -9,7 +9,8 @@ import torch
 
 import aggbench
 from aggbench.bench.models.gpt import gpt_small
-from aggbench.kernels import blocks, dispatch, qsgd, sign, sparse
+from aggbench.codecs import EDEN, FP8, QSGD, Codebook, Sign
+from aggbench.kernels import blocks, dispatch, sparse
 from aggbench.packing.layers import Layers
 from aggbench.packing.layout import Layout
 from aggbench.packing.model import Gradients
@@ -17,6 +18,8 @@ from aggbench.units import format_seconds
 from tests.gpu.conftest import needs_gpu
 
 pytestmark = needs_gpu
+
+MOST_ERRORS = {Sign: 0.61, QSGD: 0.02, FP8: 0.04, Codebook: 0.5, EDEN: 0.4}
 
 
 @cache
@@ -59,23 +62,21 @@ def test_topk(versus):
     versus("topk, encode and decode; torch.topk", *samples, times_faster=5)
 
 
-@pytest.mark.parametrize("name", ["sign", "qsgd"])
-def test_quantizers(versus, figure, name):
-    flat, (module, bits, options) = (
-        gradients()[1],
-        {"sign": (sign, 1, ()), "qsgd": (qsgd, 8, (8,))}[name],
-    )
-    message = flat.new_zeros(blocks.message_bytes(len(flat), module.BLOCK, bits), dtype=torch.uint8)
-    output = torch.empty_like(flat)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("codec", MOST_ERRORS, ids=lambda codec: codec.__name__)
+def test_quantizers(versus, figure, codec, dtype):
+    flat, most_error, codec = gradients()[1].to(dtype), MOST_ERRORS[codec], codec()
+    message = flat.new_zeros(codec._message_bytes(len(flat)), dtype=torch.uint8)
+    output, name = torch.empty_like(flat), f"{type(codec).__name__} on {dtype}"
 
     def step():
-        module.encode(flat, message, *options, *[1] * len(options), False)
-        module.decode(output, message, *options, 1.0, False)
+        codec._kernels.encode(flat, part := blocks.Part(message, len(flat)), codec.bits, 1, False)
+        codec._kernels.decode(output, part, codec.bits, 1.0, False)
 
     step()
-    assert (output - flat).norm() < (0.61 if bits == 1 else 0.02) * flat.norm()
+    assert (output - flat).float().norm() < most_error * flat.float().norm()
     ours, plain, copy = race(step, dispatch.using("torch")(step), partial(output.copy_, flat))
-    versus(f"{name}, encode and decode; plain torch", ours, plain, times_faster=4)
+    versus(f"{name}, encode and decode; plain torch", ours, plain, times_faster=5)
     ours, copy = statistics.median(ours), statistics.median(copy)
     share = (1 + message.nbytes / flat.nbytes) * copy / ours
     figure(
@@ -90,7 +91,7 @@ def test_packing(versus):
 
     def there_and_back():
         layers = Layers(pack, grads)
-        layers.store(layers.packed())
+        layers.store(layers.flat())
 
     samples = race(there_and_back, lambda: [spare.copy_(flat) for _ in range(2)])
     assert torch.equal(pack.buffer, flat)

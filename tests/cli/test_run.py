@@ -34,7 +34,7 @@ def test_a_run_measures_prints_and_saves(cli):
     assert exact["relative_error"] < 1e-7 < mild["relative_error"] < harsh["relative_error"] < 1
     assert harsh["accumulated_error"] < harsh["relative_error"]
     assert harsh["disagreement"] == 0
-    assert 2 < harsh["peak_memory_bytes"] / exact["payload_bytes"] < 2.3
+    assert 1 < harsh["peak_memory_bytes"] / exact["payload_bytes"] < 1.3
     assert (weights["strategy"], gossip["target"], gossip["accumulated_error"]) == (
         "allreduce",
         "weights",

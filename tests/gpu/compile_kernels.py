@@ -1,45 +1,68 @@
 """Compiles each kernel for a GPU that is not there, with the arguments of its real launches."""
 
+import pkgutil
+import re
 import sys
+from importlib import import_module
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
 
-from aggbench.kernels import gpu, qsgd, sparse
-
-compiled = set()
+from aggbench import codecs
+from aggbench.kernels import block_topk, blocks, dct, dense, dispatch, flags, gpu, hadamard, sparse
 
 
-def compile_instead(kernel, *args, grid, warmup, **options):
-    given = list(zip(kernel.params, args, strict=True))
-    signature = {p.name: "constexpr" if p.is_constexpr else mangle_type(arg) for p, arg in given}
-    constants = {p.name: arg for p, arg in given if p.is_constexpr}
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    assert triton.compile(ASTSource(kernel, signature, constants), target, options).asm["cubin"]
-    compiled.add(kernel)
+def launch_all(device="cpu"):
+    data = torch.randn(8192, device=device)
+    indices = torch.arange(9, dtype=torch.int32, device=device)
+    sparse.take(data, indices, True)
+    sparse.scatter_add(data, indices, data[:9], 1)
+    sparse.top_k(data, 90)
+    block_topk.choose(data, (block_topk.Run(2, 4096, 9),), True)
+    hadamard.rotate(data, data, indices[:1], True)
+    dct.transform(data, data, (dct.Matrix(128, 64, 64, 64),), False)
+    message = torch.zeros(10_000, dtype=torch.uint8, device=device)
+    for values, seed in ((data[:5000], None), (data.bfloat16()[:5000], 1)):
+        flags.fill_unless_set(values, message[0] > 0, 0)
+        dense.accumulate(data[:5000], [values], 1)
+        dense.weighted_sum([values], [data, data], [1, 2])
+        for codec in (codecs.Sign(), codecs.QSGD(8 if seed else 2), codecs.FP8()):
+            round_trip(codec, values, message, seed)
+    for codec in (codecs.Codebook(), codecs.EDEN()):
+        round_trip(codec, values[:4096], message, seed)
+    return sparse.above(data[:1], 0)
 
 
-def launch_all():
-    data, message = torch.randn(9000), torch.zeros(10_000, dtype=torch.uint8)
-    indices = torch.arange(9, dtype=torch.int32)
-    gpu.fill.fill_unless_set(data, torch.tensor(True), 0)
-    gpu.sparse.take(data, indices, True)
-    gpu.sparse.scatter_add(data, indices, data[:9], 1)
-    gpu.selection.top_k(data, 90, *sparse.plan_search(len(data), 90))
-    gpu.sign.encode(data, message, True)
-    gpu.sign.decode(data, message, 1, True)
-    for bits, counter in ((2, None), (8, qsgd.counter_of(1))):
-        gpu.qsgd.encode(data, message, bits, counter, True)
-        gpu.qsgd.decode(data, message, bits, 1, True)
+def round_trip(codec, values, message, seed):
+    codec._kernels.encode(values, part := blocks.Part(message, len(values)), codec.bits, seed, True)
+    codec._kernels.decode(values, part, codec.bits, 1, True)
+
+
+def compile_all(architecture):
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import JITFunction, mangle_type
+
+    def compile_instead(kernel, *args, grid, warmup, **options):
+        given = list(zip(kernel.params, args, strict=True))
+        types = {p.name: "constexpr" if p.is_constexpr else mangle_type(arg) for p, arg in given}
+        constants = {p.name: arg for p, arg in given if p.is_constexpr}
+        target = GPUTarget("cuda", architecture, 32)
+        assert triton.compile(ASTSource(kernel, types, constants), target, options).asm["cubin"]
+        compiled.add(kernel)
+        if kernel.__name__ == "_count":
+            args[4].zero_()  # Its caller reads the counts.
+
+    JITFunction.run, compiled = compile_instead, set()
+    with dispatch.using(dispatch.AS_IF_GPU):
+        launch_all()
+    names = [each.name for each in pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}.")]
+    found = [value for name in names for value in vars(import_module(name)).values()]
+    kernels = {value for value in found if isinstance(value, JITFunction)}
+    bodies = " ".join(kernel.src.split("(", 1)[1] for kernel in kernels)
+    called = {kernel for kernel in kernels if re.search(rf"\b{kernel.__name__}\(", bodies)}
+    assert kernels == compiled | called
 
 
 if __name__ == "__main__":
-    JITFunction.run = compile_instead
-    launch_all()
-    modules = gpu.fill, gpu.sparse, gpu.selection, gpu.sign, gpu.qsgd
-    kernels = {k for m in modules for k in vars(m).values() if isinstance(k, JITFunction)}
-    inlined = {k for k in kernels if any(f"{k.__name__}(" in c.src for c in compiled)}
-    assert kernels == compiled | inlined
+    compile_all(int(sys.argv[1]))

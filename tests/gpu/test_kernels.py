@@ -1,15 +1,27 @@
 """Each Triton kernel against the torch reference."""
 
 import math
-import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from aggbench.kernels import blocks, dispatch, draws, flags, qsgd, sign, sparse
+from aggbench import codecs
+from aggbench.kernels import (
+    block_topk,
+    blocks,
+    dct,
+    dense,
+    dispatch,
+    draws,
+    flags,
+    hadamard,
+    sparse,
+)
+from tests.gpu import compile_kernels
 from tests.gpu.conftest import DEVICE, HAS_GPU, KERNELS
 from tests.kernels.test_kernels import SHAPES, noise
 
@@ -18,9 +30,16 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::RuntimeWarning", "ignore::DeprecationWarning", "error:aggbench is using"
 )
 
-lengths = pytest.mark.parametrize(
-    "size", [1, 7, 9, 511, 512, 513, 2049, 4133, *[1_000_003] * HAS_GPU]
-)
+SIZES = [1, 7, 9, 511, 512, 513, 2049, 4133, *[1_000_003] * HAS_GPU]
+lengths = pytest.mark.parametrize("size", SIZES)
+CODECS = [
+    codecs.Sign(),
+    *map(codecs.QSGD, (2, 4, 8)),
+    codecs.FP8(),
+    codecs.Codebook(),
+    *map(codecs.EDEN, (1, 4)),
+]
+QUANTIZERS = {codec._kernels for codec in CODECS}
 POISONS = [math.inf, -math.inf, math.nan]
 
 
@@ -33,10 +52,11 @@ def on_both(function, *tensors):
     return results
 
 
-def test_triton_is_what_runs():
+def test_triton_is_what_runs(monkeypatch):
     assert dispatch.has_triton(torch.device(DEVICE))
     operation = dispatch.Operation(lambda tensor: "reference")
-    operation.on_gpu(lambda tensor: "triton")
+    operation.on_gpu("fill")
+    monkeypatch.setattr("aggbench.kernels.gpu.fill.<lambda>", lambda _: "triton", raising=False)
     with dispatch.using(KERNELS):
         kinds = [
             operation(torch.ones(1, dtype=d, device=DEVICE)) for d in (torch.float32, torch.float64)
@@ -45,26 +65,22 @@ def test_triton_is_what_runs():
 
 
 def test_every_triton_version_is_reached(monkeypatch):
-    from aggbench.kernels import gpu
-
-    assert dispatch.has_triton(torch.device(DEVICE))
-    reached, data = [], noise(9001).to(DEVICE)
-    calls = [
-        (gpu.fill, flags, "fill_unless_set", (data, 0)),
-        (gpu.selection, sparse, "top_k", (90,)),
-        (gpu.selection, sparse, "above", (1.0,)),
-        (gpu.sparse, sparse, "take", (data, False)),
-        (gpu.sparse, sparse, "scatter_add", (data, data, 1.0)),
-        (gpu.sign, sign, "encode", (data, False)),
-        (gpu.sign, sign, "decode", (data, 1.0, False)),
-        (gpu.qsgd, qsgd, "encode", (data, 4, None, False)),
-        (gpu.qsgd, qsgd, "decode", (data, 4, 1.0, False)),
+    operations = [
+        (found._on_gpu, found)
+        for each in (block_topk, dct, dense, flags, hadamard, sparse, *QUANTIZERS)
+        for found in vars(each).values()
+        if isinstance(found, dispatch.Operation) and found._on_gpu
     ]
-    for triton_module, module, name, arguments in calls:
-        monkeypatch.setattr(triton_module, name, lambda *_, name=name: reached.append(name))
-        with dispatch.using(KERNELS):
-            getattr(module, name)(data, *arguments)
-    assert reached == [name for _, _, name, _ in calls]
+    assert dispatch.has_triton(torch.device(DEVICE))
+    wanted, reached = {(path, each.reference.__name__) for path, each in operations}, set()
+    for path, name in wanted:
+        monkeypatch.setattr(
+            import_module(path), name, lambda *_, key=(path, name): reached.add(key)
+        )
+    with dispatch.using(KERNELS):
+        compile_kernels.launch_all(DEVICE)
+    assert reached == wanted
+    assert len(wanted) == 20
 
 
 def test_triton_is_imported_late_and_torch_stands_in_if_it_fails():
@@ -125,20 +141,19 @@ def test_above_take_and_scatter_add(size, magnitude):
     assert_close(*on_both(run, data), rtol=0, atol=0)
 
 
-def quantized(bits, seed=None):
-    module, options = (sign, ()) if bits == 1 else (qsgd, (bits,))
+def quantized(codec, seed=None):
+    module, bits = codec._kernels, codec.bits
 
     def run(data):
-        message = data.new_zeros(
-            blocks.message_bytes(len(data), module.BLOCK, bits), dtype=torch.uint8
-        )
+        message = data.new_zeros(codec._message_bytes(len(data)), dtype=torch.uint8)
+        part = blocks.Part(message, len(data), origin=8192)
         decoded, added, plain = torch.full_like(data, math.nan), torch.ones_like(data), data.clone()
-        module.encode(plain, message, *options, *[seed] * len(options), False)
+        module.encode(plain, part, bits, seed, False)
         assert_close(plain, data, equal_nan=True)
-        module.encode(data, message, *options, *[seed] * len(options), True)
-        module.decode(decoded, message, *options, 1.0, False)
-        module.decode(added, message, *options, 0.5, True)
-        return *blocks.fields(message, len(data), module.BLOCK), decoded, added, data
+        module.encode(data, part, bits, seed, True)
+        module.decode(decoded, part, bits, 1.0, False)
+        module.decode(added, part, bits, 0.5, True)
+        return message, decoded, added, data
 
     return run
 
@@ -146,20 +161,28 @@ def quantized(bits, seed=None):
 def assert_nearly_all_close(ours, theirs):
     """A GPU's fused multiply-add may round the odd element the other way."""
     for one, other in zip(ours, theirs, strict=True):
-        assert (~torch.isclose(one.float(), other.float(), 1e-5, 1e-5)).sum() <= len(one) // 5000
+        close = torch.isclose(
+            one.float(), other.float(), max(1e-5, torch.finfo(one.dtype).eps), 1e-5
+        )
+        assert (~close).sum() <= len(one) // 5000
 
 
-@lengths
-@pytest.mark.parametrize("bits", [1, 2, 4, 8])
-def test_quantizers_write_the_same_messages(size, bits):
-    data = noise(size + 1, seed=size)
-    assert_nearly_all_close(*on_both(lambda x: quantized(bits)(x[1:]), data))
+@pytest.mark.parametrize("codec", CODECS, ids=lambda codec: f"{type(codec).__name__}{codec.bits}")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quantizers_write_messages_that_the_reference_reads_alike(codec, dtype):
+    for size in SIZES if dtype == torch.float32 else SIZES[-1:]:
+        data = noise(size + 1, seed=size).to(dtype)
+        (message, *ours), (_, *theirs) = on_both(lambda x: quantized(codec)(x[1:]), data)
+        with dispatch.using("torch"):
+            part, decoded = blocks.Part(message, size, 8192), torch.empty(size, dtype=dtype)
+            codec._kernels.decode(decoded, part, codec.bits, 1.0, False)
+        assert_nearly_all_close([*ours, ours[0]], [*theirs, decoded])
 
 
-@pytest.mark.parametrize("bits", [2, 8])
-def test_random_rounding_is_that_of_the_cpu_kernel(bits):
-    ours, _ = on_both(quantized(bits, seed=2**62 + 5), noise(2700))
-    assert_nearly_all_close(ours, quantized(bits, seed=2**62 + 5)(noise(2700)))
+@pytest.mark.parametrize("codec", [codecs.QSGD(2), codecs.QSGD(8), codecs.EDEN(3)])
+def test_random_draws_are_those_of_the_cpu_kernel(codec):
+    (_, *ours), _ = on_both(quantized(codec, seed=2**62 + 5), noise(2700))
+    assert_nearly_all_close(ours, quantized(codec, seed=2**62 + 5)(noise(2700))[1:])
 
 
 @pytest.mark.parametrize("bits", [1, 4])
@@ -167,9 +190,56 @@ def test_random_rounding_is_that_of_the_cpu_kernel(bits):
 def test_an_odd_value_affects_its_own_block_at_most(bits, odd):
     data = torch.cat([torch.full((2048,), 0.0), noise(600)])
     data[3] = odd
-    (*_, ours, _, _), (*_, theirs, _, _) = on_both(quantized(bits), data)
+    codec = codecs.Sign() if bits == 1 else codecs.QSGD(bits)
+    (_, ours, _, _), (_, theirs, _, _) = on_both(quantized(codec), data)
     assert torch.equal(ours.isfinite(), theirs.isfinite())
     assert_close(ours[ours.isfinite()], theirs[ours.isfinite()])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("poison", [1, math.inf, math.nan])
+def test_sums_between_layers_and_flat_tensors(dtype, poison):
+    def run(target, *layers):
+        layers = [*layers]
+        first = dense.accumulate(copy := torch.full_like(target, math.nan), layers, 0)
+        layers[2][2048] = poison
+        second = dense.accumulate(target, layers, 0.5)
+        dense.weighted_sum(layers, [target, copy], [0.5, 0.25])
+        flags.fill_unless(second, layers[0], 3)
+        return torch.as_tensor(first), torch.as_tensor(second), target, copy, *layers
+
+    layers = [noise(size, seed=size).to(dtype) for size in (7, 0, 4133, 1, 2048)]
+    ours, theirs = on_both(run, noise(sum(map(len, layers))), *layers)
+    assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert (ours[0], ours[1]) == (True, poison == 1)
+
+
+@pytest.mark.parametrize("shape", ["normal", "few values", "zeros"])
+def test_the_top_k_of_each_block(shape):
+    runs = block_topk.Run(2, 4096, 64), block_topk.Run(3, 100, 100), block_topk.Run(1, 7, 2)
+
+    def run(data):
+        before = data.clone()
+        values, places = block_topk.choose(data, runs, True)
+        indices = block_topk.unpack(block_topk.pack(places, runs), runs)
+        assert len(indices.unique()) == len(values)
+        assert torch.equal(data.index_add(0, indices, values), before)
+        return [part.abs().sort().values for part in values.split([64, 64, 100, 100, 100, 2])]
+
+    assert_close(*on_both(run, SHAPES[shape](8499, 1)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+def test_transforms(inverse):
+    matrices = dct.Matrix(128, 96, 64, 48), dct.Matrix(1, 14, 1, 7), dct.Matrix(10, 5, 5, 5)
+
+    def run(data, seed):
+        hadamard.rotate(rotated := torch.empty_like(data), data, seed, inverse)
+        dct.transform(data, data, matrices, inverse)
+        return rotated, data
+
+    seed = torch.tensor([2**31 - 5], dtype=torch.int32)
+    assert_close(*on_both(run, noise(12352), seed), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("flag", [False, True])
@@ -183,11 +253,3 @@ def test_filling_on_a_flag_and_drawing_indices(flag):
     assert_close(ours, theirs, equal_nan=True)
     draws.one_from_each(indices, 100_003, 2**62 - 1)
     assert torch.equal(indices, ours[1])
-
-
-@pytest.mark.skipif(HAS_GPU, reason="the other tests have compiled them for this GPU")
-def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
-    both = [subprocess.Popen([*command, arch], env=environment) for arch in ("80", "90")]
-    assert [each.wait() for each in both] == [0, 0]

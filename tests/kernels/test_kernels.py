@@ -19,6 +19,7 @@ from aggbench.kernels import (
     qsgd,
     sign,
     sparse,
+    sparse_layers,
     threads,
 )
 
@@ -101,9 +102,11 @@ def test_bfloat16_layers_get_what_the_references_give(monkeypatch):
         found = []
         for work in (
             lambda: dense.accumulate(velocity, layers, 0.5),
-            lambda: outer.subtract(change, anchor, layers),
+            lambda: outer.subtract(layers, anchor, change),
             lambda: outer.step(layers, anchor, velocity, change, (0.5, 0.25, 0.125, 0.5)),
             lambda: outer.step(layers, anchor, None, change, (0, 0.25, 0, 0)),
+            lambda: outer.subtract(layers, anchor, None),
+            lambda: outer.step(layers, anchor, velocity, None, (0.5, 0.25, 0.125, 0)),
             lambda: half.narrow(narrow, layers, 0.5),
             lambda: half.widen(narrow, layers, 0.5, True),
             lambda: dense.weighted_sum(layers, [torch.cat(layers), change.bfloat16()], [0.5, 2]),
@@ -178,17 +181,49 @@ def test_scatter_add_refuses_a_wild_index():
         sparse.scatter_add(torch.zeros(4), torch.tensor([-1], dtype=torch.int32), torch.ones(1), 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_top_k_in_layers_and_back(monkeypatch, shape, dtype):
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1000)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    size, k = sum(AWKWARD), 700
+
+    def run():
+        given = SHAPES[shape](size, 1).to(dtype)
+        layers, residual = [x.clone() for x in given.split(AWKWARD)], SHAPES[shape](size, 2)
+        expected = residual / 2 + given
+        indices, finite = sparse_layers.accumulate_top_k(residual, layers, 0.5, k)
+        assert finite is True
+        assert torch.equal(residual, expected)
+        assert not torch.cat(layers).any()
+        assert len(indices.unique()) == k
+        assert torch.equal(residual[indices].abs().sort().values, residual.abs().sort().values[-k:])
+        shuffled = torch.randperm(size, generator=torch.Generator().manual_seed(0))[:9000].int()
+        messages = [(indices, residual[indices]), (shuffled, noise(9000))]
+        sparse_layers.scatter(layers, messages, 0.25)
+        total = sum(torch.zeros(size).index_add(0, at, values / 4) for at, values in messages)
+        assert torch.equal(torch.cat(layers), total.to(dtype))
+        layers[-1][-1] = math.nan
+        assert sparse_layers.accumulate_top_k(residual, layers, 1, k)[1] is False
+        assert not residual.any()
+        with pytest.raises((IndexError, RuntimeError), match="index"):
+            sparse_layers.scatter(layers, [(indices + size, residual[indices])], 1)
+
+    on_both(run)
+
+
 def quantize(data, bits, seed=None):
     """The message, what it decodes to, and the residual."""
-    module, options = (sign, ()) if bits == 1 else (qsgd, (bits,))
+    module = sign if bits == 1 else qsgd
     message = torch.zeros(blocks.message_bytes(len(data), module.BLOCK, bits), dtype=torch.uint8)
+    part = blocks.Part(message, len(data))
     residual, decoded, added = data.clone(), torch.full_like(data, math.nan), torch.ones_like(data)
-    module.encode(residual, message, *options, *([seed] if options else []), True)
-    module.decode(decoded, message, *options, 1.0, False)
-    module.decode(added, message, *options, 0.5, True)
+    module.encode(residual, part, bits, seed, True)
+    module.decode(decoded, part, bits, 1.0, False)
+    module.decode(added, part, bits, 0.5, True)
     assert_close(added, 1 + decoded / 2)
     assert_close(decoded + residual, data)
-    return blocks.fields(message, len(data), module.BLOCK), decoded, residual
+    return blocks.fields(part, module.BLOCK, bits), decoded, residual
 
 
 @lengths

@@ -3,7 +3,8 @@
 import time
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from aggbench.backend.shm.lockstep import LINE
 from aggbench.backend.shm.segment import Segment
 from aggbench.backend.shm.watch import Watch
 from aggbench.backend.work import timeout_in
+from aggbench.kernels import threads
 from aggbench.kernels.dtypes import DTYPE_CODES, DTYPES
 from aggbench.kernels.jit import Kernel
 
 #: Two slots and the data in hand stay within a core's second-level cache.
 SLOT_BYTES = 256 * 1024
+_LEAST_THREAD_BYTES = 2**22
 
 _REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 _ROOTED = {"broadcast": "from", "scatter": "from", "gather": "to"}
@@ -39,6 +42,15 @@ def encode_call(kind: str, dtype: torch.dtype, detail: int = 0) -> int:
 def _table(spans: list[Span]) -> "array[int]":
     addresses, sizes = zip(*spans, strict=True)
     return array("q", addresses + sizes)
+
+
+def table_of(tensors: Sequence[torch.Tensor]) -> "array[int]":
+    """Their addresses, and then the offsets of their ends in the joined bytes, from 0."""
+    if len(tensors) == 1:
+        return array("q", (tensors[0].data_ptr(), 0, tensors[0].nbytes))
+    table = array("q", [tensor.data_ptr() for tensor in tensors])
+    table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
+    return table
 
 
 def _describe(header: np.ndarray, world_size: int) -> str:
@@ -62,6 +74,9 @@ class Collectives:
 
     A call's `options` are torch's or the transport's, or None. Their timeout is read only when
     the call has to wait, since that takes as long as a small call's copying.
+
+    Attributes:
+        helpers: further sets of slots, through which other threads share a large all-reduce.
     """
 
     def __init__(self, segment: Segment, offset: int, rank: int, size: int, watch: Watch) -> None:
@@ -75,6 +90,7 @@ class Collectives:
         self._context = array("q", [*fields, self._slot_bytes(size), 0, 0])
         self._context_at = self._context.buffer_info()[0]
         self._rank, self._size, self._watch = rank, size, watch
+        self.helpers: list[Collectives] = []
         self._workspace = torch.empty(size * lockstep.BLOCK, dtype=torch.uint8, device="cpu")
 
     @staticmethod
@@ -93,15 +109,23 @@ class Collectives:
         self, call: int, tensors: Sequence[torch.Tensor], reducer: int, options: Any
     ) -> int:
         """Reduce contiguous tensors of one dtype in place, and return their size in bytes."""
-        if len(tensors) == 1:
-            table = array("q", (tensors[0].data_ptr(), 0, tensors[0].nbytes))
-        else:
-            table = array("q", [tensor.data_ptr() for tensor in tensors])
-            table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
-        self._complete(
-            lockstep.all_reduce, options, call, table.buffer_info()[0], len(tensors), reducer
+        table = table_of(tensors)
+        at, count, size = table.buffer_info()[0], len(tensors), table[-1]
+        if not self.helpers or size < 2 * _LEAST_THREAD_BYTES:
+            self._complete(lockstep.all_reduce, options, call, at, count, 0, size, reducer)
+            return size
+        # The calls are compared first: a rank with fewer bytes would leave the helpers waiting.
+        self._complete(lockstep.all_reduce, options, call, at, count, 0, 0, reducer)
+        workers = [self, *self.helpers][: size // _LEAST_THREAD_BYTES]
+        ends = [*(size * i // len(workers) // LINE * LINE for i in range(len(workers))), size]
+        arguments = lockstep.all_reduce, options, call, at, count
+        threads.run(
+            [
+                partial(worker._complete, *arguments, *stretch, reducer)
+                for worker, stretch in zip(workers, pairwise(ends), strict=True)
+            ]
         )
-        return table[-1]
+        return size
 
     def exchange(
         self, call: int, sends: list[Span], receives: list[Span], personal: bool, options: Any

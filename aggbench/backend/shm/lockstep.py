@@ -95,7 +95,7 @@ def _find(table: Any, count: int, position: int) -> int:
 
 
 @inline
-def _address(table: Any, count: int, position: int, left: int) -> tuple[int, int]:
+def locate(table: Any, count: int, position: int, left: int) -> tuple[int, int]:
     """Where a byte of the joined tensors lies, and how many of `left` follow it there."""
     index = _find(table, count, position)
     size = min(left, table[count + index + 1] - position)
@@ -119,25 +119,34 @@ def _trade(share: int, target: int, taken: int, source: int, given: int) -> None
 
 
 @inline
-def _collect_and_stage(table: Any, count: int, share: int, size: int, old: int, new: int) -> None:
+def _collect_and_stage(
+    table: Any, count: int, end: int, share: int, size: int, old: int, new: int
+) -> None:
     """Trade the result for the position `old`, if that is not negative, for the data at `new`."""
-    total, at = table[2 * count], 0
-    taken, given = min(size, total - old) if old >= 0 else 0, min(size, total - new)
+    taken, given, at = min(size, end - old) if old >= 0 else 0, min(size, end - new), 0
     while at < max(taken, given):
         target, source, run = 0, 0, size
         if at < taken:
-            target, run = _address(table, count, old + at, taken - at)
+            target, run = locate(table, count, old + at, taken - at)
         if at < given:
-            source, run = _address(table, count, new + at, min(run, given - at))
+            source, run = locate(table, count, new + at, min(run, given - at))
         _trade(share + at, target, run * (at < taken), source, run * (at < given))
         at += run
 
 
-@kernel("i8(i8, i8, i8, i8, i8, i8, i8)")
+@kernel("i8(i8, i8, i8, i8, i8, i8, i8, i8, i8)")
 def all_reduce(
-    context_at: int, call: int, table_at: int, count: int, reducer: int, yields: int, first: int
+    context_at: int,
+    call: int,
+    table_at: int,
+    count: int,
+    begin: int,
+    end: int,
+    reducer: int,
+    yields: int,
+    first: int,
 ) -> int:
-    """Reduce `count` tensors in place, as if they were joined end to end.
+    """Reduce the bytes from `begin` to `end` of `count` tensors, as if those were joined.
 
     The table holds their addresses, and then the `count + 1` offsets of their ends in the joined
     bytes. A chunk has a share for each rank, and takes three steps, which overlap with those of
@@ -145,14 +154,14 @@ def all_reduce(
     all their slots; collect the others' results.
     """
     context, table = pointer(context_at, np.int64), pointer(table_at, np.int64)
-    me, n, total = context[ME], context[SIZE], table[2 * count]
+    me, n, total = context[ME], context[SIZE], end - begin
     share = min(context[SLOT_BYTES] // n // LINE, total // (n * LINE) + 1) * LINE
     chunks = max(1, (total + n * share - 1) // (n * share))
     step = _next_step(context)
     while True:
         if step == 0:
             header = _header(context, me)
-            header[CALL], header[BYTES] = call, total
+            header[CALL], header[BYTES] = call, table[2 * count]
         elif not _all_reached(context, step, first):
             return WAITING
         elif step == 1 and not _calls_match(context):
@@ -161,10 +170,11 @@ def all_reduce(
         for owner in range(n):
             if owner != me:
                 place, new = _slot(context, me, step) + owner * share, (step * n + owner) * share
-                _collect_and_stage(table, count, place, share, new - 2 * n * share, new)
-        start, at = ((step - 1) * n + me) * share, 0
-        while step > 0 and at < min(share, total - start):
-            data, size = _address(table, count, start + at, share - at)
+                old = begin + new - 2 * n * share if step > 1 else -1
+                _collect_and_stage(table, count, end, place, share, old, begin + new)
+        start, at = begin + ((step - 1) * n + me) * share, 0
+        while step > 0 and at < min(share, end - start):
+            data, size = locate(table, count, start + at, min(share, end - start) - at)
             parts = _slot(context, 0, step - 1) + me * share + at
             reducers.call(reducer, data, parts, 2 * context[SLOT_BYTES], size, me, n)
             at += size

@@ -1,6 +1,9 @@
 """The transport that moves tensors through shared memory, and leaves the rest to gloo."""
 
 import copy
+import json
+import os
+import sys
 from collections.abc import Callable
 from ctypes import memmove
 from datetime import timedelta
@@ -16,12 +19,14 @@ from aggbench.backend.gloo import GlooTransport, Tensors
 from aggbench.backend.shm import reducers
 from aggbench.backend.shm.collectives import NOTHING, Collectives, Span, encode_call
 from aggbench.backend.shm.mailbox import Mailbox
+from aggbench.backend.shm.pairs import Pairs
 from aggbench.backend.shm.segment import Segment
 from aggbench.backend.shm.sequencer import Sequencer
 from aggbench.backend.shm.watch import Watch
 from aggbench.backend.work import CallOptions
 
 _OPS = {getattr(dist.ReduceOp, name.upper()): name for name in reducers.OPS}
+_MOST_THREADS = 4
 _EMPTY = torch.empty(0, device="cpu")
 
 
@@ -48,18 +53,38 @@ def _pieces(tensor: Tensor, sizes: list[int]) -> list[Span]:
     return list(zip(starts, sizes, strict=True))
 
 
+def _agree_on_threads(store: dist.Store, rank: int, size: int) -> int:
+    """As many as all ranks have, and have cores for: a thread that waits for another spins."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    store.set(f"shm/threads/{rank}", json.dumps([min(torch.get_num_threads(), len(cores)), cores]))
+    posted = store.multi_get([f"shm/threads/{peer}" for peer in range(size)])
+    threads, masks = zip(*map(json.loads, posted), strict=True)
+    return max(1, min(*threads, len(set().union(*masks)) // size, _MOST_THREADS))
+
+
 class ShmTransport(GlooTransport):
-    """Raises `UnavailableError` on every rank unless all of them can share memory."""
+    """Raises `UnavailableError` on every rank unless all of them can share memory.
+
+    Attributes:
+        threads: how many share a large all-reduce. It is settled when the group is made.
+    """
 
     name = "shm"
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        rings_at = 2 * Collectives.bytes_needed(size)
-        self._segment = Segment(store, rank, size, rings_at + Mailbox.bytes_needed(size))
+        self.threads, each = _agree_on_threads(store, rank, size), Collectives.bytes_needed(size)
+        rings_at = (1 + self.threads) * each
+        pairs_at = rings_at + Mailbox.bytes_needed(size)
+        self._segment = Segment(store, rank, size, pairs_at + Pairs.bytes_needed(size))
         super().__init__(store, rank, size, timeout)
         self._watch = Watch(self._segment, rank, self.group_timeout)
         self._collectives = Collectives(self._segment, 0, rank, size, self._watch)
+        for offset in range(2 * each, rings_at, each):
+            self._collectives.helpers += [
+                Collectives(self._segment, offset, rank, size, self._watch)
+            ]
         self._mailbox = Mailbox(self._segment, rings_at, rank, size, self._watch)
+        self.pairs = Pairs(self._segment, pairs_at, rank, size, self._watch)
         self._sequencer = Sequencer()
 
     def for_control(self) -> "ShmTransport":

@@ -1,7 +1,5 @@
 """The Triton versions of the operations, with the wire formats of the others.
 
-Importing this imports Triton, so the operations put that off until they are given a GPU tensor.
+Each module imports Triton, so the operations put that off until they are given a GPU tensor.
 No function here reads a value back to the host, unless it says so.
 """
-
-from aggbench.kernels.gpu import fill, qsgd, selection, sign, sparse  # noqa: F401

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aggbench.kernels.gpu.primitives import store
+
 _BLOCK, _MOST_PROGRAMS = 2048, 1024
 
 
@@ -14,7 +16,7 @@ def _fill_unless(target, flag, value, size, BLOCK: tl.constexpr):
         start = tl.program_id(0).to(tl.int64) * BLOCK
         while start < size:
             places = start + tl.arange(0, BLOCK)
-            tl.store(target + places, value, mask=places < size)
+            store(target + places, tl.full([BLOCK], value, tl.float32), places < size)
             start += tl.num_programs(0) * BLOCK
 
 

@@ -10,9 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from aggbench.kernels import blocks
+from aggbench.kernels.blocks import Part
+from aggbench.kernels.gpu.primitives import SMALLEST_SCALE, load, magnitudes, put, splitmix, store
 
 _GROUP = 4
-_BLOCK, _SMALLEST = tl.constexpr(blocks.QSGD_BLOCK), tl.constexpr(blocks.SMALLEST_SCALE)
+_BLOCK = tl.constexpr(blocks.QSGD_BLOCK)
 
 
 @triton.jit
@@ -36,10 +38,7 @@ def _layout(first, end, length, BITS: tl.constexpr, WHOLE: tl.constexpr, GROUP: 
 @triton.jit
 def _noise(counter, within):
     """The CPU kernel's draws: equal steps round a circle, from SplitMix64 of a block's counter."""
-    x = counter.to(tl.uint64) * tl.full([], 0x9E3779B97F4A7C15, tl.uint64)
-    x = (x ^ x >> 30) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
-    x = (x ^ x >> 27) * tl.full([], 0x94D049BB133111EB, tl.uint64)
-    x = x ^ x >> 31
+    x = splitmix(counter)
     angle = x.to(tl.uint32) + within.to(tl.uint32) * (x >> 32).to(tl.uint32)
     return (angle >> 8).to(tl.float32) * 5.9604644775390625e-08
 
@@ -55,11 +54,10 @@ def _encode(
     )
     levels: tl.constexpr = (1 << (BITS - 1)) - 1.0
     places = data + block * _BLOCK + within
-    values = tl.load(places, mask=has_element, other=0.0)
-    # As integers, so that a NaN is the largest.
-    sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    values = load(places, has_element)
+    sizes = magnitudes(values)
     scale = tl.max(tl.max(sizes, 2, keep_dims=True), 1, keep_dims=True).to(tl.float32, bitcast=True)
-    scale = tl.where(scale < _SMALLEST, 0.0, scale)
+    scale = tl.where(scale < SMALLEST_SCALE, 0.0, scale)
     tl.store(scales + block, scale, mask=exists)
     inverse = tl.where(scale > 0, tl.div_rn(tl.full(scale.shape, levels, tl.float32), scale), 0.0)
     offset = levels + _noise(seed + block * _BLOCK, within) if RANDOM else levels + 0.5
@@ -70,7 +68,7 @@ def _encode(
     tl.store(packed + byte, merged.to(tl.uint8), mask=has_byte)
     if SUBTRACT:
         sent = (codes.to(tl.float32) - levels) * (scale / levels)
-        tl.store(places, values - sent, mask=has_element)
+        store(places, values - sent, has_element)
 
 
 @triton.jit
@@ -85,10 +83,7 @@ def _decode(
     codes = tl.load(packed + byte, mask=has_byte, other=0).to(tl.int32) >> plane * BITS
     step = tl.load(scales + block, mask=exists, other=0.0) / levels * alpha
     values = ((codes & (1 << BITS) - 1).to(tl.float32) - levels) * step
-    places = target + block * _BLOCK + within
-    if ADD:
-        values += tl.load(places, mask=has_element, other=0.0)
-    tl.store(places, values, mask=has_element)
+    put(target + block * _BLOCK + within, values, has_element, ADD)
 
 
 def _launches(size: int) -> Iterator[tuple[int, tuple[int, int, int], tuple[bool, int]]]:
@@ -100,14 +95,14 @@ def _launches(size: int) -> Iterator[tuple[int, tuple[int, int, int], tuple[bool
         yield 1, (whole, whole + 1, rest), (False, 1)
 
 
-def encode(data: Tensor, message: Tensor, bits: int, counter: int | None, subtract: bool) -> None:
-    """The random draws start at `counter`. With none, it rounds to nearest."""
-    fields, random = blocks.fields(message, len(data), blocks.QSGD_BLOCK), counter is not None
+def encode(data: Tensor, part: Part, bits: int, seed: int | None, subtract: bool) -> None:
+    fields = blocks.fields(part, blocks.QSGD_BLOCK, bits)
+    counter = 2**61 + (seed or 0) % 2**61 + part.origin  # It always needs 64 bits, and never wraps.
     for programs, span, form in _launches(len(data)):
-        _encode[programs,](data, *fields, *span, counter or 0, bits, *form, random, subtract)
+        _encode[programs,](data, *fields, *span, counter, bits, *form, seed is not None, subtract)
 
 
-def decode(target: Tensor, message: Tensor, bits: int, alpha: float, add: bool) -> None:
-    fields = blocks.fields(message, len(target), blocks.QSGD_BLOCK)
+def decode(target: Tensor, part: Part, bits: int, alpha: float, add: bool) -> None:
+    fields = blocks.fields(part, blocks.QSGD_BLOCK, bits)
     for programs, span, form in _launches(len(target)):
         _decode[programs,](target, *fields, *span, float(alpha), bits, *form, add)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aggbench.kernels import sparse
+
 _BLOCK = 4096
 
 
@@ -93,9 +95,9 @@ class _Scan:
         return indices, sizes
 
 
-def top_k(data: Tensor, k: int, sample: int, nth: int, capacity: int) -> Tensor:
+def top_k(data: Tensor, k: int) -> Tensor:
     """The `nth` magnitude of a sample bounds the search, and the few above it are ranked."""
-    size = len(data)
+    sample, nth, capacity = sparse.plan_search(size := len(data), k)
     # One from each stretch, at no regular distance, as on the CPU.
     j = torch.arange(sample, device=data.device)
     drawn = data[j * size // sample + (j * 2654435761 >> 11) % (size // sample)]
@@ -109,8 +111,9 @@ def top_k(data: Tensor, k: int, sample: int, nth: int, capacity: int) -> Tensor:
     return indices[sizes.topk(k, sorted=False).indices]
 
 
-def above(data: Tensor, bits: int) -> Tensor:
-    """`bits` is the limit as an integer. The count is read back, to size the result."""
+def above(data: Tensor, magnitude: float) -> Tensor:
+    """The count is read back, to size the result."""
+    bits = sparse.bits_of_magnitude(magnitude)
     scan = _Scan(data, torch.full([1], bits, dtype=torch.int32, device=data.device))
     count = int(scan.counts[0].sum())
     return scan.compact(0, max(1, count))[0][:count]
