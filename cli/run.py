@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from aggbench.launcher import server
 from aggbench.network import Cluster
 from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, Number, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
@@ -92,7 +93,7 @@ def _shards(text: str) -> int | str:
     "--iters",
     type=click.IntRange(1, MOST_STEPS),
     metavar="N",
-    help="Timed samples. By default, up to 200 in a second or two.",
+    help="Timed samples. By default, 10 to 200, in about half a second.",
 )
 @click.option(
     "--warmup",
@@ -141,6 +142,7 @@ def run(
 
     Options marked * can be repeated, and the cases are their product.
     """
+    server.start()
     from aggbench.bench import cases, runner
 
     lists, shared = lists_and_settings(options)

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from hypothesis import settings
 
-from aggbench.launcher.pool import PRELOAD, Pool
+from aggbench.launcher.pool import Pool
+from aggbench.launcher.server import PRELOAD
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

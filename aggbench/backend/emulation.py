@@ -10,6 +10,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -80,6 +81,7 @@ active: Port | None = None
 _placed: Port | None = None
 _emulators: "WeakSet[Emulator]" = WeakSet()
 _step_hook: RemovableHandle | None = None
+_in_pipeline = ContextVar("in_pipeline", default=False)
 
 
 def host() -> int | None:
@@ -132,6 +134,20 @@ def over(network: Cluster | Link | None) -> Iterator[None]:
             active = outer
 
 
+@contextmanager
+def pipeline() -> Iterator[None]:
+    """A block in which the ranks keep in step, and `wait` for each collective that they start.
+
+    Over shared memory this thread then carries the bytes at once, and only the link's time runs on.
+    A helper thread would fight it for the core, which costs more than the bytes do.
+    """
+    token = _in_pipeline.set(True)
+    try:
+        yield
+    finally:
+        _in_pipeline.reset(token)
+
+
 def end_step() -> None:
     """A straggler has another speed in the next step."""
     if active is not None:
@@ -161,6 +177,11 @@ def _finish(job: Any) -> None:
     Work(job, []).result()
 
 
+def _end_at(deadline: float, job: Job, _: float | None) -> None:
+    sleep_until(deadline)
+    job.finish()
+
+
 class Emulator:
     """A group's operations over the active link.
 
@@ -185,9 +206,13 @@ class Emulator:
         self, port: Port, call: Call, begin: Callable[[], Any], options: CallOptions
     ) -> "Job | WatchedJob | None":
         """`begin` starts the real operation."""
-        hold = partial(self._hold, port, call, begin, CallOptions(True, options), time.time())
+        carry = partial(self._carry, port, call, begin, CallOptions(True, options), time.time())
+        job: Job | None
         with port.straggler.waiting():
-            job = self._sequencer.start(hold, options.blocking)
+            if _in_pipeline.get() and not options.blocking and self._transport.name == "shm":
+                job = Job(partial(_end_at, self._sequencer.run(carry)))
+            else:
+                job = self._sequencer.start(lambda: sleep_until(carry()), options.blocking)
         return WatchedJob(job, port.straggler) if job and port.cluster.stragglers else job
 
     def _latest(self, options: CallOptions, *values: float) -> list[float]:
@@ -196,17 +221,18 @@ class Emulator:
         _finish(self._transport.all_reduce([stamp], [stamp], options, dist.ReduceOp.MAX))
         return stamp.tolist()
 
-    def _hold(
+    def _carry(
         self,
         port: Port,
         call: Call,
         begin: Callable[[], Any],
         options: CallOptions,
         called_at: float,
-    ) -> None:
+    ) -> float:
+        """Do the real operation, and say when the links will have finished it."""
         if port.cluster.within is None and port.cluster.layout(call.ranks).hosts == 1:
             _finish(begin())  # It is free, and time stamps would only slow it.
-            return
+            return 0
         joined_at, largest = self._latest(options, max(called_at, self._free_at), call.bytes)
         start = min(joined_at, time.time())
         end = port.links.collective(port.rank, call._replace(bytes=largest), start)
@@ -215,7 +241,7 @@ class Emulator:
             end = start + self._latest(options, end - start)[0]
         self._free_at = end
         _finish(begin())
-        sleep_until(end)
+        return end
 
     def send(self, port: Port, call: Call, tensor: torch.Tensor, peer: int, tag: int) -> "Held":
         """It ends when the last byte has left."""

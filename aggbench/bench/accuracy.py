@@ -6,6 +6,7 @@ The exact results are computed in float64 over stock gloo, so they owe nothing t
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ CUT = 1000
 _CONSENSUS_BUDGET_S = 20
 _MOST_CALLS = 10_000
 _CHUNK_ELEMENTS = 2**21
+_KEPT_BYTES = 2 * 10**8
 _ABOUT_SIGNS = (
     "its result is signs, so its errors are those at the scale that fits best. Judge it by "
     "aggbench train"
@@ -58,6 +60,21 @@ class Judge:
         dist.all_reduce(worst, dist.ReduceOp.MAX, group=self._gloo)
         return math.nan if worst.isinf() else math.sqrt(float(worst) / size) if size else None
 
+    def _reduced(self, chunk: list[int], batches: int) -> Tensor:
+        """The ranks' sum or extreme, summed over the first batches."""
+        subject, target, op = self._subject, self._case.target, self._case.settings.op
+        if (key := (target, op, batches, chunk[0])) in subject.references:
+            return subject.references[key]
+        extreme = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op)
+        inputs = [self._joined(chunk, partial(subject.input, target, b)) for b in range(batches)]
+        terms = inputs if extreme else [sum(inputs[1:], inputs[0])]
+        for term in terms:
+            dist.all_reduce(term, extreme or dist.ReduceOp.SUM, group=self._gloo)
+        reduced = sum(terms[1:], terms[0])
+        if sum(t.nbytes for t in (reduced, *subject.references.values())) <= _KEPT_BYTES:
+            subject.references[key] = reduced
+        return reduced
+
     def error(
         self, results: list[Any], batches: int, repeats: int, any_scale: bool = False
     ) -> float | None:
@@ -66,18 +83,9 @@ class Judge:
         With `any_scale`, the results are first multiplied by the positive number that fits best.
         """
         case, distance, size, along, own = self._case, 0.0, 0.0, 0.0, 0.0
-        op = case.settings.op
-        extreme = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op)
+        divisor = ops.divisor(case.settings.op, denominator(case), case.world_size)
         for chunk in self._chunks():
-            inputs = [
-                self._joined(chunk, lambda i, b=batch: self._subject.input(case.target, b, i))  # type: ignore[misc]
-                for batch in range(batches)
-            ]
-            terms = inputs if extreme else [sum(inputs[1:], inputs[0])]
-            for term in terms:
-                dist.all_reduce(term, extreme or dist.ReduceOp.SUM, group=self._gloo)
-            exact = sum(terms[1:], terms[0])
-            exact *= repeats / ops.divisor(op, denominator(case), case.world_size)
+            exact = self._reduced(chunk, batches) * (repeats / divisor)
             size += float(exact @ exact)
             result = self._joined(chunk, results.__getitem__)
             if any_scale:
@@ -103,6 +111,14 @@ class Judge:
         flag = torch.tensor(int(condition))
         dist.all_reduce(flag, dist.ReduceOp.MAX, group=self._gloo)
         return bool(flag)
+
+
+def _add(total: Tensor, value: Tensor) -> None:
+    """torch widens a copy of its operand first, which in pieces stays in the cache."""
+    length = 2**16 if total.is_cpu else max(1, total.numel())
+    pairs = zip(total.split(length), value.reshape(-1).split(length), strict=True)
+    for part, more in pairs:
+        part += more
 
 
 def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
@@ -134,7 +150,7 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
     }
     if case.target == "grads":
         sums = [
-            torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float64))
+            p.new_zeros(p.numel(), dtype=torch.promote_types(p.dtype, torch.float64))
             for p in subject.parameters
         ]
         for batch in range(ACCUMULATED_STEPS):
@@ -143,7 +159,7 @@ def errors(subject: Subject, case: Case, judge: Judge) -> dict[str, Any]:
                 step()
             for total, value in zip(sums, subject.values(case.target), strict=True):
                 if value is not None:
-                    total += value
+                    _add(total, value)
             report()
         result["accumulated_error"] = judge.error(
             sums, BATCHES, ACCUMULATED_STEPS // BATCHES, gives_signs

@@ -43,6 +43,8 @@ class Subject:
         for parameter in self.parameters:
             parameter.data = self._placed(parameter.data)
         self._start: list[Tensor] | None = None
+        #: Exact results, which the judges of all its cases share.
+        self.references: dict[object, Tensor] = {}
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self._dtype if tensor.is_floating_point() else None)

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
+from aggbench.analysis import flows
 from aggbench.backend import meter
 from aggbench.bench import tracing
 from aggbench.bench.cases import Case
@@ -94,7 +95,9 @@ def _traced(
         cluster = case.cluster or Cluster(ranks_per_host=ranks_per_host)
         replayed = replay(trace, cluster)
         found["host_link_bytes"] = _whole(round(replayed.host_link_bytes, 3))
-        found["warning"] = _machine_warning(split, replayed.seconds, cluster)
+        traffic = flows.Traffic(tuple(flows.of_trace(trace, 1)), case.world_size)
+        hidden_s = traffic.hidden_s(cluster, None, split.get("pipelined_s", 0))
+        found["warning"] = _machine_warning(split, replayed.seconds - hidden_s, cluster)
     return found
 
 

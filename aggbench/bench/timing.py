@@ -20,7 +20,7 @@ from aggbench.launcher.worker import report
 from aggbench.network import Cluster
 from aggbench.network.trace import Call
 
-_BUDGET_S = 1.5
+_BUDGET_S = 0.4
 _PERIODS_PER_READING = 8
 _CACHE_BYTES = 2**27
 _FEWEST_SAMPLES, _MOST_SAMPLES = 10, 200

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aggbench.backend import default_group, meter, routes
+from aggbench.backend import default_group, emulation, meter, routes
 from aggbench.network.pipelining import count_pieces
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Pipeline:
             yield from steps(Piece(0, self._size, 0, True))
             return
         in_flight: list[tuple[Iterator[Any], Any]] = []
-        with meter.active.pipeline() if meter.active else nullcontext():
+        with emulation.pipeline(), meter.active.pipeline() if meter.active else nullcontext():
             for index, start in enumerate(range(0, self._size, self.length)):
                 stop = min(self._size, start + self.length)
                 piece = steps(Piece(start, stop, index % self.slots, self.slots > 1))

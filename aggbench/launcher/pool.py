@@ -1,6 +1,5 @@
 """Local ranks that stay in their group between tasks."""
 
-import multiprocessing
 import os
 import pickle
 import signal
@@ -9,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,16 +16,13 @@ import cloudpickle
 import torch.distributed as dist
 
 from aggbench.errors import InputError, number_in, whole_number
-from aggbench.launcher import clock, job, rendezvous, resources, worker
+from aggbench.launcher import clock, job, rendezvous, resources, server, worker
 from aggbench.network import Cluster
 
 # How long to look for a rank that died, before blaming one that only noticed it.
 _GRACE_S = 0.1
 _EXIT_S = 10.0
 _MOST_LOCAL_RANKS = 1024
-
-#: What the server that ranks fork from has imported.
-PRELOAD = ["aggbench.launcher.preload"]
 
 
 class RankError(RuntimeError):
@@ -63,22 +58,6 @@ class Hosting(NamedTuple):
     ranks: list[int]
     gpus: int
     cores_per_rank: float
-
-
-def _context() -> Any:
-    if sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    # Ranks fork from a server that has imported torch, and so start in a tenth of a second.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
-    # The server inherits the mask, which holds Ctrl-C back until `preload` is ready for it.
-    resource_tracker.ensure_running()  # It would lift the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return context
 
 
 @contextmanager
@@ -158,7 +137,7 @@ class Pool:
         """Called while a task runs, to end it by raising."""
 
     def _spawn(self, index: int, setup: worker.Setup) -> None:
-        context = _context()
+        context = server.start()
         ours, theirs = context.Pipe()
         lifeline, held = context.Pipe(duplex=False)
         self._lifelines.append(held)

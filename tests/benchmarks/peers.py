@@ -18,6 +18,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 import aggbench
+from aggbench.aggregators.schedule import usual_target
 from aggbench.analysis import text
 from aggbench.backend import group as backend
 from aggbench.units import format_seconds, parse_size, three_digits
@@ -63,9 +64,9 @@ def flat(shm):
         tensor.div_(WORLD.size)
 
     targets = {
-        "4KiB": (50, 20, None, None),
+        "4KiB": (50, 20, 1.2, None),
         "1MiB": (20, None, 2, None),
-        "100MB": (1, None, 4, 1.5),
+        "100MB": (1, None, 4, 1.35),
     }
     for size, (repeats, gloo, mpi, floor) in targets.items():
         tensor = torch.empty(parse_size(size) // 4)
@@ -95,9 +96,8 @@ class Resnet:
 
     def ours(self, spec, by_layer=False, group=None):
         strategy = aggbench.create(spec, group=group or self.shm)
-        return partial(
-            (strategy.agg_model if spec == "gossip" else strategy.agg_grad)(by_layer), self.model
-        )
+        bind = strategy.agg_model if usual_target(strategy) == "weights" else strategy.agg_grad
+        return partial(bind(by_layer), self.model)
 
     def race(self, checked, unchecked, target="grads", rounds=11):
         """The `checked` steps must give the same result."""
@@ -128,7 +128,7 @@ def exact(resnet, central, gloo):
     if WORLD.size > 2:
         return record(f"allreduce, packed, {WORLD.size} ranks", times, "mlbench", 10)
     record("allreduce, packed", times, "mlbench", 12)
-    record("allreduce, packed", times, "floor", most=2)
+    record("allreduce, packed", times, "floor", most=1.45)
     times = resnet.race({"aggbench": resnet.ours("allreduce", True), "mlbench": by_layer}, {})
     record("allreduce, by layer", times, "mlbench", 20)
     bare = {"flat, stock gloo": lambda: dist.all_reduce(resnet.spare, dist.ReduceOp.SUM)}
@@ -141,16 +141,23 @@ def exact(resnet, central, gloo):
 def inexact(resnet, central, decentral):
     ring = decentral.DecentralizedAggregation(WORLD.rank, [1 - WORLD.rank]).agg_model()
     steps = {"aggbench": resnet.ours("gossip"), "mlbench": partial(ring, resnet.model, "avg_world")}
-    record("ring gossip", resnet.race(steps, {}, "weights"), "mlbench", 15)
-    for spec, most_error in (("topk", 0.5), ("sign", 0.8), ("qsgd", 0.02)):
+    times = resnet.race(steps, floor := {"floor": resnet.floor}, "weights")
+    record("ring gossip", times, "mlbench", 15)
+    record("ring gossip", times, "floor", most=2.5)
+    times = resnet.race({"aggbench": resnet.ours("diloco:period=1")}, floor, "weights")
+    record("diloco, one exchange", times, "floor", most=5)
+    targets = {"fp16": (1e-3, 2.5), "bf16": (1e-2, 2.5), "topk": (0.5, 3), "sign": (0.8, 4)}
+    for spec, (most_error, most) in (targets | {"qsgd": (0.02, 4)}).items():
         step = resnet.ours(spec)
         assert resnet.error(step) < most_error
-        record(spec, resnet.race({"aggbench": step}, {"floor": resnet.floor}), "floor", most=6)
+        record(spec, resnet.race({"aggbench": step}, floor), "floor", most=most)
     theirs = central.PowerAggregation(resnet.model, reuse_query=True, rank=4).agg_grad()
     ours, theirs = resnet.ours("powersgd:rank=4"), partial(theirs, resnet.model, "avg")
     # Their random starts differ, so they are alike only in how much they lose.
     assert abs(resnet.error(ours) - resnet.error(theirs)) < 0.1
-    record("powersgd:rank=4", resnet.race({"aggbench": ours}, {"mlbench": theirs}), "mlbench", 3)
+    times = resnet.race({"aggbench": ours}, {"mlbench": theirs} | floor)
+    record("powersgd:rank=4", times, "mlbench", 3)
+    record("powersgd:rank=4", times, "floor", most=5)
 
 
 def in_ddp(shm):

@@ -55,7 +55,7 @@ def test_in_proportion(ranks, versus, figure, spec, pair):
     figure("its memory", *sizes, large_bytes / (factor * small_bytes), most=1.25)
 
 
-@pytest.mark.parametrize("spec", ["fp16", "topk", "sign", "qsgd", "powersgd:rank=4"])
+@pytest.mark.parametrize("spec", ["the floor", "fp16", "topk", "sign", "qsgd", "powersgd:rank=4"])
 def test_a_second_thread(ranks, versus, spec):
     def work(rank):
         resnet = Random(Workload.of_model("resnet50", 1).stand_ins)
@@ -65,8 +65,10 @@ def test_a_second_thread(ranks, versus, spec):
             step()
             torch.set_num_threads(1)
 
-        return race(
-            [partial(on, n, resnet.step(spec)) for n in (2, 1)], lambda _: resnet.refill(), 15
-        )
+        floor = partial(torch.ones(sum(map(torch.numel, resnet.grads))).mul_, 1.0)
+        steps = [
+            partial(on, n, floor if spec == "the floor" else resnet.step(spec)) for n in (2, 1)
+        ]
+        return race(steps, lambda _: resnet.refill(), 15)
 
     versus(f"{spec}, one rank with 2 threads; with 1", *ranks(1, work)[0], times_faster=1.1)

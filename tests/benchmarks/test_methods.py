@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import aggbench
+from aggbench.aggregators.schedule import usual_target
 from aggbench.backend import emulation
 from aggbench.network import Cluster, Link
 from aggbench.units import format_seconds
@@ -45,11 +46,12 @@ def test_an_exchange_against_the_memory_floor(ranks, versus, spec, most):
 
 
 @pytest.mark.parametrize(
-    "spec", ["fp16", "topk", "sign", "qsgd", "powersgd:rank=4", "diloco:period=1"]
+    "spec",
+    ["allreduce", "fp16", "topk", "sign", "qsgd", "powersgd:rank=4", "gossip", "diloco:period=1"],
 )
 def test_a_bfloat16_model_against_float32(ranks, versus, spec):
     def work(rank):
-        resnet, target = subject("resnet50"), aggbench.create(spec).target
+        resnet, target = subject("resnet50"), usual_target(aggbench.create(spec))
         narrow = copy.deepcopy(resnet.model).bfloat16()
 
         def refill(index):
