@@ -136,6 +136,10 @@ class Cost:
     def step(self) -> Time:
         return self.compute + self.comm
 
+    @property
+    def free_encoding(self) -> "Cost":
+        return replace(self, compute=Time())
+
     def at(self, bits_per_s: float) -> "Cost":
         return replace(self, cluster=at_bandwidth(self.cluster, bits_per_s))
 

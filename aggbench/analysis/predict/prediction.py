@@ -75,7 +75,7 @@ class Step:
 
     @property
     def free_encoding(self) -> "Step":
-        return replace(self, cost=replace(self.cost, compute=Time()))
+        return replace(self, cost=self.cost.free_encoding)
 
     @property
     def without_overlap(self) -> "Step":

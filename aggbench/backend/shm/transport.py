@@ -25,14 +25,17 @@ from aggbench.backend.shm.sequencer import Sequencer
 from aggbench.backend.shm.watch import Watch
 from aggbench.backend.work import CallOptions
 
-_OPS = {getattr(dist.ReduceOp, name.upper()): name for name in reducers.OPS}
+_OPS = {getattr(dist.ReduceOp, name.upper()).value: name for name in reducers.OPS}
 _MOST_THREADS = 4
 _EMPTY = torch.empty(0, device="cpu")
 
 
 @cache
-def _reduction(kind: str, dtype: torch.dtype, op: Any) -> tuple[int, int]:
-    """The code of a call that reduces, and the address of its reducer or zero."""
+def _reduction(kind: str, dtype: torch.dtype, op: int) -> tuple[int, int]:
+    """The code of a call that reduces, and the address of its reducer or zero.
+
+    It takes an op's value, since to look up the op itself takes a microsecond.
+    """
     name = _OPS.get(op)
     reducer = reducers.reducer(dtype, name)
     call = encode_call(kind, dtype, reducers.OPS.index(name) if name else len(_OPS))
@@ -109,7 +112,7 @@ class ShmTransport(GlooTransport):
         self._segment.leave()
 
     def all_reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any) -> Any:
-        call, reducer = _reduction("all_reduce", outputs[0].dtype, op)
+        call, reducer = _reduction("all_reduce", outputs[0].dtype, op.value)
         if not reducer:
             self._meet(call, options)
             return super().all_reduce(outputs, outputs, options, op)
@@ -122,7 +125,7 @@ class ShmTransport(GlooTransport):
 
     def reduce_now(self, tensors: Tensors, op: Any, opts: Any) -> int | None:
         """A blocking all-reduce. It returns the bytes reduced, or None if that takes gloo."""
-        call, reducer = _reduction("all_reduce", tensors[0].dtype, op)
+        call, reducer = _reduction("all_reduce", tensors[0].dtype, op.value)
         if not reducer:
             return None
         return self._sequencer.run(self._collectives.all_reduce, call, tensors, reducer, opts)
@@ -130,7 +133,7 @@ class ShmTransport(GlooTransport):
     def reduce_scatter(
         self, outputs: Tensors, inputs: Tensors, options: CallOptions, op: Any
     ) -> Any:
-        call, reducer = _reduction("reduce_scatter", outputs[0].dtype, op)
+        call, reducer = _reduction("reduce_scatter", outputs[0].dtype, op.value)
         if not reducer:
             return super().reduce_scatter(outputs, inputs, options, op)
         arguments = call, [*map(_span, inputs)], _span(outputs[0]), reducer, options
@@ -139,9 +142,9 @@ class ShmTransport(GlooTransport):
 
     def reduce(self, outputs: Tensors, _: Tensors, options: CallOptions, op: Any, root: int) -> Any:
         """A reduce-scatter in which only the root has a part."""
-        call, reducer = _reduction("reduce", outputs[0].dtype, op)
+        call, reducer = _reduction("reduce", outputs[0].dtype, op.value)
         if not reducer:
-            self._meet(_reduction("all_reduce", outputs[0].dtype, None)[0], options)
+            self._meet(_reduction("all_reduce", outputs[0].dtype, -1)[0], options)
             return super().reduce(outputs, outputs, options, op, root)
         parts = self._only(root, _span(outputs[0]))
         arguments = call, parts, parts[self.rank], reducer, options
