@@ -42,6 +42,28 @@ def test_times_and_break_even_by_hand(cli):
     assert there["topk"]["speedup"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    ("size", "compute_ms", "step_ms", "free_ms"),
+    [
+        (32e6, 20, 20 + 32 + 30 - 16 * 14 / 15, 32 + 30),
+        (32e6, 100, 100 + 62 / 15, 62),
+        (2e6, 20, 20 + 2 + 2, 4),
+    ],
+    ids=["the link is slower", "the encoding is slower", "one piece"],
+)
+def test_pipelined_traffic_hides_behind_encoding(cli, size, compute_ms, step_ms, free_ms):
+    """32 MB are 15 pieces on two ranks, and each piece waits for two latencies."""
+
+    def calls(rank, world_size, _):
+        return (Call("all_reduce", size, tuple(range(world_size)), pipelined=True),)
+
+    case = traced("fp16", calls, compute_ms=compute_ms, pipelined_s=0.8e-3 * compute_ms)
+    found = predicted(cli, "--link 8gbit,1ms --transport ring", case)["fp16"]
+    assert found["step_s"] == pytest.approx(step_ms / 1000)
+    assert found["free_encoding_step_s"] == pytest.approx(free_ms / 1000)
+    assert found["compute_s"] + found["comm_s"] == pytest.approx(found["step_s"])
+
+
 def test_hosts_step_time_and_compute_scale(cli):
     options = "--world-size 16 --ranks-per-host 8 --link 1gbit --step-time 30ms --compute-scale 0.5"
     exact = predicted(cli, options, EXACT)["allreduce"]

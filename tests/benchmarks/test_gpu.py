@@ -98,8 +98,8 @@ def test_packing(versus):
     versus("packing and unpacking; two device copies", *samples, times_slower=1.5)
 
 
-@pytest.mark.parametrize(("spec", "target"), [("topk", 5), ("sign", 4), ("qsgd", 4)])
-def test_whole_steps(versus, spec, target):
+@pytest.mark.parametrize("spec", ["topk", "sign", "qsgd", "fp8", "eden", "blocktopk", "demo"])
+def test_whole_steps(versus, spec):
     model, _ = gradients()
     ours, plain = (partial(aggbench.create(spec).agg_grad(), model) for _ in range(2))
 
@@ -109,4 +109,4 @@ def test_whole_steps(versus, spec, target):
 
     with aggbench.backend.default_group.group_of_one():
         samples = race(ours, dispatch.using("torch")(plain), refill=refill)
-    versus(f"{spec}, a whole step; --kernels torch", *samples, times_faster=target)
+    versus(f"{spec}, a whole step; --kernels torch", *samples, times_faster=5)
