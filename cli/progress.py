@@ -43,8 +43,9 @@ class Progress:
         if self._bar is not None:
             self._bar.stop()
 
-    def begin(self, name: str) -> None:
-        self._begun, self._name = self._begun + 1, printable(name)
+    def begin(self, name: str, total: int) -> None:
+        """The total may have grown."""
+        self._begun, self._name, self._total = self._begun + 1, printable(name), total
         self._show(self._name)
 
     def note(self, text: str) -> None:
@@ -56,4 +57,6 @@ class Progress:
             click.echo(f"[{self._begun}/{self._total}] {text}", err=True)
             self._last_line = time.monotonic()
         else:
-            self._bar.update(self._task, completed=self._begun - 1, description=text)
+            self._bar.update(
+                self._task, completed=self._begun - 1, total=self._total, description=text
+            )

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from aggbench.launcher import server
 from aggbench.network import Cluster
 from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
@@ -24,7 +25,8 @@ from aggbench_cli.run_and_save import lists_and_settings, run_and_save
     "--task",
     default="text",
     metavar="TASK",
-    help="text, images, or file.py:factory for a function that returns an aggbench.Task.",
+    help="text, images, hf:NAME for a causal language model, or file.py:factory for a "
+    "function that returns an aggbench.Task.",
 )
 @click.option(
     "--data",
@@ -35,10 +37,36 @@ from aggbench_cli.run_and_save import lists_and_settings, run_and_save
     "--steps", type=click.IntRange(1, MOST_STEPS), metavar="N", help="By default, the task's."
 )
 @click.option(
+    "--max-steps",
+    type=click.IntRange(1, MOST_STEPS),
+    metavar="N",
+    help="A strategy that is short of the target trains again for longer, up to so many steps.",
+)
+@click.option(
     "--batch-size",
     type=click.IntRange(1, 2**20),
     metavar="N",
     help="Per rank. By default, the task's.",
+)
+@click.option(
+    "--accumulation-steps",
+    "--gradient-accumulation-steps",
+    "accumulation_steps",
+    type=click.IntRange(1, 2**16),
+    metavar="N",
+    default=1,
+    help="Batches in a step, whose gradients are averaged.",
+)
+@click.option(
+    "--dtype",
+    type=Name(["float32", "bfloat16"], {"fp32": "float32", "bf16": "bfloat16"}),
+    help="Of the weights and gradients. By default, the task's.",
+)
+@click.option(
+    "--lora-rank",
+    type=click.IntRange(1, 4096),
+    metavar="N",
+    help="For hf:NAME, train LoRA adapters on all linear layers, and not the weights.",
 )
 @click.option(
     "--lr",
@@ -82,13 +110,17 @@ def train(
 ) -> None:
     """Train one task from the same start with each strategy, and compare the time to a target.
 
-    Options marked * can be repeated, and the runs are their product.
+    Options marked * can be repeated, and the runs are their product. The same command and
+    --output resume a comparison that was interrupted.
     """
     if target_loss is not None and not math.isfinite(target_loss):
         raise click.BadParameter("it must be a finite number.", param_hint="--target-loss")
+    server.start()
     from aggbench.bench.train import cases, runner
 
     lists, shared = lists_and_settings(options)
     lists |= {"seeds": range(seed, seed + seeds), "settings": cases.Settings(**shared)}
     plan = partial(cases.plan, **lists, baseline=not no_baseline, cluster=cluster)
-    run_and_save("train", plan, runner.run, output, force, style, target_loss=target_loss)
+    start = partial(runner.run, target_loss=target_loss)
+    about = {"target_loss": target_loss, "max_steps": shared["max_steps"]}
+    run_and_save("train", plan, start, output, force, style, resumes=True, **about)

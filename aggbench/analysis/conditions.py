@@ -36,6 +36,8 @@ PHRASES: dict[str, Callable[[Any], str]] = {
     "bucket_mb": lambda size: f"{size:g} MiB" if size else "",
     "steps": lambda steps: f"{steps:,} steps" if steps else "",
     "batch_size": lambda size: f"batches of {size} on each rank" if size else "",
+    "accumulation_steps": lambda count: f"{count} batches a step" if count else "",
+    "lora_rank": lambda rank: f"LoRA of rank {rank}" if rank else "",
     "skew": lambda skew: "skewed shards" if skew else "",
     "lr": lambda lr: f"lr {lr:g}" if lr else "",
 }

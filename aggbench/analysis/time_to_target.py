@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from aggbench.analysis.conditions import grouped
@@ -11,9 +12,11 @@ from aggbench.analysis.rows import Row
 
 #: The loss to reach, for each seed that has one.
 Target = dict[int, float]
+Point = dict[str, Any]
 Test = Callable[[dict[str, Any]], bool]
 
 _MARGIN = 0.02
+_TOTALS = ("step", "seconds", "wire_bytes")
 PLACE = ("world_size", "hosts", "device", "backend", "link", "cluster", "layout")
 
 
@@ -21,11 +24,34 @@ def _is_plain(case: dict[str, Any]) -> bool:
     return Row(case).is_baseline
 
 
+def _crossing(curve: list[Point], loss: float) -> Point | None:
+    """Where a curve first falls to a loss, on the line between two evaluations."""
+    if curve and curve[0]["loss"] <= loss:
+        return curve[0]
+    for old, new in pairwise(curve):
+        if new["loss"] <= loss:
+            share = (old["loss"] - loss) / (old["loss"] - new["loss"])
+            known = [key for key in _TOTALS if None not in (old[key], new[key])]
+            return new | {key: old[key] + share * (new[key] - old[key]) for key in known}
+    return None
+
+
 @dataclass(frozen=True)
 class Runs:
-    """One strategy at one learning rate, with each of the seeds."""
+    """One strategy at one learning rate and length, with each of the seeds.
+
+    Attributes:
+        rates: all that the strategy was tried at.
+    """
 
     rows: list[Row]
+    rates: tuple[float, ...] = ()
+
+    @property
+    def edge(self) -> str | None:
+        """`lowest` or `highest`, if its rate is at that end of several."""
+        ends = {min(self.rates): "lowest", max(self.rates): "highest"} if self.rates[1:] else {}
+        return ends.get(self.rows[0]["lr"]) if self.ok else None
 
     @property
     def ok(self) -> bool:
@@ -38,13 +64,18 @@ class Runs:
     def loss(self) -> float:
         return statistics.fmean(self.finals("loss")) if self.ok else math.inf
 
-    def first_at_target(self, target: Target) -> list[dict[str, Any]]:
-        """The first point at or below the target, for each seed that has one."""
-        points = (
-            [p for p in row["curve"] if p["loss"] <= target.get(row["seed"], -math.inf)]
-            for row in self.rows
-        )
-        return [below[0] for below in points if below]
+    def first_at_target(self, target: Target) -> list[Point]:
+        """The point at which it reached the target, for each seed that did."""
+        points = (_crossing(row["curve"], target.get(row["seed"], -math.inf)) for row in self.rows)
+        return [point for point in points if point]
+
+    def ties_with(self, other: "Runs", target: Target) -> bool:
+        """Whether their times to the target differ by less than their spreads over the seeds."""
+        both = [[p["seconds"] for p in runs.first_at_target(target)] for runs in (self, other)]
+        if min(map(len, both)) < 2:
+            return False
+        ours, theirs = map(statistics.fmean, both)
+        return bool(abs(ours - theirs) <= sum(map(statistics.stdev, both)))
 
     def to_target(self, target: Target, key: str) -> float | None:
         """The mean over the seeds, if all of them got there."""
@@ -61,7 +92,10 @@ class Runs:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The strategies on one group of ranks, each at the rate with the lowest final loss."""
+    """The strategies on one group of ranks, each at the rate with the lowest final loss.
+
+    One that was given more steps has its longest runs, unless those failed.
+    """
 
     best: list[Runs]
     given_target: float | None
@@ -70,7 +104,13 @@ class Comparison:
     @classmethod
     def all_in(cls, document: dict[str, Any], is_baseline: Test = _is_plain) -> list["Comparison"]:
         def best_of(rows: list[Row]) -> Runs:
-            return min(map(Runs, grouped(rows, ["lr"])), key=lambda runs: runs.loss)
+            rates = tuple({row["lr"] for row in rows})
+            tried = [Runs(alike, rates) for alike in grouped(rows, ["lr", "steps"])]
+            # A longer run counts once all its seeds have finished.
+            seeds = max(len(runs.rows) for runs in tried)
+            longer = [r for r in tried if r.rows[0]["base_steps"] and r.ok and len(r.rows) == seeds]
+            first = [runs for runs in tried if not runs.rows[0]["base_steps"]] or tried
+            return longer[-1] if longer else min(first, key=lambda runs: runs.loss)
 
         found = []
         for rows in grouped(map(Row, document["cases"]), PLACE):
@@ -102,6 +142,21 @@ class Comparison:
         rows = self.baseline.rows if self.baseline else []
         losses = {row["seed"]: row["curve"][-1]["loss"] for row in rows}
         return {seed: loss + _MARGIN * abs(loss) for seed, loss in losses.items()}
+
+    @property
+    def progress(self) -> float | None:
+        """How far the default target lies on the way from the baseline's first loss to its last."""
+        if self.given_target is not None or self.baseline is None:
+            return None
+        first = statistics.fmean(row["curve"][0]["loss"] for row in self.baseline.rows)
+        way = first - self.baseline.loss
+        return max(0, first - statistics.fmean(self.target.values())) / way if way > 0 else None
+
+    @property
+    def short_of_target(self) -> list[Runs]:
+        """Those that finished without reaching it with every seed."""
+        finished = [runs for runs in self.best if runs.ok and self.target]
+        return [runs for runs in finished if runs.to_target(self.target, "step") is None]
 
     def speedup(self, runs: Runs) -> float | None:
         ours = runs.to_target(self.target, "seconds")

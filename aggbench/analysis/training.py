@@ -13,10 +13,12 @@ from aggbench.analysis.text import Table
 from aggbench.analysis.time_to_target import PLACE, Comparison, Runs, Test
 from aggbench.units import format_bytes, format_seconds
 
+_NEAR_THE_END = 0.8
+_TRAINING = ("steps", "batch_size", "accumulation_steps", "lora_rank", "skew")
 _LEGEND = (
     "loss and acc.: final, on held-out data, of the ranks' averaged model; ± is the standard "
-    "deviation over seeds. steps, time and sent: up to the first evaluation at or below the "
-    "target. "
+    "deviation over seeds. steps, time and sent: to the target, between two evaluations; after >, "
+    "of a whole run that fell short. "
     "speed: that time against the baseline's. agg.: the share of all time spent aggregating."
 )
 
@@ -40,8 +42,11 @@ def _cells(comparison: Comparison, runs: Runs, accuracy: bool) -> list[str]:
     if (steps := runs.to_target(target, "step")) is None:
         reached = len(runs.first_at_target(target))
         partly = f"{reached} of {len(runs.rows)} seeds" if reached else "not reached"
-        outcome = partly if target else "?"
-        return [*cells, outcome, "", "", "", share]
+        shown = {"step": "{:,.0f}".format, "seconds": format_seconds, "wire_bytes": format_bytes}
+        for key, show in shown.items():
+            is_known = None not in (totals := runs.finals(key))
+            cells.append("> " * bool(target) + show(statistics.fmean(totals)) if is_known else "?")
+        return [*cells, partly if target else "?", share]
     sent, speedup = runs.to_target(target, "wire_bytes"), comparison.speedup(runs)
     is_timed = runs.to_target(target, "seconds") is not None
     seconds = [point["seconds"] for point in runs.first_at_target(target) if is_timed]
@@ -69,7 +74,7 @@ def _verdict(comparison: Comparison) -> str:
     if not seconds and any(runs.to_target(target, "step") is not None for runs in comparison.best):
         return "Nothing that reached the target can be ranked."
     if not seconds:
-        return "None of these reached the target: raise the --steps or --target-loss of train."
+        return "None of these reached the target: raise the --max-steps or --target-loss of train."
     if min(seconds.values()) == 0:
         return (
             "The untrained model is at the target already: lower --target-loss, or raise --steps."
@@ -78,7 +83,9 @@ def _verdict(comparison: Comparison) -> str:
     sentence = f"{first.rows[0]['spec']} reached the target first"
     if (speedup := comparison.speedup(first)) and first is not baseline:
         sentence += f", {findings.times(speedup)} as fast as {comparison.baseline_name}"
-    if others and sorted(seconds.values())[1] < 1.1 * min(seconds.values()):
+    if ties := [runs.rows[0]["spec"] for runs in others if first.ties_with(runs, target)]:
+        sentence += f", but within the seeds' spread that is a tie with {findings.listed(ties)}"
+    elif others and sorted(seconds.values())[1] < 1.1 * min(seconds.values()):
         sentence += f", though {others[0].rows[0]['spec']} is within 10% of it"
     sent = {
         runs.rows[0]["spec"]: runs.to_target(target, "wire_bytes") or math.inf
@@ -94,6 +101,27 @@ def _verdict(comparison: Comparison) -> str:
             f". {lightest} needed the fewest bytes, {saving} fewer than {comparison.baseline_name}"
         )
     return f"{sentence}."
+
+
+def _notes(comparisons: list[Comparison], max_steps: int | None) -> list[str]:
+    """What may have been unfair to a strategy."""
+    best, notes = [runs for each in comparisons for runs in each.best], []
+    for edge, beyond in (("lowest", "lower"), ("highest", "higher")):
+        if names := findings.listed(runs.rows[0]["spec"] for runs in best if runs.edge == edge):
+            notes.append(
+                f"The best rate of {names} is the {edge} that was tried: add a {beyond} --lr."
+            )
+    longer = [runs.rows[0] for runs in best if runs.rows[0]["base_steps"]]
+    if names := findings.listed(f"{row['spec']} ({row['steps']:,})" for row in longer):
+        notes.append(f"Given more steps, on a schedule of that length: {names}.")
+    if (progress := min((each.progress or 1 for each in comparisons), default=1)) < _NEAR_THE_END:
+        notes.append(
+            f"The target is only {progress:.0%} of the way from the first loss to the baseline's "
+            "last, as is usual in fine-tuning: give a lower --target-loss."
+        )
+    if not max_steps and any(each.short_of_target for each in comparisons):
+        notes.append("With --max-steps, a strategy that needs more steps gets them.")
+    return notes
 
 
 def verdicts(document: dict[str, Any]) -> list[str]:
@@ -126,12 +154,11 @@ def blocks(
     document: dict[str, Any], comparisons: list[Comparison] | None = None
 ) -> list[Table | str]:
     rows = [Row(case) for case in document["cases"]]
-    first, around = rows[0], varying(rows, PLACE)
-    shared = describe(first, ["model", *conditions.shared(rows, PLACE)])
+    first, around = min(rows, key=lambda row: row["steps"] or 0), varying(rows, PLACE)
+    dtype = ["dtype"] * (first["dtype"] not in (None, "float32"))
+    shared = describe(first, ["model", *dtype, *conditions.shared(rows, PLACE)])
     size = f"{first['elements']:,} parameters, " if first["elements"] else ""
-    found: list[Table | str] = [
-        f"{shared}; {size}{describe(first, ['steps', 'batch_size', 'skew'])}"
-    ]
+    found: list[Table | str] = [f"{shared}; {size}{describe(first, _TRAINING)}"]
     comparisons = comparisons or Comparison.all_in(document)
     for comparison in comparisons:
         accuracy = any(runs.finals("accuracy") for runs in comparison.best)
@@ -162,6 +189,7 @@ def blocks(
         found.append(
             "Each strategy is shown at the learning rate that gave it the lowest final loss."
         )
+    found += _notes(comparisons, document.get("max_steps"))
     for row in rows:
         if not row.ok:
             where = ", ".join(
@@ -199,6 +227,7 @@ def records(
                     f"{key}_to_target": runs.to_target(target, key)
                     for key in ("step", "seconds", "wire_bytes")
                 },
+                "steps": row["steps"],
             }
         )
     return found

@@ -60,6 +60,9 @@ class Site:
         """Whether it holds for any process of the command."""
         return condition
 
+    def from_leader(self, value: T) -> T:
+        return value
+
     def require_same(self, facts: dict[str, Any]) -> None:
         """Refuse to go on unless every process of the command has these facts."""
 
@@ -107,6 +110,9 @@ class ClusterSite(Site):
 
     def anywhere(self, condition: bool) -> bool:
         return any(self._cluster.gather(condition))
+
+    def from_leader(self, value: T) -> T:
+        return self._cluster.gather(value)[0]
 
     def require_same(self, facts: dict[str, Any]) -> None:
         versions = {f"the version of {n}": self._here[n].partition("+")[0] for n in _VERSIONS}

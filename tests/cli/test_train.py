@@ -1,10 +1,13 @@
 import csv
 import gzip
 import io
+import json
+import re
 import struct
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -76,6 +79,70 @@ def test_strategies_train_from_the_same_start_to_a_target(cli):
     assert max(map(len, result.stdout.splitlines())) <= 100
 
 
+def test_a_slow_strategy_gets_more_steps_and_an_interrupted_comparison_resumes(cli, monkeypatch):
+    def interrupt(progress, name, total):
+        begun.append(name)
+        if len(begun) == 4:
+            raise KeyboardInterrupt
+
+    command = f"train {SPIRALS} --steps 40 --max-steps 140 --strategy topk:ratio=0.02"
+    command += " --strategy topk:ratio=0.0001,error_feedback=false"
+    whole, begun = cli(command), []
+    lengths = [(case["options"].get("ratio"), case["steps"]) for case in whole.cases]
+    assert [steps for ratio, steps in lengths if ratio is None] == [40]
+    assert [steps for ratio, steps in lengths if ratio == 0.0001] == [40, 60, 90, 135, 140]
+    assert 40 < max(steps for ratio, steps in lengths if ratio == 0.02) < 135
+    assert all(case["curve"][-1]["step"] == case["steps"] for case in whole.cases)
+    assert re.search(r"> 140 +> \S+ m?s +> \S+ kB +not reached", whole.stdout)
+    assert "unfinished" not in whole.document
+
+    with monkeypatch.context() as patch:
+        patch.setattr("aggbench_cli.progress.Progress.begin", interrupt)
+        stopped = cli(f"{command} --output again.json", status=130)
+    assert "same command with --output again.json" in stopped.stderr
+    saved = json.loads(Path("again.json").read_text())["cases"]
+    assert "other runs or data" in cli(f"{command} --seed 1 --output again.json", status=2).stderr
+    cli(f"{command} --output again.json")
+    resumed = json.loads(Path("again.json").read_text())["cases"]
+    assert (len(saved), resumed[:3]) == (3, saved)
+    assert [c["curve"][-1]["loss"] for c in resumed] == [
+        c["curve"][-1]["loss"] for c in whole.cases
+    ]
+    assert "exists: add --force" in cli(f"{command} --output again.json", status=2).stderr
+
+
+DICTS = """
+import torch
+import aggbench
+
+
+class Line(torch.nn.Linear):
+    def forward(self, x, labels):
+        return super().forward(x)[:, 0]
+
+
+def task():
+    samples = [{"x": x, "labels": x.sum()} for x in torch.randn(256, 4)]
+    loss = lambda output, batch: torch.nn.functional.mse_loss(output, batch["labels"])
+    sgd = lambda parameters: torch.optim.SGD(parameters, 0.1)
+    return aggbench.Task(Line(4, 1), samples, samples[:32], loss, sgd, 20, 8)
+"""
+
+
+def test_dicts_accumulation_and_bfloat16(cli):
+    Path("dicts.py").write_text(DICTS)
+    (plain,), (accumulated,), (narrow,) = (
+        cli(f"train --task dicts.py:task --strategy allreduce {options}").cases
+        for options in ("", "--batch-size 2 --accumulation-steps 4", "--dtype bf16 --skew")
+    )
+    losses = [point["loss"] for point in plain["curve"]]
+    assert [point["loss"] for point in accumulated["curve"]] == pytest.approx(losses, rel=1e-3)
+    assert accumulated["curve"][-1]["wire_bytes"] == plain["curve"][-1]["wire_bytes"]
+    assert narrow["dtype"] == "bfloat16"
+    assert narrow["curve"][-1]["loss"] < losses[0] / 10
+    assert plain["curve"][-1]["wire_bytes"] - narrow["curve"][-1]["wire_bytes"] == 20 * 5 * 2
+
+
 def test_divergence_and_failure_are_recorded_and_the_best_rate_is_shown(cli, pictures):
     result = cli(
         f"train --task images --data {pictures} --steps 20 --batch-size 8 --lr 1e5 --lr 0.03 "
@@ -100,9 +167,10 @@ def test_the_text_task_with_a_target_of_ones_own(cli):
         "--target-loss 5 --format csv"
     )
     (row,) = csv.DictReader(io.StringIO(result.stdout))
-    first = next(point for point in result.cases[0]["curve"] if point["loss"] <= 5)
-    assert 0 < first["step"] == float(row["step_to_target"])
-    assert float(row["seconds_to_target"]) == first["seconds"]
+    curve = result.cases[0]["curve"][::-1]
+    for key in ("step", "seconds", "wire_bytes"):
+        expected = np.interp(5, [p["loss"] for p in curve], [p[key] for p in curve])
+        assert 0 < float(row[f"{key}_to_target"]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("skew", [False, True])
@@ -143,6 +211,8 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--task mine.py:nan_task", "loss of mine.py:nan_task is not finite"),
         ("--task mine.py:loader_task", "pass its dataset"),
         ("--task mine.py", "say which function"),
+        ("--steps 9 --max-steps 8", "at least the 9 of --steps"),
+        ("--lora-rank 4", "is for --task hf:NAME"),
         ("--lr 0", "must be a number above 0"),
         ("--steps 1000000001", "1<=x<=1000000000"),
         ("--seeds 1000 --lr 1 --lr 2 --lr 3", "15,000 cases"),

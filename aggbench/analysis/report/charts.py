@@ -188,8 +188,10 @@ def _apart_from_bandwidth(link: Link | None) -> str:
 
 
 def _losses(key: str, x: Axis, rows: list[Row]) -> Iterator[Panel]:
+    same = ["model", "dtype", "batch_size", "accumulation_steps", "lora_rank", "skew"]
     for group in grouped(
-        (row for row in rows if row.is_training), ["model", "steps", "batch_size", "skew"]
+        (row for row in rows if row.is_training),
+        lambda row: (row["base_steps"] or row["steps"], *row.pick(same).values()),
     ):
         for comparison in Comparison.all_in({"cases": [row.case for row in group]}):
             series = []

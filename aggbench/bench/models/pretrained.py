@@ -13,7 +13,7 @@ from aggbench.errors import InputError, summarize
 _BATCH, _TOKENS = 2, 64
 
 
-def _find(name: str) -> tuple[Any, Any]:
+def find(name: str) -> tuple[Any, Any]:
     """The model's class and its configuration. Code from the hub is never run."""
     try:
         import transformers
@@ -42,7 +42,7 @@ def _find(name: str) -> tuple[Any, Any]:
 
 def skeleton(name: str) -> nn.Module:
     """The shapes alone, with no download of weights."""
-    cls, config = _find(name)
+    cls, config = find(name)
     with torch.device("meta"):
         model: nn.Module = cls(config)
     return model
@@ -80,7 +80,7 @@ def _loss(text: Tensor | None, model: Any, seed: int) -> Tensor:
 
 
 def load(name: str) -> tuple[nn.Module, Callable[[nn.Module, int], Tensor]]:
-    cls, config = _find(name)
+    cls, config = find(name)
     model = cls.from_pretrained(name, config=config).float().train()
     reads_text = cls.main_input_name == "input_ids"
     text = _text(name, model.get_input_embeddings().num_embeddings) if reads_text else None

@@ -18,7 +18,7 @@ from aggbench.analysis.results import cluster_keys
 from aggbench.backend import emulation
 from aggbench.bench import capacity, choices, clusters
 from aggbench.bench.site import Site
-from aggbench.bench.train import batches, images, optimizers, text
+from aggbench.bench.train import batches, images, optimizers, precision, pretrained, text
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError, choose, number_in, summarize, whole_number
 from aggbench.network import Cluster
@@ -39,7 +39,11 @@ class Settings:
     task: str = "text"
     data: Path | None = None
     steps: int | None = None
+    max_steps: int | None = None
     batch_size: int | None = None
+    accumulation_steps: int = 1
+    dtype: str | None = None
+    lora_rank: int | None = None
     skew: bool = False
     layout: str = "packed"
     device: str = "cpu"
@@ -64,6 +68,7 @@ class Case:
 
     def __str__(self) -> str:
         what = f"{self.recipe}, lr {self.lr:g}, seed {self.seed}, {self.world_size} ranks"
+        what += f", {self.about['steps']:,} steps" * ("base_steps" in self.about)
         return what + clusters.suffix(self.cluster)
 
     def fingerprint(self) -> str:
@@ -103,7 +108,9 @@ def _try_out(task: Task, name: str) -> str:
                 if isinstance(leaf, torch.Tensor):
                     digest.update(leaf.detach().double().numpy().tobytes())
         with torch.no_grad():
-            if not task.loss(task.model.eval()(inputs), targets).isfinite():
+            if not task.loss(
+                batches.forward(task.model.eval(), inputs, targets), targets
+            ).isfinite():
                 raise InputError(
                     f"the untrained loss of {name} is not finite: check its {kind} data"
                 )
@@ -116,6 +123,17 @@ def build_task(settings: Settings, seed: int) -> tuple[Task, str]:
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+    task, digest = _made(settings)
+    if settings.dtype is not None:
+        precision.convert(task.model, getattr(torch, settings.dtype))
+    return task, digest
+
+
+def _made(settings: Settings) -> tuple[Task, str]:
+    if settings.task.startswith("hf:"):
+        return pretrained.make(settings.task.removeprefix("hf:"), settings.data, settings.lora_rank)
+    if settings.lora_rank:
+        raise InputError("--lora-rank is for --task hf:NAME: a factory can apply peft itself")
     if ":" not in settings.task:
         if settings.task.endswith(".py"):
             raise InputError(f"say which function makes the task: {settings.task}:factory")
@@ -135,15 +153,15 @@ def build_task(settings: Settings, seed: int) -> tuple[Task, str]:
         raise
     except Exception as error:
         raise InputError(
-            f"cannot make the task {settings.task} and score its (input, target) pairs: "
+            f"cannot make the task {settings.task} and score its (input, target) pairs or dicts: "
             f"{summarize(error)}"
         ) from error
 
 
 def _describe(
     settings: Settings, recipes: list[Recipe], most_ranks: int, seed: int
-) -> tuple[dict[str, Any], list[float]]:
-    """The keys that describe the task, and each strategy's default learning rate."""
+) -> tuple[dict[str, Any], list[float], int]:
+    """The keys that describe the task, each strategy's default rate, and the model's bytes."""
     task, digest = build_task(settings, seed)
     if len(task.train_data) < most_ranks:
         raise InputError(
@@ -162,18 +180,27 @@ def _describe(
     batch_size = settings.batch_size or whole_number("its batch_size", task.batch_size, 1)
     number_in("the task's steps", steps, f"[1, {_MOST_STEPS}]")
     number_in("its batch_size", batch_size, f"[1, {_MOST_BATCH_SIZE}]")
-    return {
+    if (settings.max_steps or steps) < steps:
+        raise InputError(f"--max-steps must be at least the {steps:,} of --steps: raise it")
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not trained:
+        raise InputError(f"no parameter of {settings.task} requires a gradient: unfreeze some")
+    about = {
         "model": settings.task
         if ":" in settings.task
         else choose("task", settings.task, _BUILT_IN),
-        "dtype": str(parameters[0].dtype).removeprefix("torch."),
+        "dtype": str(trained[0].dtype).removeprefix("torch."),
         "data_sha256": digest,
-        "tensors": len(parameters),
-        "elements": sum(parameter.numel() for parameter in parameters),
+        "tensors": len(trained),
+        "elements": sum(parameter.numel() for parameter in trained),
         "steps": steps,
         "batch_size": batch_size,
+        "accumulation_steps": passes if (passes := settings.accumulation_steps) > 1 else None,
+        "lora_rank": settings.lora_rank,
         "lr": lr,
-    }, [optimizers.default_lr(task, recipe.preview(), lr) for recipe in recipes]
+    }
+    rates = [optimizers.default_lr(task, recipe.preview(), lr) for recipe in recipes]
+    return about, rates, sum(parameter.nbytes for parameter in parameters)
 
 
 def plan(
@@ -198,7 +225,8 @@ def plan(
         if skip is not None:
             raise InputError(f"{recipe} cannot train: {skip}")
     choices.require_few(world_sizes, backends, networks, aimed, rates or [None], seeds)
-    about, lrs = _describe(settings, [each[0] for each in aimed], max(world_sizes), seeds[0])
+    recipes = [each[0] for each in aimed]
+    about, lrs, model_bytes = _describe(settings, recipes, max(world_sizes), seeds[0])
     cases = {}
     for recipe, _, _ in aimed if site.is_leader else ():
         if (needed := choices.steps_to_settle(recipe.preview())) > about["steps"]:
@@ -209,7 +237,7 @@ def plan(
             )
     here = site.ranks_here(max(world_sizes))
     copies = _COPIES if settings.device == "cpu" else 1
-    needed = here * copies * about["elements"] * getattr(torch, about["dtype"]).itemsize
+    needed = here * copies * model_bytes
     capacity.require(about["model"], here, needed, "use fewer ranks or a smaller model")
     for world_size, asked, network, ((recipe, target, _), default_lr) in product(
         world_sizes, backends, networks, zip(aimed, lrs, strict=True)

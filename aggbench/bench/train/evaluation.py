@@ -14,6 +14,8 @@ from aggbench.stats import Average, NotComputableError, TopKAccuracy
 from aggbench.training import DistributedSamplerWrapper
 
 _BATCH = 64
+# With no gradients to keep, so many of the training's batches fit in its memory.
+_IN_TRAINING_BATCHES = 4
 
 
 def _scores_classes(output: Any, targets: Any) -> bool:
@@ -25,18 +27,19 @@ def _scores_classes(output: Any, targets: Any) -> bool:
 
 
 def evaluate(
-    task: Task, model: nn.Module, average: nn.Module, device: torch.device
+    task: Task, model: nn.Module, average: nn.Module, device: torch.device, batch_size: int
 ) -> dict[str, float]:
     """Loss and accuracy of the ranks' averaged model, each rank taking a part of the data."""
     average.load_state_dict(model.state_dict())
     AllReduceAggregation().agg_model(buffers=True)(average)
     loss, accuracy = Average(), TopKAccuracy(1)
     # Whole batches are shared out, so that a loss with padding does not depend on the ranks.
-    everything = batches.in_batches(range(len(task.validation_data)), _BATCH)
+    size = min(_BATCH, _IN_TRAINING_BATCHES * batch_size)
+    everything = batches.in_batches(range(len(task.validation_data)), size)
     with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         for indices in DistributedSamplerWrapper(everything, shuffle=False, pad=False):
             inputs, targets = batches.fetch(task.validation_data, indices, device)
-            output = average(inputs)
+            output = batches.forward(average, inputs, targets)
             loss.update(float(task.loss(output, targets)), len(indices))
             if _scores_classes(output, targets):
                 classes = targets.flatten().to(torch.int64, copy=True)

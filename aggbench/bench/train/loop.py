@@ -89,7 +89,7 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> tuple[meter.Meter,
     def steps(count: int) -> None:
         for _ in range(count):
             optimizer.zero_grad()
-            task.loss(model(inputs), targets).backward()
+            task.loss(batches.forward(model, inputs, targets), targets).backward()
             optimizer.step()
             report()
         optimizer.agg._agg_wait()
@@ -141,9 +141,12 @@ def _train(rank: int, case: Case) -> dict[str, Any]:
         start = now()
         with meter.recording(counted), emulation.over(case.cluster):
             for step in range(done, stop):
-                inputs, targets = batches.fetch(task.train_data, next(stream), device)
                 optimizer.zero_grad()
-                task.loss(model(inputs), targets).backward()
+                for _ in range(passes := case.settings.accumulation_steps):
+                    inputs, targets = batches.fetch(task.train_data, next(stream), device)
+                    loss = task.loss(batches.forward(model, inputs, targets), targets)
+                    (loss / passes).backward()
+                    report()
                 optimizer.step()
                 schedule.step()
                 emulation.end_step()
@@ -166,7 +169,7 @@ def _train(rank: int, case: Case) -> dict[str, Any]:
             strict=True,
         )
         spent.seconds, done = max(seconds), stop
-        scores = evaluate(task, model, average, device)
+        scores = evaluate(task, model, average, device, case.about["batch_size"])
         if not curve and not math.isfinite(scores["loss"]):
             raise InputError("the untrained model's loss is not finite: check the validation data")
         if curve and not scores["loss"] < _RUNAWAY * max(1, abs(curve[0]["loss"])):

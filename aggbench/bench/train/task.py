@@ -15,6 +15,7 @@ class Task:
     Attributes:
         model: called on a batch of inputs.
         train_data, validation_data: anything with a length that gives `(input, target)` by index.
+            If it gives a dict, a batch is passed to the model by keyword, and is the targets too.
         loss: `loss(output, targets)` is the mean over a batch.
         optimizer: `optimizer(parameters)` makes one. `--lr` replaces its learning rate.
         steps, batch_size: the defaults for `--steps` and `--batch-size`, which is per rank.

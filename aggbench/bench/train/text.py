@@ -18,7 +18,7 @@ _FEWEST_BYTES, _MOST_BYTES = 4096, 2**26
 _VALIDATION_WINDOWS = 256
 
 
-def _read(path: Path | None) -> bytes:
+def read(path: Path | None) -> bytes:
     if path is None:
         sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         return b"".join(source.read_bytes() for source in sources)
@@ -35,9 +35,15 @@ def _loss(scores: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(scores.flatten(0, 1), targets.flatten().long())
 
 
+def split(windows: Tensor, held_out: int) -> tuple[Tensor, Tensor]:
+    """Those to train on, and those to hold out: about so many, and at most a tenth."""
+    is_held_out = torch.arange(len(windows)) % max(10, len(windows) // held_out) == 0
+    return windows[~is_held_out], windows[is_held_out]
+
+
 def make(path: Path | None) -> tuple[Task, str]:
     """The task, and a hash of its data. Windows from all through the text are held out."""
-    text = _read(path)
+    text = read(path)
     if len(text) < _FEWEST_BYTES:
         raise InputError(
             f"{path or 'the standard library'} has {len(text):,} bytes of text: give --data a "
@@ -46,9 +52,8 @@ def make(path: Path | None) -> tuple[Task, str]:
     count = len(text) // (_CONTEXT + 1)
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8)[: count * (_CONTEXT + 1)]
     windows = windows.view(count, -1).int()
-    held_out = torch.arange(count) % max(10, count // _VALIDATION_WINDOWS) == 0
     train, validation = (
-        TensorDataset(w[:, :-1], w[:, 1:]) for w in (windows[~held_out], windows[held_out])
+        TensorDataset(w[:, :-1], w[:, 1:]) for w in split(windows, _VALIDATION_WINDOWS)
     )
     model = GPT(vocabulary=256, context=_CONTEXT, width=96, heads=4, depth=2)
     task = Task(model, train, validation, _loss, partial(torch.optim.AdamW, lr=4e-3), 400, 16)
