@@ -157,6 +157,18 @@ class Codec:
         if senders is not None:
             zeros /= senders.clamp_(min=1)
 
+    def _encode_layers(
+        self, layers: list[Tensor], residual: Tensor, decay: float, state: CodecState
+    ) -> "tuple[Message, bool | Tensor] | None":
+        """Error feedback's message and whether it is finite, if one pass also clears the layers."""
+        return None
+
+    def _decode_to_layers(
+        self, messages: list[Message], like: Tensor, zeros: list[Tensor], scale: float
+    ) -> None:
+        """As `_decode_together`, to layers that together are as long as `like`."""
+        raise NotImplementedError
+
     def _zero_sent(self, message: Message, target: Tensor) -> None:
         """Clear `target` wherever the message carries something."""
         decoded = self.decode(tuple(t.clone() for t in message), target)

@@ -62,7 +62,6 @@ class _Indexed(FusedCodec):
     def _decode_to_layers(
         self, messages: list[Message], like: Tensor, zeros: list[Tensor], scale: float
     ) -> None:
-        """As `_decode_together`, to layers that together are as long as `like`."""
         sparse_layers.scatter(zeros, [(self._indices(m, like), m[0]) for m in messages], scale)
 
     def _zero_sent(self, message: Message, target: Tensor) -> None:
@@ -86,7 +85,6 @@ class TopK(_Indexed):
     def _encode_layers(
         self, layers: list[Tensor], residual: Tensor, decay: float, state: CodecState
     ) -> tuple[Message, Flag]:
-        """Error feedback's message, and whether it is finite. The layers are left as zeros."""
         k = self._k(residual := _flat(residual), state)
         indices, finite = sparse_layers.accumulate_top_k(residual, layers, decay, k)
         return (sparse.take(residual, indices, True), indices), finite

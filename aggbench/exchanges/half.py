@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.backend import routes
-from aggbench.exchanges import tiles, uncompressed
+from aggbench.exchanges import stretches, uncompressed
 from aggbench.exchanges.base import Steps
 from aggbench.exchanges.pipeline import Piece, Pipeline
 from aggbench.feedback import Feedback
@@ -30,13 +30,22 @@ _CACHED = 2**20
 
 def all_reduce(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: float) -> Steps:
     """With no residual, the layers are converted from where they lie, and back."""
-    device, has_residual = bucket._layers.pack.device, feedback.keeps_residual
-    # Shared memory sums in float32, so there the other 16-bit dtype would gain nothing.
-    sums_wide = device.type == "cpu" and routes.shared_memory(bucket.group) is not None
-    if (bucket.dtype == dtype or (bucket.dtype.itemsize == 2 and sums_wide)) and not has_residual:
-        divisor = float(f"{1 / scale:.15g}")  # 1 / (1 / 49) is not 49.
-        return uncompressed.reduce(bucket, dist.ReduceOp.SUM, divisor)
-    return (_on_device if is_accelerator(device) else _on_host)(bucket, dtype, feedback, scale)
+    if bucket.dtype.itemsize == 2 and not feedback.keeps_residual:
+        return _as_it_is(bucket, scale)
+    is_on_device = is_accelerator(bucket._layers.pack.device)
+    return (_on_device if is_on_device else _on_host)(bucket, dtype, feedback, scale)
+
+
+def _as_it_is(bucket: "Bucket", scale: float) -> Steps:
+    """A 16-bit model has nothing to gain from a conversion."""
+    divisor = float(f"{1 / scale:.15g}")  # 1 / (1 / 49) is not 49.
+    yield from uncompressed.reduce(bucket, dist.ReduceOp.SUM, divisor)
+    layers = bucket._layers
+    tensors = [layers.flat()] if is_accelerator(layers.pack.device) else layers.tensors()
+    if (finite := flags.is_finite(tensors)) is not True:
+        for tensor in tensors:
+            flags.fill_unless(finite, tensor, math.nan)
+    return None
 
 
 def _pipeline(bucket: "Bucket", dtype: torch.dtype, cached: int) -> tuple[Pipeline, Tensor]:
@@ -57,7 +66,7 @@ def _on_host(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: fl
         total, tensors = buffers[piece.slot, : piece.stop - piece.start], data.between(*piece[:2])
         half.narrow(total, tensors, factor if finite else math.nan)
         yield routes.sum_in_place(total, group, piece.async_op)
-        if not half.is_finite(total):
+        if not flags.is_finite(total):
             overflown.append(piece._replace(async_op=False))
         elif residual is None:
             half.widen(total, tensors, scale / factor, False)
@@ -74,7 +83,7 @@ def _on_host(bucket: "Bucket", dtype: torch.dtype, feedback: Feedback, scale: fl
             overflown += again
         for piece in () if overflown else again:
             yield from steps(piece, factor)
-    tiles.finish_in_layers(bucket, feedback, not overflown)
+    stretches.finish_in_layers(bucket, feedback, not overflown)
     return None
 
 

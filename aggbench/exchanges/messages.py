@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -12,9 +12,8 @@ from aggbench.backend import meter
 from aggbench.codecs import wire
 from aggbench.codecs.base import Codec, CodecState, Message
 from aggbench.codecs.quantized import Half
-from aggbench.codecs.sparse import TopK
 from aggbench.errors import InputError, choose
-from aggbench.exchanges import half, tiles
+from aggbench.exchanges import half, stretches
 from aggbench.exchanges.base import Exchange, Steps
 from aggbench.feedback import ErrorFeedback, Feedback
 from aggbench.kernels import dense, flags
@@ -38,16 +37,20 @@ class AllGather(Exchange):
     def __init__(self, average: str = "all") -> None:
         self.average = choose("average", str(average), ("all", "senders"))
 
-    def run(self, bucket: "Bucket", codec: Any, feedback: Any, scale: float) -> Steps:
+    def run(self, bucket: "Bucket", codec: Codec, feedback: Feedback, scale: float) -> Steps:
         group, fixed = bucket.group, codec.fixed_size_messages
         over_senders = self.average == "senders"
         in_layers = codec._is_fused and codec._indexes_elements and not over_senders
-        in_layers &= tiles.reaches_layers(bucket) and type(feedback) in (Feedback, ErrorFeedback)
-        if is_cleared := in_layers and isinstance(codec, TopK) and feedback.keeps_residual:
+        in_layers &= stretches.reaches_layers(bucket) and type(feedback) in (
+            Feedback,
+            ErrorFeedback,
+        )
+        fused = None
+        if in_layers and isinstance(feedback, ErrorFeedback):
             data, state = bucket.state_tensor("residual"), CodecState.of(bucket, contractive=True)
-            message, finite = codec._encode_layers(
-                bucket._layers.tensors(), data, feedback.decay, state
-            )
+            fused = codec._encode_layers(bucket._layers.tensors(), data, feedback.decay, state)
+        if fused:
+            message, finite = fused
         else:
             data, finite = feedback.accumulate(bucket)
             # On a GPU `finite` is a tensor, which only a message of varying size reads back.
@@ -61,7 +64,7 @@ class AllGather(Exchange):
 
         # Cleared before the gather, since `predict` scales the time after it with the ranks.
         result = bucket._layers.tensors() if in_layers else [bucket.output()]
-        for each in () if is_cleared else result:
+        for each in () if fused else result:
             dense.clear(each)
         rows = mine.new_empty(group.size(), size)
         yield dist.all_gather(list(rows), mine, group=group, async_op=bucket.async_op)
@@ -77,7 +80,7 @@ class AllGather(Exchange):
         meter.end_decoding()
         if not in_layers:
             return feedback.finish(bucket, finite, result[0])
-        tiles.finish_in_layers(bucket, feedback, finite)
+        stretches.finish_in_layers(bucket, feedback, finite)
         return None
 
 

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from aggbench.backend import routes
 from aggbench.codecs.base import Codec, CodecState
 from aggbench.codecs.quantized import Quantizer, Sign
-from aggbench.exchanges import tiles
+from aggbench.exchanges import stretches
 from aggbench.exchanges.base import Exchange, Steps
 from aggbench.exchanges.pipeline import Piece, Pipeline
-from aggbench.exchanges.tiles import Decode, Encode
+from aggbench.exchanges.stretches import Decode, Encode
 from aggbench.feedback import ErrorFeedback, Feedback
 from aggbench.kernels import blocks, flags
 from aggbench.kernels.blocks import Part
@@ -66,7 +66,10 @@ class _Shards:
     ) -> None:
         self._codec, self._scale, self._subtract = codec, scale, feedback.keeps_residual
         self._group, self._rank, ranks = bucket.group, bucket.group.rank(), bucket.group.size()
-        self._data, state = tiles.of(bucket, codec, feedback), CodecState.of(bucket, self._subtract)
+        self._data, state = (
+            stretches.of(bucket, codec, feedback),
+            CodecState.of(bucket, self._subtract),
+        )
         self._seeds = [codec._seed(state, owner) for owner in range(ranks)]
         self._size = bucket._layers.pack.shape.numel()
         self._length = -(-self._size // ranks)

@@ -42,6 +42,7 @@ def reduce(
     data: Tensor | None = None,
     divide_before: bool = False,
 ) -> Generator[Any, None, None]:
+    """As `exact`, with one of torch's ops and any divisor."""
     layers = bucket._layers if data is None else Layers.of(data)
     group, dtype = bucket.group, layers.pack.dtype
     size = group.size()

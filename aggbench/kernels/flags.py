@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 
 from aggbench.kernels.dispatch import Operation, is_accelerator
-from aggbench.kernels.jit import PIECE, interleaved, kernel, overflow_bit, pieces, pointer, scratch
-from aggbench.kernels.layers import over_layers, read, suit
+from aggbench.kernels.jit import interleaved, kernel, pieces, pointer
+from aggbench.kernels.layers import over_layers, suit
 
 #: A bool for data on the host, and otherwise a tensor of one bool.
 Flag = bool | Tensor
+
+_EXPONENT_UNITS = {torch.float32: 0x00800000, torch.bfloat16: 0x00800080, torch.float16: 0x04000400}
 
 
 def of(condition: Tensor) -> Flag:
@@ -21,7 +23,8 @@ def is_finite(tensor: Tensor | list[Tensor]) -> Flag:
 
     The answer is a bool, or on a GPU a tensor of one.
     """
-    return _all_finite(tensor if isinstance(tensor, list) else [tensor.detach()])
+    layers = tensor if isinstance(tensor, list) else [tensor.detach()]
+    return _all_finite(layers) if layers else True
 
 
 @Operation
@@ -30,21 +33,40 @@ def _all_finite(layers: list[Tensor]) -> Flag:
     return of(torch.stack(extremes).isfinite().all()) if extremes else True
 
 
-@kernel("b1(i8, i8, i8, i8)")
-def _check_layers(table_at: int, count: int, width: int, _: int) -> bool:
-    layers, flags, buffer = pointer(table_at, np.int64), np.uint32(0), scratch(PIECE, np.float32)
+@kernel("b1(i8, i8, i8, u4)")
+def _check_layers(table_at: int, count: int, width: int, units: int) -> bool:
+    """One more unit carries an exponent of all ones into the sign. A word has one or two values."""
+    layers, flags = pointer(table_at, np.int64), np.uint32(0)
+    signs = np.uint32(0x80008000 if width == 2 else 0x80000000)
+    exponents = np.uint32(signs - units)
     for layer in range(count):
-        for turn in range(pieces(layers[2 * layer + 1])):
-            start, length = interleaved(turn, layers[2 * layer + 1])
-            data = read(layers[2 * layer] + width * start, length, width, buffer)
+        at, size = layers[2 * layer], layers[2 * layer + 1] * width
+        if at % 4 and size:
+            flags |= (pointer(at, np.uint16)[0] & exponents) + units
+            at, size = at + 2, size - 2
+        if size % 4:
+            flags |= (pointer(at + size - 2, np.uint16)[0] & exponents) + units
+        for turn in range(pieces(size // 4)):
+            start, length = interleaved(turn, size // 4)
+            words, found = pointer(at + 4 * start, np.uint32), np.uint32(0)
             for i in range(length):
-                flags = np.uint32(flags | overflow_bit(data[i]))
-    return bool(flags >> 31 == 0)
+                found = np.uint32(found | np.uint32((words[i] & exponents) + units))
+            flags |= found
+    return bool(flags & signs == 0)
 
 
-@_all_finite.fused(lambda ts: suit(ts) and all(type(t) is Tensor and t.is_contiguous() for t in ts))
+def _suits_check(layers: list[Tensor]) -> bool:
+    dtype = layers[0].dtype
+    are_plain = (
+        type(t) is Tensor and t.dtype == dtype and t.is_cpu and t.is_contiguous() for t in layers
+    )
+    return dtype in _EXPONENT_UNITS and all(are_plain)
+
+
+@_all_finite.fused(_suits_check)
 def _all_finite_fused(layers: list[Tensor]) -> Flag:
-    return all(over_layers(layers, _check_layers))
+    units = _EXPONENT_UNITS[layers[0].dtype]
+    return all(over_layers(layers, lambda *stretch: _check_layers(*stretch[:3], units)))
 
 
 def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import dense, flags, jit, threads
+from aggbench.kernels import dense, jit
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import PIECE, interleaved, kernel, pieces, pointer, prefetch, scratch
 from aggbench.kernels.layers import over_layers, read, suit, write
@@ -79,24 +79,3 @@ def _narrow_fused(half: Tensor, layers: list[Tensor], scale: float) -> None:
 @widen.fused(_suits)
 def _widen_fused(half: Tensor, layers: list[Tensor], scale: float, add: bool) -> None:
     _run(half, layers, scale, _ADD if add else _WIDEN)
-
-
-@Operation
-def is_finite(half: Tensor) -> bool:
-    """Whether there is no infinity and no NaN."""
-    return bool(flags.is_finite(half))
-
-
-@kernel("b1(i8, i8, u2, u2)")
-def _is_finite(half_at: int, size: int, exponent: int, unit: int) -> bool:
-    half, flags = pointer(half_at, np.uint16), np.uint16(0)
-    for i in range(size):
-        flags = np.uint16(flags | np.uint16((half[i] & exponent) + unit))
-    return bool(flags >> 15 == 0)
-
-
-@is_finite.fused(_suits)
-def _is_finite_fused(half: Tensor) -> bool:
-    unit = 0x80 if half.dtype == torch.bfloat16 else 0x400
-    at, bits = half.data_ptr(), (0x8000 - unit, unit)
-    return all(threads.spread(lambda a, b: _is_finite(at + 2 * a, b - a, *bits), half.numel()))

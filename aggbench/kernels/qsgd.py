@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aggbench.kernels import blocks, tiles
+from aggbench.kernels import blocks, draws, tiles
 from aggbench.kernels.blocks import Part
 from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import callback, largest_magnitude, pointer, prefetch, scratch, splitmix
@@ -26,6 +26,18 @@ def _sections(size: int, bits: int) -> list[tuple[slice, slice, int]]:
         (slice(whole, size), slice(cut, cut + rest), rest),
     ]
     return [section for section in both if section[0].stop > section[0].start]
+
+
+def counter_of(seed: int, part: Part) -> int:
+    """Plus a block's place, it is what that block's draws are hashed from. It never wraps."""
+    return 2**61 + seed % 2**61 + part.origin
+
+
+def _noise(count: int, counter: int, device: torch.device) -> Tensor:
+    """The kernels' draws for so many blocks."""
+    drawn = draws.splitmix_of(counter + BLOCK * torch.arange(count, device=device))[:, None]
+    angles = torch.arange(BLOCK, dtype=torch.int32, device=device) * (drawn >> 32).int()
+    return (angles.add_(drawn.int()) >> 8 & 0xFFFFFF) * 2.0**-24
 
 
 def _shifts(bits: int, like: Tensor) -> Tensor:
@@ -46,8 +58,7 @@ def encode(data: Tensor, part: Part, bits: int, seed: int | None, subtract: bool
     if seed is None:
         steps += levels + 0.5
     else:
-        generator = torch.Generator(data.device).manual_seed(seed + part.origin)
-        steps += torch.empty_like(steps).uniform_(levels, levels + 1, generator=generator)
+        steps += levels + _noise(len(rows), counter_of(seed, part), data.device)
     codes = steps.clamp_(0, 2 * levels).to(torch.uint8).view(-1)
     for elements, code_bytes, width in _sections(len(data), bits):
         planes = blocks.rows(codes[elements], width * 8 // bits).view(-1, 8 // bits, width)

@@ -7,6 +7,7 @@ beside torch's, and its default one is unsafe when two threads call at once, as 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache, partial
 from itertools import pairwise
 from typing import TypeVar
@@ -42,9 +43,12 @@ def spread(work: Callable[[int, int], T], size: int, unit: int = 1, weight: int 
 
 def run(tasks: Sequence[Callable[[], T]]) -> list[T]:
     """All at once, the first in this thread."""
-    futures = [_helpers().submit(task) for task in tasks[1:]]
+    futures = []
+    with suppress(RuntimeError):  # The pool takes no work once the main thread has ended.
+        for task in tasks[1:]:
+            futures += [_helpers().submit(task)]
     try:
-        mine = tasks[0]()
+        mine = [task() for task in (tasks[0], *tasks[1 + len(futures) :])]
     finally:
         wait(futures)  # Their memory must outlive them.
-    return [mine, *(future.result() for future in futures)]
+    return [mine[0], *(future.result() for future in futures), *mine[1:]]

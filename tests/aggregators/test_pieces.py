@@ -1,7 +1,7 @@
 """Pieces, tiles, threads and the ways through shared memory change no result."""
 
 import math
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -61,7 +61,7 @@ def test_pieces_give_what_the_whole_gives(everywhere, dtype):
     def work(rank, backend):
         for spec in specs:
             whole = steps(rank, spec, dtype, poison(rank))
-            assert whole[1].isnan().all() or (spec, dtype) == ("fp16", torch.bfloat16)
+            assert whole[1].isnan().all()
             assert whole[::2].isfinite().all()
             for link in (None, FAST)[: 1 + (backend == "shm")]:
                 with in_pieces(), emulation.over(link):
@@ -77,8 +77,8 @@ def test_pieces_give_what_the_whole_gives(everywhere, dtype):
 @pytest.mark.parametrize("spec", ["sign", "fp8", "codebook", "topk", "blocktopk", "threshold"])
 def test_the_layers_get_what_plain_torch_gives_a_flat_tensor(ranks, spec, dtype):
     def distinct(step, values):
-        """Among equal magnitudes either may be chosen."""
-        if "topk" in spec:
+        """Among equal magnitudes either may be chosen, and 16 bits have many that are equal."""
+        if "topk" in spec and dtype == torch.bfloat16:
             values *= torch.arange(len(values)) % 199 == 3 * step
 
     def work(rank):
@@ -113,8 +113,10 @@ def calls_of(work):
 
 def test_pieces_are_counted_as_one_pipelined_call(ranks):
     def work(rank):
-        with in_pieces(), emulation.over(FAST):
+        spy = mock.patch.object(half.routes, "sum_in_place", wraps=half.routes.sum_in_place)
+        with in_pieces(), emulation.over(FAST), spy as pieces:
             _, counter = calls_of(lambda: steps(rank, "fp16", torch.float32, count=1))
+        assert [piece.args[2] for piece in pieces.call_args_list] == [True] * 11
         return [(c.kind, c.bytes) for c in counter.calls if c.pipelined], counter.pipelined_s > 0
 
     assert ranks(3, work) == [([("all_reduce", 2 * sum(map(math.prod, SHAPES)))], True)] * 3
@@ -128,7 +130,8 @@ def test_mixing_in_shared_memory_gives_and_counts_what_sends_do(ranks, spec, dty
         for sends in (False, True):
             refused = mock.patch.object(neighbors, "mix_in_place", return_value=False)
             small = mock.patch.object(neighbors, "_SMALLEST_PIECE_BYTES", 20_000)
-            with refused if sends else nullcontext(), small:
+            unused = mock.patch.object(neighbors, "SendRecv", None)
+            with refused if sends else unused, small:
                 result, counter = calls_of(lambda: steps(rank, spec, dtype))
             found.append((result, counter.calls, counter.send_rounds))
         assert torch.equal(found[0][0], found[1][0])

@@ -62,6 +62,9 @@ def test_pipelined_traffic_hides_behind_encoding(cli, size, compute_ms, step_ms,
     assert found["step_s"] == pytest.approx(step_ms / 1000)
     assert found["free_encoding_step_s"] == pytest.approx(free_ms / 1000)
     assert found["compute_s"] + found["comm_s"] == pytest.approx(found["step_s"])
+    # Under DDP buckets are whole, and this model is a single one.
+    hooked = predicted(cli, "--link 8gbit,1ms --transport ring --step-time 1", case)["fp16"]
+    assert hooked["end_to_end_s"] == pytest.approx(1 + (compute_ms + free_ms) / 1000)
 
 
 def test_hosts_step_time_and_compute_scale(cli):

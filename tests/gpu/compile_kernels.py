@@ -40,15 +40,18 @@ def round_trip(codec, values, message, seed):
 def compile_all(architecture):
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import JITFunction, mangle_type
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import JITFunction, create_function_from_signature
 
     def compile_instead(kernel, *args, grid, warmup, **options):
-        given = list(zip(kernel.params, args, strict=True))
-        types = {p.name: "constexpr" if p.is_constexpr else mangle_type(arg) for p, arg in given}
-        constants = {p.name: arg for p, arg in given if p.is_constexpr}
-        target = GPUTarget("cuda", architecture, 32)
-        assert triton.compile(ASTSource(kernel, types, constants), target, options).asm["cubin"]
+        # Triton's own steps, which specialize a kernel for its arguments' alignment.
+        backend = make_backend(target := GPUTarget("cuda", architecture, 32))
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        settings, *source = kernel._pack_args(backend, options, *bind(*args, **options))
+        code = triton.compile(ASTSource(kernel, *source), target, vars(settings)).asm
+        assert code["cubin"]
+        if kernel.__name__ in ("_accumulate", "_weighted_sum"):
+            assert "ld.global.b16" not in code["ptx"], "aligned layers must be loaded as vectors"
         compiled.add(kernel)
         if kernel.__name__ == "_count":
             args[4].zero_()  # Its caller reads the counts.

@@ -13,6 +13,7 @@ from aggbench.kernels import (
     blocks,
     dense,
     dispatch,
+    flags,
     half,
     lowrank,
     outer,
@@ -61,6 +62,21 @@ def test_accumulate(keep, poison):
     assert on_both(run) == ((poison is None,) * 2,) * 2
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_any_one_value_that_is_not_finite_is_found(dtype):
+    memory = torch.full([1500], torch.finfo(dtype).max, dtype=dtype)
+    layers = [memory[1:2], memory[3:8], memory[8:8], memory[10:13], memory[21:1499]]
+    memory[[0, 2, 8, 9, 13, 20, 1499]] = math.nan
+    assert on_both(lambda: flags.is_finite(layers)) == (True, True)
+    for place in (1, 3, 4, 7, 10, 11, 12, 21, 22, 700, 1497, 1498):
+        memory[place] = -math.inf
+        assert on_both(lambda: flags.is_finite(layers)) == (False, False)
+        memory[place] = torch.finfo(dtype).min
+    assert flags.is_finite([torch.ones(4, dtype=torch.float64), *layers])
+    assert not flags.is_finite([*layers, torch.tensor([1, 1, math.inf])])
+    assert flags.is_finite([])
+
+
 def test_weighted_sum():
     def run():
         layers = [torch.empty(size) for size in AWKWARD]
@@ -82,11 +98,11 @@ def test_sixteen_bits(dtype):
         assert torch.equal(flat, expected)
         assert torch.equal(torch.cat(layers), expected.float() * 4)
         flat[0] = torch.finfo(dtype).max
-        assert half.is_finite(flat)
+        assert flags.is_finite(flat)
         for poison in (math.inf, -math.inf, math.nan):
             layers[-1][-1] = poison
             half.narrow(flat, layers, 1)
-            assert not half.is_finite(flat)
+            assert not flags.is_finite(flat)
 
     on_both(run)
 
@@ -232,6 +248,10 @@ def test_quantizers_write_the_same_messages(size, bits):
     fused, reference = on_both(lambda: quantize(noise(size, seed=size), bits))
     assert_close(fused, reference)
     assert fused[2].norm() < noise(size, seed=size).norm()
+
+
+def test_the_reference_rounds_at_random_as_the_kernel_does():
+    assert_close(*on_both(lambda: quantize(noise(4133), 4, seed=2**62 + 7)))
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4, 8])

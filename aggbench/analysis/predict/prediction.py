@@ -61,10 +61,16 @@ class Step:
     def serial_s(self) -> float:
         return self.passes_s * self.slowdown + self.cost.seconds
 
+    @property
+    def _in_whole_buckets(self) -> Cost:
+        """Traffic that overlaps the passes is not pipelined as well."""
+        return replace(self.cost, pipelined=0) if self.cover else self.cost
+
     @cached_property
     def total(self) -> Time:
         """End to end. Only traffic overlaps, since encoding needs the device too."""
-        comm, hidden_s = self.cost.comm, self.cover * self.passes_s
+        hidden_s = self.cover * self.passes_s
+        comm = (self._in_whole_buckets if hidden_s else self.cost).comm
         left = Time(
             max(self.exposed * comm.seconds, comm.seconds - hidden_s),
             # The last of several buckets may be nearly empty.
@@ -102,15 +108,17 @@ class Step:
         if spare_s < 0:
             return BreakEven("never")
         last_bucket_s = spare_s / self.exposed if self.exposed else math.inf
-        return self.cost.bandwidth_for(min(last_bucket_s, spare_s + self.cover * self.passes_s))
+        most_s = min(last_bucket_s, spare_s + self.cover * self.passes_s)
+        return self._in_whole_buckets.bandwidth_for(most_s)
 
     @property
     def busy_passes_s(self) -> float | None:
         """The shortest passes that keep the GPUs `BUSY` on these links."""
         if self._spare <= 0:
             return None
-        unhidden_s = self.cost.compute.seconds + self.exposed * self.cost.comm.seconds
-        return max(unhidden_s / self._spare, self.cost.seconds / (self._spare + self.cover))
+        unhidden_s = self.cost.compute.seconds + self.exposed * self._in_whole_buckets.comm.seconds
+        all_s = self._in_whole_buckets.seconds
+        return max(unhidden_s / self._spare, all_s / (self._spare + self.cover))
 
     def passes_to_halve(self, other: "Step") -> float:
         """The time of the passes below which this step takes over twice as long as the other."""

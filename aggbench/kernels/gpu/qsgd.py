@@ -12,6 +12,7 @@ from torch import Tensor
 from aggbench.kernels import blocks
 from aggbench.kernels.blocks import Part
 from aggbench.kernels.gpu.primitives import SMALLEST_SCALE, load, magnitudes, put, splitmix, store
+from aggbench.kernels.qsgd import counter_of
 
 _GROUP = 4
 _BLOCK = tl.constexpr(blocks.QSGD_BLOCK)
@@ -97,7 +98,7 @@ def _launches(size: int) -> Iterator[tuple[int, tuple[int, int, int], tuple[bool
 
 def encode(data: Tensor, part: Part, bits: int, seed: int | None, subtract: bool) -> None:
     fields = blocks.fields(part, blocks.QSGD_BLOCK, bits)
-    counter = 2**61 + (seed or 0) % 2**61 + part.origin  # It always needs 64 bits, and never wraps.
+    counter = counter_of(seed or 0, part)
     for programs, span, form in _launches(len(data)):
         _encode[programs,](data, *fields, *span, counter, bits, *form, seed is not None, subtract)
 

@@ -1,4 +1,4 @@
-"""How a quantizer gets at a bucket's data and writes its result: whole, or a tile at a time."""
+"""How a quantizer reads and writes stretches of a bucket: in a flat tensor, or in the layers."""
 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -67,8 +67,8 @@ class Whole:
         return self._feedback.finish(self._bucket, finite, self._result)
 
 
-class Tiled(Whole):
-    """The layers where they lie, for the fused kernels."""
+class Tiled:
+    """As `Whole`, on the layers where they lie, for the fused kernels."""
 
     def __init__(self, bucket: "Bucket", codec: Quantizer, feedback: Feedback) -> None:
         self._bucket, self._codec, self._feedback, self.finite = bucket, codec, feedback, True
@@ -111,6 +111,6 @@ def finish_in_layers(bucket: "Bucket", feedback: Feedback, finite: Flag) -> None
     feedback.finish(bucket, finite)
 
 
-def of(bucket: "Bucket", codec: Quantizer, feedback: Feedback) -> Whole:
+def of(bucket: "Bucket", codec: Quantizer, feedback: Feedback) -> Whole | Tiled:
     """The quicker of the two for a bucket, under no feedback or under plain error feedback."""
     return (Tiled if reaches_layers(bucket) else Whole)(bucket, codec, feedback)
