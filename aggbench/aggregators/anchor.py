@@ -60,21 +60,20 @@ class Anchor:
             state.pop("replaced", None)
         self.sent_change()  # It was measured from another anchor.
 
-    def change(self, keep_layers: bool = False) -> Tensor:
-        """The anchor minus the layers. Unless they are to be kept, it may take their memory."""
+    def change(self, keep_layers: bool = False, *, widen: bool = True) -> Tensor:
+        """The anchor minus the layers. Unless they are to be kept, it may take their memory.
+
+        Args:
+            widen: give float32 for 16-bit layers. Its values have only their precision.
+        """
         bucket, pack = self._bucket, self._bucket._layers.pack
-        dtype = torch.promote_types(pack.dtype, torch.float32)
+        wide = torch.promote_types(pack.dtype, torch.float32)
+        dtype = wide if widen else pack.dtype
         if self._offload or any(self._replaced):
             return self._subtract(torch.empty(pack.shape, dtype=dtype, device=pack.device))
-        return self._subtract(
-            bucket.scratch("change", pack.shape, dtype) if keep_layers else bucket.output()
-        )
-
-    def change_in_layers(self) -> bool:
-        """Write `change` over the layers and say so, unless a `restart` will need them."""
-        if not any(self._replaced):
-            outer.subtract(self._bucket.layers, self._fetched("anchor"), None)
-        return not any(self._replaced)
+        if keep_layers or dtype != wide:
+            return self._subtract(bucket.scratch("change", pack.shape, dtype))
+        return self._subtract(bucket.output())
 
     def change_to_send(self) -> Tensor:
         """As `change`, in the state, for an exchange that is deferred."""
@@ -98,19 +97,13 @@ class Anchor:
 
     def step(
         self,
-        change: Tensor | None,
+        change: Tensor,
         lr: float,
         momentum: float,
         nesterov: bool = True,
         alpha: float = 0,
     ) -> None:
-        """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor.
-
-        Args:
-            change: None after `change_in_layers`, which leaves no weights for an `alpha` to keep.
-        """
-        if change is None and alpha:
-            raise InputError("alpha needs the weights: pass anchor.change(keep_layers=True)")
+        """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor."""
         if any(self._replaced) and not self._is_late:
             raise InputError(
                 f"the weights were replaced, and the exchange of {self._owner} does not pass that "
@@ -119,9 +112,7 @@ class Anchor:
         anchor = self._fetched("anchor").view(-1)
         velocity = self._fetched("velocity").view(-1) if momentum else None
         of_change, of_velocity = (lr, lr * momentum) if nesterov or not momentum else (0, lr)
-        change = (
-            change if change is None else self._bucket._checked(change).to(anchor.dtype).view(-1)
-        )
+        change = self._bucket._checked(change).view(-1)
         factors = momentum, of_change, of_velocity, 1 if self._is_late else alpha
         outer.step(self._bucket.layers, anchor, velocity, change, factors)
         for key, moved in (("anchor", anchor), ("velocity", velocity)) if self._offload else ():

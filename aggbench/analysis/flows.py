@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aggbench.analysis.rows import Row
 from aggbench.network import CallCost, Cluster, Layout, call_cost
-from aggbench.network.pipelining import count_pieces
+from aggbench.network.costs import pieces_on
 from aggbench.network.replay import Bound, Replay
 from aggbench.network.trace import POINT_TO_POINT, ROOTED, Trace
 
@@ -194,7 +194,7 @@ class Traffic:
         """
         flows, share = [flow for flow in self.flows if flow.pipelined and flow.bytes], 0.0
         for flow in flows:
-            count = count_pieces(flow.kind, flow.bytes, len(self.members(flow)), cluster.transport)
+            count = pieces_on(cluster, flow.kind, flow.bytes, cluster.layout(self.members(flow)))
             share += total_bytes([flow]) / total_bytes(flows) * (1 - 1 / count)
         comm_s = replace(self, flows=tuple(flows)).send(cluster, bound).seconds
         return share * min(comm_s, pipelined_s)

@@ -234,7 +234,8 @@ class Emulator:
             _finish(begin())  # It is free, and time stamps would only slow it.
             return 0
         joined_at, largest = self._latest(options, max(called_at, self._free_at), call.bytes)
-        start = min(joined_at, time.time())
+        # A pipeline's next piece comes before the last has ended.
+        start = min(joined_at, max(time.time(), self._free_at))
         end = port.links.collective(port.rank, call._replace(bytes=largest), start)
         if port.cluster.ranks_per_host > 1 or call.peer is not None:
             # Only one of a host's ranks has booked its link, and a root's is the busiest.

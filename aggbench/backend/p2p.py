@@ -68,13 +68,15 @@ def mix_in_place(
     shared = None if emulation.active or forbidden.get() else routes.shared_memory(group)
     if shared is None or shared._shm is None or not shared._shm.pairs.share_bytes:
         return False
-    is_fused = dispatch.is_fused(tensors[0].device) and layers.suit(tensors)
-    if not is_fused or not all(map(staging.is_plain, tensors)):
+    # The neighbours must choose alike, so nothing counts here that may differ between ranks.
+    if dispatch.is_accelerator(tensors[0].device) or not layers.suit(tensors):
         return False
     if counter := meter.active:
         counter.end_decoding()
         start = counter.now()
-    shared._shm.pairs.mix(tensors, own, sources, targets)
+    plain = [*map(staging.staged, tensors)]
+    shared._shm.pairs.mix(plain, own, sources, targets)
+    staging.copy_back(tensors, plain)
     if counter:
         _count(counter, shared, piece_bytes(), [*sources], targets)
         counter.unblock(start)

@@ -1,10 +1,18 @@
 """A bucket in pieces, of which one is encoded while another travels and a third is decoded."""
 
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
 
 from aggbench.backend import default_group, emulation, meter, routes
+from aggbench.backend.group import Group
+from aggbench.network.costs import pieces_on
 from aggbench.network.pipelining import count_pieces
 
 if TYPE_CHECKING:
@@ -12,6 +20,9 @@ if TYPE_CHECKING:
 
 # No quantizer's block is cut.
 _ALIGNMENT = 4096
+_LATENCY_SAMPLES = 6
+
+_latencies_s: "WeakKeyDictionary[dist.ProcessGroup, float]" = WeakKeyDictionary()
 
 
 class Piece(NamedTuple):
@@ -21,6 +32,29 @@ class Piece(NamedTuple):
     stop: int
     slot: int
     async_op: bool
+
+
+def _latency_s(group: dist.ProcessGroup) -> float:
+    """Of a tiny all-reduce. It is measured once, and all ranks get the same."""
+    if group not in _latencies_s:
+        seconds, samples = torch.zeros(1, dtype=torch.float64, device="cpu"), []
+        for _ in range(_LATENCY_SAMPLES):
+            start = time.perf_counter()
+            dist.all_reduce(seconds, group=group)
+            samples.append(time.perf_counter() - start)
+        # In the first, the ranks wait for each other.
+        dist.all_reduce(seconds.fill_(min(samples[1:])), dist.ReduceOp.MAX, group)
+        _latencies_s[group] = float(seconds)
+    return _latencies_s[group]
+
+
+def _count(group: dist.ProcessGroup, payload_bytes: int, is_cuda: bool) -> int:
+    if (port := emulation.active) and isinstance(group, Group):
+        layout = port.cluster.layout(group._members[0])
+        return pieces_on(port.cluster, "all_reduce", payload_bytes, layout)
+    transport = default_group.backend_of(group) if is_cuda else "gloo"
+    latency_s = partial(_latency_s, group) if routes.has_link(group) else lambda: 0.0
+    return count_pieces("all_reduce", payload_bytes, group.size(), transport, latency_s)
 
 
 class Pipeline:
@@ -45,8 +79,7 @@ class Pipeline:
         self._size, self._is_whole, self.length, self.slots = size, bucket.async_op, size, 1
         if self._is_whole or size <= _ALIGNMENT:
             return
-        transport = default_group.backend_of(group) if is_cuda else "gloo"
-        count = count_pieces("all_reduce", payload_bytes, group.size(), transport)
+        count = _count(group, payload_bytes, is_cuda)
         self.length = min(size, -(-size // (count * _ALIGNMENT)) * _ALIGNMENT)
         if routes.has_link(group):
             self.slots = min(count, rounds + 1)

@@ -11,14 +11,12 @@ from aggbench.kernels.dispatch import Operation
 from aggbench.kernels.jit import (
     PIECE,
     address,
-    copy_bytes,
     from_bfloat16,
     inline,
-    interleaved,
     kernel,
-    pieces,
     pointer,
     prefetch,
+    put,
     scratch,
     to_bfloat16,
 )
@@ -26,10 +24,9 @@ from aggbench.kernels.layers import over_layers, read, suit, write
 
 
 @Operation
-def subtract(layers: list[Tensor], anchor: Tensor, change: Tensor | None) -> None:
-    """change = anchor − layers, with the anchor rounded as they are. None stands for the layers."""
-    changes = layers if change is None else dense.parts(change, layers)
-    parts = dense.parts(anchor, layers), layers, changes
+def subtract(layers: list[Tensor], anchor: Tensor, change: Tensor) -> None:
+    """change = anchor − layers, with the anchor rounded as they are. `change` may be the layers."""
+    parts = dense.parts(anchor, layers), layers, dense.parts(change, layers)
     for start, now, part in zip(*parts, strict=True):
         torch.sub(start.to(now.dtype), now, out=part)
 
@@ -39,44 +36,51 @@ def _rounded(value: float) -> Any:
     return from_bfloat16(to_bfloat16(value))
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8)")
+@kernel("void(i8, i8, i8, i8, i8, i8, i8)")
 def _subtract(
-    table_at: int, count: int, width: int, first: int, anchor_at: int, change_at: int
+    table_at: int,
+    count: int,
+    width: int,
+    first: int,
+    anchor_at: int,
+    change_at: int,
+    change_width: int,
 ) -> None:
-    layers, buffer = pointer(table_at, np.int64), scratch(PIECE, np.float32)
+    layers = pointer(table_at, np.int64)
+    buffer, change = scratch(PIECE, np.float32), scratch(PIECE, np.float32)
     for layer in range(count):
-        weights_at, size = layers[2 * layer], layers[2 * layer + 1]
-        for turn in range(pieces(size)):
-            start, length = interleaved(turn, size)
-            at, offset = weights_at + width * start, 4 * (first + start)
-            prefetch(at + 2 * width * PIECE, width * PIECE)
-            prefetch(anchor_at + offset + 8 * PIECE, 4 * PIECE)
-            weights, anchor = (
-                read(at, length, width, buffer),
-                pointer(anchor_at + offset, np.float32),
+        for start in range(0, layers[2 * layer + 1], PIECE):
+            at, length = (
+                layers[2 * layer] + width * start,
+                min(PIECE, layers[2 * layer + 1] - start),
             )
-            change = pointer(change_at + offset, np.float32) if change_at else weights
+            to, anchor = (
+                change_at + change_width * first,
+                pointer(anchor_at + 4 * first, np.float32),
+            )
+            prefetch(to + 4 * change_width * PIECE, change_width * PIECE)
+            weights = read(at, length, width, buffer)
             if width == 2:
                 for i in range(length):
-                    weights[i] = _rounded(_rounded(anchor[i]) - weights[i])
-                copy_bytes(address(change), address(weights), 4 * max(0, length) * (change_at > 0))
-            elif address(weights) == address(change):
-                for i in range(length):
-                    change[i] = anchor[i] - change[i]
+                    change[i] = _rounded(anchor[i]) - weights[i]
+                for i in range(length if change_width == 4 else 0):
+                    change[i] = _rounded(change[i])
             else:
                 for i in range(length):
                     change[i] = anchor[i] - weights[i]
-            write(at, 0 if change_at else length, width, buffer)
-        first += size
+            put(to, length if change_width == 4 else 0, address(change), np.float32(1), False)
+            write(to, length, change_width, change)
+            first += length
 
 
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _suits(layers: list[Tensor], anchor: Tensor, change: Tensor) -> bool:
+    return suit(layers, anchor) and change.dtype in (torch.float32, layers[0].dtype)
 
 
-@subtract.fused(suit)
-def _subtract_fused(layers: list[Tensor], anchor: Tensor, change: Tensor | None) -> None:
-    over_layers(layers, lambda *stretch: _subtract(*stretch, *_addresses(anchor, change)))
+@subtract.fused(_suits)
+def _subtract_fused(layers: list[Tensor], anchor: Tensor, change: Tensor) -> None:
+    arguments = anchor.data_ptr(), change.data_ptr(), change.itemsize
+    over_layers(layers, lambda *stretch: _subtract(*stretch, *arguments))
 
 
 @Operation
@@ -84,18 +88,17 @@ def step(
     layers: list[Tensor],
     anchor: Tensor,
     velocity: Tensor | None,
-    change: Tensor | None,
+    change: Tensor,
     factors: tuple[float, float, float, float],
 ) -> None:
-    """With the factors (momentum, a, b, alpha), and flat tensors. No `change` means the layers.
+    """With the factors (momentum, a, b, alpha), and flat tensors. `change` may be the layers.
 
     velocity = momentum · velocity + change
     anchor = anchor − a · change − b · velocity
     layers = alpha · layers + (1 − alpha) · anchor
     """
     momentum, of_change, of_velocity, alpha = factors
-    if change is None:
-        dense.accumulate(change := torch.empty_like(anchor), layers, 0.0)
+    change = change.to(anchor.dtype)
     anchor.sub_(change, alpha=of_change)
     if velocity is not None:
         anchor.sub_(velocity.mul_(momentum).add_(change), alpha=of_velocity)
@@ -103,7 +106,7 @@ def step(
         layer.copy_(part.lerp(layer.to(part.dtype), alpha) if alpha else part)
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8, i8, f4, f4, f4, f4)", fastmath={"contract"})
+@kernel("void(i8, i8, i8, i8, i8, i8, i8, i8, f4, f4, f4, f4)", fastmath={"contract"})
 def _step(
     table_at: int,
     count: int,
@@ -112,6 +115,7 @@ def _step(
     anchor_at: int,
     velocity_at: int,
     change_at: int,
+    change_width: int,
     momentum: float,
     of_change: float,
     of_velocity: float,
@@ -119,15 +123,17 @@ def _step(
 ) -> None:
     layers = pointer(table_at, np.int64)
     new, buffer = scratch(PIECE, np.float32), scratch(PIECE, np.float32)
+    narrow = scratch(PIECE, np.float32)
     for layer in range(count):
         # In order: with three or four streams of memory already, to interleave is slower.
         for start in range(0, layers[2 * layer + 1], PIECE):
             size = min(PIECE, layers[2 * layer + 1] - start)
             at = layers[2 * layer] + width * start
             prefetch(at + 2 * width * PIECE, width * PIECE)
-            weights = read(at, size if alpha or not change_at else 0, width, buffer)
+            weights = read(at, size if alpha else 0, width, buffer)
             anchor = pointer(anchor_at + offset + 4 * start, np.float32)
-            change = pointer(change_at + offset + 4 * start, np.float32) if change_at else weights
+            source_at = change_at + change_width * (offset // 4 + start)
+            change = read(source_at, size, change_width, narrow)
             if velocity_at:
                 velocity = pointer(velocity_at + offset + 4 * start, np.float32)
                 for i in range(size):
@@ -146,13 +152,14 @@ def _step(
         offset += 4 * layers[2 * layer + 1]
 
 
-@step.fused(lambda layers, *others: suit(layers, *others[:3]))
+@step.fused(lambda layers, anchor, _, change, __: _suits(layers, anchor, change))
 def _step_fused(
     layers: list[Tensor],
     anchor: Tensor,
     velocity: Tensor | None,
-    change: Tensor | None,
+    change: Tensor,
     factors: tuple[float, float, float, float],
 ) -> None:
-    addresses = _addresses(anchor, velocity, change)
-    over_layers(layers, lambda table, n, w, i: _step(table, n, w, 4 * i, *addresses, *factors))
+    addresses = anchor.data_ptr(), 0 if velocity is None else velocity.data_ptr(), change.data_ptr()
+    arguments = *addresses, change.itemsize, *factors
+    over_layers(layers, lambda table, n, w, i: _step(table, n, w, 4 * i, *arguments))

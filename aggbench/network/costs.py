@@ -67,7 +67,7 @@ def call_cost(
     if layout.ranks == 1:
         return CallCost()
     if pipelined:
-        count = count_pieces(kind, payload_bytes, layout.ranks, cluster.transport)
+        count = pieces_on(cluster, kind, payload_bytes, layout)
         return call_cost(cluster, kind, payload_bytes / count, layout, sharing, at_root) * count
     call = traffic(cluster.transport, kind, payload_bytes, layout, at_root)
     host_s = inside_s = 0.0
@@ -92,6 +92,15 @@ def call_cost(
     if kind == "send" and cluster.transport in ("shm", "gloo"):
         cost = replace(cost, ready_s=cost.latency_s / 2)
     return _with_range(cost, reach, bounds_s)
+
+
+def pieces_on(cluster: Cluster, kind: str, payload_bytes: float, layout: Layout) -> int:
+    """Those of a pipelined call."""
+
+    def latency_s() -> float:
+        return call_cost(cluster, "all_reduce", 8, layout).latency_s
+
+    return count_pieces(kind, payload_bytes, layout.ranks, cluster.transport, latency_s)
 
 
 def _on_link(

@@ -1,15 +1,27 @@
 """In how many pieces a pipelined call travels. The exchanges and the predictions both ask here."""
 
+from collections.abc import Callable
+
 _MOST_PIECES = 16
-# Each piece waits for the network's latencies. With a rank's share of it as large as one of
-# gloo's segments, those are at most twice the latencies of gloo's all-reduce of as many bytes.
 _LEAST_SHARE_BYTES = 2**20
 # A GPU encodes a smaller share in about the time that its launches take.
 _LEAST_NCCL_SHARE_BYTES = 2**24
+# About what the quickest codec takes on a CPU. No more than that can be gained from an overlap.
+_ENCODING_S_PER_BYTE = 0.25e-9
 
 
-def count_pieces(kind: str, payload_bytes: float, ranks: int, transport: str) -> int:
-    """`payload_bytes` is what a rank hands over in all the pieces together."""
+def count_pieces(
+    kind: str, payload_bytes: float, ranks: int, transport: str, latency_s: Callable[[], float]
+) -> int:
+    """Each piece waits for the network, so there are no more than the overlap pays for.
+
+    Args:
+        payload_bytes: what a rank hands over in all the pieces together.
+        latency_s: gives the time of a tiny all-reduce. It is called only if that matters.
+    """
     share = payload_bytes if kind == "all_gather" else payload_bytes / ranks
     least = _LEAST_NCCL_SHARE_BYTES if transport == "nccl" else _LEAST_SHARE_BYTES
-    return max(1, min(_MOST_PIECES, int(share // least))) if ranks > 1 else 1
+    count = min(_MOST_PIECES, share // least) if ranks > 1 else 1
+    if count > 1 and transport != "nccl" and (seconds := latency_s()):
+        count = min(count, _ENCODING_S_PER_BYTE * share * ranks // seconds)
+    return max(1, int(count))

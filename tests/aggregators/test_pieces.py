@@ -1,6 +1,7 @@
 """Pieces, tiles, threads and the ways through shared memory change no result."""
 
 import math
+import time
 from contextlib import contextmanager
 from unittest import mock
 
@@ -43,6 +44,7 @@ def steps(rank, spec, dtype, change=lambda step, values: None, group=None, count
 def in_pieces():
     with (
         mock.patch.object(pipelining, "_LEAST_SHARE_BYTES", 500),
+        mock.patch.object(pipelining, "_ENCODING_S_PER_BYTE", 1),
         mock.patch.object(half, "_CACHED", 8192),
         mock.patch.object(threads, "_LEAST_SHARE", 1000),
         mock.patch.object(torch, "get_num_threads", return_value=2),
@@ -105,6 +107,32 @@ def test_an_overflow_in_one_piece_costs_the_others_nothing(everywhere):
         assert_close(result[:50_000], 1e-4 * given.mean(0)[:50_000], rtol=0, atol=5e-7)
 
 
+def test_latency_limits_the_pieces_and_each_pays_it(ranks):
+    def work(rank):
+        with mock.patch.object(half.routes, "sum_in_place", wraps=half.routes.sum_in_place) as spy:
+            steps(rank, "fp16", torch.float32, count=1)
+            start = time.time()
+            steps(rank, "fp16", torch.float32, count=1)
+        return spy.call_count // 2, time.time() - start
+
+    def on_links(rank):
+        slow = Cluster(Link(1e12, 0.005), transport="ring")
+        with in_pieces(), emulation.over(slow):
+            many = work(rank)
+            with mock.patch.object(pipelining, "_ENCODING_S_PER_BYTE", 2e-7):
+                return many, work(rank)
+
+    for (many, many_s), (few, _) in ranks(2, on_links):
+        assert (many, few) == (11, 3)
+        assert many_s >= 11 * 0.01
+
+    def on_gloo(rank):
+        with mock.patch.object(pipelining, "_LEAST_SHARE_BYTES", 500):
+            return work(rank)[0]
+
+    assert max(ranks(2, on_gloo, backend="gloo")) < 11
+
+
 def calls_of(work):
     with meter.recording(counter := meter.Meter(calls=[])):
         result = work()
@@ -139,6 +167,32 @@ def test_mixing_in_shared_memory_gives_and_counts_what_sends_do(ranks, spec, dty
 
     for size in (2, 4):
         ranks(size, work)
+
+
+def test_neighbours_choose_one_way_whatever_their_tensors_and_kernels(ranks):
+    def work(rank):
+        class Tagged(torch.Tensor):
+            pass
+
+        model = torch.nn.Linear(3, 1, bias=False)
+        grad = torch.full((1, 3), float(rank))
+        model.weight.grad = grad.as_subclass(Tagged) if rank == 1 else grad
+        with dispatch.using("torch" if rank == 2 else "fused"):
+            aggbench.create("gossip").agg_grad()(model)
+        return model.weight.grad[0, 0].item()
+
+    assert ranks(3, work) == pytest.approx([1, 1, 1])
+
+
+@dtypes
+def test_an_interrupted_outer_exchange_leaves_the_weights(dtype):
+    model, strategy = torch.nn.Linear(3, 2, dtype=dtype), aggbench.create("diloco:period=1")
+    strategy.agg_model()(model)
+    before = [parameter.data.add_(1).clone() for parameter in model.parameters()]
+    interrupted = mock.patch.object(aggbench.exchanges, "exact", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        strategy.agg_model()(model)
+    assert all(map(torch.equal, before, model.parameters()))
 
 
 def test_neighbours_with_other_sizes_get_an_error(ranks):

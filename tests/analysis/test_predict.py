@@ -45,9 +45,9 @@ def test_times_and_break_even_by_hand(cli):
 @pytest.mark.parametrize(
     ("size", "compute_ms", "step_ms", "free_ms"),
     [
-        (32e6, 20, 20 + 32 + 30 - 16 * 14 / 15, 32 + 30),
-        (32e6, 100, 100 + 62 / 15, 62),
-        (2e6, 20, 20 + 2 + 2, 4),
+        (32e6, 20, 20 + 35 - 16 * 14 / 15, 32 + 3),
+        (32e6, 100, 100 + 35 / 15, 35),
+        (2e6, 20, 20 + 2.2, 2.2),
     ],
     ids=["the link is slower", "the encoding is slower", "one piece"],
 )
@@ -58,12 +58,12 @@ def test_pipelined_traffic_hides_behind_encoding(cli, size, compute_ms, step_ms,
         return (Call("all_reduce", size, tuple(range(world_size)), pipelined=True),)
 
     case = traced("fp16", calls, compute_ms=compute_ms, pipelined_s=0.8e-3 * compute_ms)
-    found = predicted(cli, "--link 8gbit,1ms --transport ring", case)["fp16"]
+    found = predicted(cli, "--link 8gbit,100us --transport ring", case)["fp16"]
     assert found["step_s"] == pytest.approx(step_ms / 1000)
     assert found["free_encoding_step_s"] == pytest.approx(free_ms / 1000)
     assert found["compute_s"] + found["comm_s"] == pytest.approx(found["step_s"])
     # Under DDP buckets are whole, and this model is a single one.
-    hooked = predicted(cli, "--link 8gbit,1ms --transport ring --step-time 1", case)["fp16"]
+    hooked = predicted(cli, "--link 8gbit,100us --transport ring --step-time 1", case)["fp16"]
     assert hooked["end_to_end_s"] == pytest.approx(1 + (compute_ms + free_ms) / 1000)
 
 

@@ -115,14 +115,14 @@ def test_bfloat16_layers_get_what_the_references_give(monkeypatch):
         layers = [noise(size, seed=size).bfloat16() for size in AWKWARD]
         anchor, velocity, change = noise(3, sum(AWKWARD))
         narrow, matrix = torch.zeros_like(anchor).half(), noise(30, 2100).bfloat16()
-        found = []
+        found, short = [], torch.empty_like(change, dtype=torch.bfloat16)
         for work in (
             lambda: dense.accumulate(velocity, layers, 0.5),
             lambda: outer.subtract(layers, anchor, change),
             lambda: outer.step(layers, anchor, velocity, change, (0.5, 0.25, 0.125, 0.5)),
             lambda: outer.step(layers, anchor, None, change, (0, 0.25, 0, 0)),
-            lambda: outer.subtract(layers, anchor, None),
-            lambda: outer.step(layers, anchor, velocity, None, (0.5, 0.25, 0.125, 0)),
+            lambda: outer.subtract(layers, anchor, short),
+            lambda: outer.step(layers, anchor, velocity, short, (0.5, 0.25, 0.125, 0)),
             lambda: half.narrow(narrow, layers, 0.5),
             lambda: half.widen(narrow, layers, 0.5, True),
             lambda: dense.weighted_sum(layers, [torch.cat(layers), change.bfloat16()], [0.5, 2]),

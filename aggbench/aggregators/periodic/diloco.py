@@ -91,16 +91,12 @@ class DiLoCoAggregation(Aggregation):
         if not anchor.is_set:
             yield from anchor.set_to_mean()
             return None
-        change = anchor.sent_change()
-        if change is None and self.inner is None and not self.alpha and anchor.change_in_layers():
-            yield from exchanges.exact(bucket, "avg")
-        elif change is None:
-            change = anchor.change(keep_layers=self.alpha > 0)
+        if (change := anchor.sent_change()) is None:
+            change = anchor.change(keep_layers=self.alpha > 0, widen=self.inner is not None)
             yield from self.__average(bucket, change)
-        if is_finite(bucket.layers if change is None else change):
-            anchor.step(change, self.outer_lr, self.outer_momentum, alpha=self.alpha)
-        elif not anchor.restart(together=True):
-            return bucket.output().fill_(math.nan)
+        if not is_finite(change):
+            return None if anchor.restart(together=True) else change.fill_(math.nan)
+        anchor.step(change, self.outer_lr, self.outer_momentum, alpha=self.alpha)
         return None
 
     def __average(self, bucket: Bucket, change: Tensor) -> Generator[Any, None, None]:
