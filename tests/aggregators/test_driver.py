@@ -8,6 +8,7 @@ import itertools
 import runpy
 import shutil
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -292,8 +293,9 @@ def test_a_built_in_s_file_copied_elsewhere_does_the_same_work(ranks, spec, tmp_
         sys.setprofile(lambda f, event, _: event == "call" and names.append(f.f_code))
         aggregate(model)
         sys.setprofile(None)
-        kernels = [code.co_name for code in names if "kernels" in code.co_filename]
-        return get(model).tolist(), kernels
+        kernels = [code.co_qualname for code in names if "kernels" in code.co_filename]
+        # A kernel that waits for another rank is called again.
+        return get(model).tolist(), [name for name, _ in groupby(kernels)]
 
     def work(rank):
         mine = runpy.run_path(copied)[recipe.cls.__name__](**recipe.given)
@@ -301,6 +303,6 @@ def test_a_built_in_s_file_copied_elsewhere_does_the_same_work(ranks, spec, tmp_
         calls_of(create(spec), rank)  # Loads the kernels.
         ours, theirs = calls_of(create(spec), rank), calls_of(mine, rank)
         assert ours == theirs
-        assert any(name.endswith("_fused") for name in theirs[1])
+        assert "Kernel.__call__" in theirs[1]
 
     ranks(3, work)

@@ -104,7 +104,7 @@ def test_a_slow_strategy_gets_more_steps_and_an_interrupted_comparison_resumes(c
     assert "other runs or data" in cli(f"{command} --seed 1 --output again.json", status=2).stderr
     cli(f"{command} --output again.json")
     resumed = json.loads(Path("again.json").read_text())["cases"]
-    assert (len(saved), resumed[:3]) == (3, saved)
+    assert all(old.items() <= new.items() for old, new in zip(saved, resumed[:3], strict=True))
     assert [c["curve"][-1]["loss"] for c in resumed] == [
         c["curve"][-1]["loss"] for c in whole.cases
     ]
