@@ -91,7 +91,10 @@ def test_a_slow_strategy_gets_more_steps_and_an_interrupted_comparison_resumes(c
     lengths = [(case["options"].get("ratio"), case["steps"]) for case in whole.cases]
     assert [steps for ratio, steps in lengths if ratio is None] == [40]
     assert [steps for ratio, steps in lengths if ratio == 0.0001] == [40, 60, 90, 135, 140]
-    assert 40 < max(steps for ratio, steps in lengths if ratio == 0.02) < 135
+    target = 1.02 * whole.cases[0]["curve"][-1]["loss"]
+    *short, last = (case for case in whole.cases if case["options"].get("ratio") == 0.02)
+    assert min(point["loss"] for case in short for point in case["curve"]) > target
+    assert min(point["loss"] for point in last["curve"]) <= target or last["steps"] == 140
     assert all(case["curve"][-1]["step"] == case["steps"] for case in whole.cases)
     assert re.search(r"> 140 +> \S+ m?s +> \S+ kB +not reached", whole.stdout)
     assert "unfinished" not in whole.document
