@@ -79,6 +79,11 @@ class ErrorFeedback(Feedback):
         return (codec.claims or {"agrees", "tracks_mean"}) if self.decay == 1 else {"agrees"}
 
 
+def is_usual(feedback: Feedback) -> bool:
+    """Whether it is no feedback or plain error feedback, whose work an exchange may do itself."""
+    return type(feedback) in (Feedback, ErrorFeedback)
+
+
 class MomentumCorrection(ErrorFeedback):
     """Error feedback on a velocity, which is cleared where a message has sent something.
 

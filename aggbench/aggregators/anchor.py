@@ -96,12 +96,7 @@ class Anchor:
         return out
 
     def step(
-        self,
-        change: Tensor,
-        lr: float,
-        momentum: float,
-        nesterov: bool = True,
-        alpha: float = 0,
+        self, change: Tensor, lr: float, momentum: float, nesterov: bool = True, alpha: float = 0
     ) -> None:
         """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor."""
         if any(self._replaced) and not self._is_late:

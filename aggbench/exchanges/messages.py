@@ -15,7 +15,7 @@ from aggbench.codecs.quantized import Half
 from aggbench.errors import InputError, choose
 from aggbench.exchanges import half, stretches
 from aggbench.exchanges.base import Exchange, Steps
-from aggbench.feedback import ErrorFeedback, Feedback
+from aggbench.feedback import ErrorFeedback, Feedback, is_usual
 from aggbench.kernels import dense, flags
 
 if TYPE_CHECKING:
@@ -41,10 +41,7 @@ class AllGather(Exchange):
         group, fixed = bucket.group, codec.fixed_size_messages
         over_senders = self.average == "senders"
         in_layers = codec._is_fused and codec._indexes_elements and not over_senders
-        in_layers &= stretches.reaches_layers(bucket) and type(feedback) in (
-            Feedback,
-            ErrorFeedback,
-        )
+        in_layers &= stretches.reaches_layers(bucket) and is_usual(feedback)
         fused = None
         if in_layers and isinstance(feedback, ErrorFeedback):
             data, state = bucket.state_tensor("residual"), CodecState.of(bucket, contractive=True)
@@ -117,8 +114,7 @@ class AllReduce(Exchange):
 
 def _is_plain_half(codec: Codec, feedback: Feedback) -> bool:
     """Its exchange converts the data itself, so neither part may have an `encode` of its own."""
-    is_usual = type(feedback) in (Feedback, ErrorFeedback)
-    return isinstance(codec, Half) and codec._is_fused and is_usual
+    return isinstance(codec, Half) and codec._is_fused and is_usual(feedback)
 
 
 def _summands(codec: Codec, message: Message) -> tuple[Message, list[Tensor]]:

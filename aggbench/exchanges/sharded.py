@@ -13,7 +13,7 @@ from aggbench.exchanges import stretches
 from aggbench.exchanges.base import Exchange, Steps
 from aggbench.exchanges.pipeline import Piece, Pipeline
 from aggbench.exchanges.stretches import Decode, Encode
-from aggbench.feedback import ErrorFeedback, Feedback
+from aggbench.feedback import Feedback, is_usual
 from aggbench.kernels import blocks, flags
 from aggbench.kernels.blocks import Part
 
@@ -36,8 +36,7 @@ class Sharded(Exchange):
     """
 
     def suits(self, codec: Codec, feedback: Feedback) -> bool:
-        is_usual = type(feedback) in (Feedback, ErrorFeedback)
-        return isinstance(codec, Quantizer) and codec._is_fused and is_usual
+        return isinstance(codec, Quantizer) and codec._is_fused and is_usual(feedback)
 
     def run(self, bucket: "Bucket", codec: Any, feedback: Feedback, scale: float) -> Steps:
         return _Shards(bucket, codec, feedback, scale).exchange()

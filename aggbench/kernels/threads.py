@@ -37,8 +37,12 @@ def spread(work: Callable[[int, int], T], size: int, unit: int = 1, weight: int 
     parts = min(size * weight // _LEAST_SHARE, size // unit)
     if parts < 2 or (parts := min(parts, torch.get_num_threads())) < 2:
         return [work(0, size)]
-    ends = [*(size * i // parts // unit * unit for i in range(parts)), size]
-    return run([partial(work, *each) for each in pairwise(ends)])
+    return run([partial(work, *each) for each in cut(size, parts, unit)])
+
+
+def cut(size: int, parts: int, unit: int) -> list[tuple[int, int]]:
+    """So many nearly equal ranges that cover `size` and start at multiples of `unit`."""
+    return [*pairwise([*(size * i // parts // unit * unit for i in range(parts)), size])]
 
 
 def run(tasks: Sequence[Callable[[], T]]) -> list[T]:

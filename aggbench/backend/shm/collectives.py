@@ -2,9 +2,9 @@
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,24 @@ def table_of(tensors: Sequence[torch.Tensor]) -> "array[int]":
     table = array("q", [tensor.data_ptr() for tensor in tensors])
     table.extend(accumulate([tensor.nbytes for tensor in tensors], initial=0))
     return table
+
+
+def wait_out(
+    resume: Callable[[], int],
+    steps: Callable[[], int],
+    watch: Watch,
+    doing: str,
+    behind: Callable[[], list[int]],
+    options: Any,
+) -> int:
+    """Resume a kernel until it is no longer WAITING. Each of its `steps` renews the timeout."""
+    status, since, done = lockstep.WAITING, 0.0, -1
+    while status == lockstep.WAITING:
+        if done != steps():
+            since, done = time.monotonic(), steps()
+        watch.check(doing, since, behind, timeout_in(options))
+        status = resume()
+    return status
 
 
 def _describe(header: np.ndarray, world_size: int) -> str:
@@ -117,12 +135,13 @@ class Collectives:
         # The calls are compared first: a rank with fewer bytes would leave the helpers waiting.
         self._complete(lockstep.all_reduce, options, call, at, count, 0, 0, reducer)
         workers = [self, *self.helpers][: size // _LEAST_THREAD_BYTES]
-        ends = [*(size * i // len(workers) // LINE * LINE for i in range(len(workers))), size]
         arguments = lockstep.all_reduce, options, call, at, count
         threads.run(
             [
                 partial(worker._complete, *arguments, *stretch, reducer)
-                for worker, stretch in zip(workers, pairwise(ends), strict=True)
+                for worker, stretch in zip(
+                    workers, threads.cut(size, len(workers), LINE), strict=True
+                )
             ]
         )
         return size
@@ -148,12 +167,10 @@ class Collectives:
         self._watch.require_usable()
         try:
             status = kernel.compiled(self._context_at, call, *arguments, YIELDS, YIELDS)
-            since, steps = 0.0, -1
-            while status == lockstep.WAITING:
-                if steps != self._counters[self._rank]:
-                    since, steps = time.monotonic(), self._counters[self._rank]
-                self._watch.check(_KINDS[call & 255], since, self._behind, timeout_in(options))
-                status = kernel.compiled(self._context_at, call, *arguments, YIELDS, 0)
+            if status == lockstep.WAITING:
+                resume = partial(kernel.compiled, self._context_at, call, *arguments, YIELDS, 0)
+                steps, kind = partial(self._counters.item, self._rank), _KINDS[call & 255]
+                status = wait_out(resume, steps, self._watch, kind, self._behind, options)
         except BaseException as error:
             self._watch.give_up(error)
             raise

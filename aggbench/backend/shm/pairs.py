@@ -6,7 +6,6 @@ peer, and two headers, which successive calls use in turn.
 """
 
 import threading
-import time
 from array import array
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aggbench.backend.shm.atomics import YIELDS, acquire, back_off, release
-from aggbench.backend.shm.collectives import table_of
+from aggbench.backend.shm.collectives import table_of, wait_out
 from aggbench.backend.shm.lockstep import DONE, LINE, MISMATCH, WAITING, locate
 from aggbench.backend.shm.segment import Segment
 from aggbench.backend.shm.watch import Watch
@@ -149,12 +148,9 @@ class Pairs:
             run = partial(_mix, *arguments, tensors[0].itemsize, self.share_bytes, YIELDS)
             self._watch.require_usable()
             try:
-                status, since, steps = run(YIELDS), 0.0, -1
-                while status == WAITING:
-                    if steps != self._counter(me, peers[0]):
-                        since, steps = time.monotonic(), self._counter(me, peers[0])
-                    self._watch.check("send or recv", since, behind, None)
-                    status = run(0)
+                if (status := run(YIELDS)) == WAITING:
+                    resume, steps = partial(run, 0), partial(self._counter, me, peers[0])
+                    status = wait_out(resume, steps, self._watch, "send or recv", behind, None)
                 if status == MISMATCH:
                     raise dist.DistBackendError(
                         f"rank {me} mixes {table[-1]} bytes of {tensors[0].dtype} with the ranks "

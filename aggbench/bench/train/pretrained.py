@@ -74,8 +74,9 @@ def _tokens(name: str, content: str, vocabulary: int) -> Tensor:
     """A model that comes without a tokenizer reads the bytes."""
     from transformers import AutoTokenizer
 
-    tokens = [*content.encode()]
-    if not (path := Path(name)).exists() or any(path.glob("tokenizer*")):
+    if (path := Path(name)).exists() and not any(path.glob("tokenizer*")):
+        tokens = [*content.encode()]
+    else:
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:

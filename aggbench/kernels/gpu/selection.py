@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from aggbench.kernels import sparse
+from aggbench.kernels.gpu.primitives import load, magnitudes
 
 _BLOCK = 4096
 
@@ -17,8 +18,7 @@ _BLOCK = 4096
 @triton.jit
 def _magnitudes(data, places, size):
     """Beyond the end they are −1, which is below every limit."""
-    bits = tl.load(data + places, mask=places < size, other=0.0).to(tl.int32, bitcast=True)
-    return tl.where(places < size, bits & 0x7FFFFFFF, -1)
+    return tl.where(places < size, magnitudes(load(data + places, places < size)), -1)
 
 
 @triton.jit
