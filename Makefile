@@ -8,7 +8,7 @@ GPU_RESULTS ?= results/gpu
 # The tests start hundreds of processes, each of which would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint bench peers soak network gate gpu clean
+.PHONY: run test test-all lint docs bench peers soak network gate gpu clean
 
 run: $(READY)
 	$(BIN)/aggbench run --model resnet50 --strategy fp16 --strategy topk --strategy qsgd \
@@ -28,6 +28,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/pytest -q tests/benchmarks -o addopts= --benchmark-columns=median,iqr,rounds $(ARGS)

@@ -6,7 +6,7 @@ What is public is what this module and those in `_MODULES` list in `__all__`. Al
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from aggbench import codecs as codecs

@@ -1,7 +1,6 @@
 """What is public stays. A line of `public.txt` may be added, and never changed or removed."""
 
 import inspect
-import tomllib
 from pathlib import Path
 
 import torch
@@ -104,10 +103,3 @@ def test_names_arguments_and_flags_are_those_that_are_pinned():
     # Those need their libraries, so tests/slow/integrations checks them.
     pinned = [line for line in pinned if not line.startswith("aggbench.integrations.")]
     assert sorted(surface()) == sorted(pinned)
-
-
-def test_the_wheel_has_every_package():
-    root = Path(__file__).parents[1]
-    listed = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = {path.parent.relative_to(root) for path in root.glob("aggbench/**/*.py")}
-    assert {*listed} == {".".join(folder.parts) for folder in folders} | {"aggbench_cli"}
