@@ -18,7 +18,7 @@ from aggbench_cli.options import DEVICE, POSITIVE
     metavar="SPEC",
     multiple=True,
     required=True,
-    help="As for run. It can be repeated.",
+    help="The strategy to test, written as for run. It can be repeated.",
 )
 @click.option(
     "--world-size",
@@ -26,7 +26,8 @@ from aggbench_cli.options import DEVICE, POSITIVE
     type=click.IntRange(2, 32),
     metavar="N",
     multiple=True,
-    help="Ranks to check on; it can be repeated. By default 2, 3, and 4 as two hosts.",
+    help="The number of ranks. It can be repeated. By default 2, 3, and 4 as two hosts, and also "
+    "5 for a strategy that talks only to neighbours.",
 )
 @click.option(
     "--timeout", type=POSITIVE, default=10, help="Seconds after which a step counts as hung."
@@ -35,7 +36,21 @@ from aggbench_cli.options import DEVICE, POSITIVE
 def check(
     strategies: tuple[str, ...], world_sizes: tuple[int, ...], timeout: float, device: str
 ) -> None:
-    """Test a strategy on real ranks: its claims, awkward models and values, groups, and DDP."""
+    """Test a strategy on real ranks: its claims, awkward models and values, groups, and DDP.
+
+    For example: aggbench check --strategy examples/median.py:Median
+
+    The properties cover layouts, ops, unusual parameters, infinity and NaN, resuming from a
+    checkpoint, memory growth, two hosts, a subgroup, and training with attach and
+    AggregatingOptimizer. Each claim that the strategy declares is tested too. A strategy that
+    declares none is told which hold.
+
+    Each property passes, is not applicable, or fails with the smallest example found and a hint.
+    The exit status is 1 if any fails. In pytest, aggbench.testing.check runs the same suite.
+
+    All ranks are forked on one machine, so a fault that needs different host names or hash seeds
+    goes unseen.
+    """
     texts = [spec for text in strategies for spec in specs.expand(text)]
     from aggbench.bench.check.findings import FAILED, NOT_APPLICABLE, NOT_RUN, PASSED
     from aggbench.bench.check.suite import Suite

@@ -14,10 +14,17 @@ from aggbench_cli.options import WORLD_SIZE, Name
     metavar="N",
     default=8,
     show_default=True,
-    help="Ranks, for the topologies.",
+    help="The number of ranks for which the topologies are described.",
 )
 def listing(what: str | None, world_size: int) -> None:
-    """Show the strategies with their options and the models, or the topologies."""
+    """List the strategies with their options, the built-in models, or the gossip topologies.
+
+    With no argument it lists the strategies and the models. For each topology it shows the degree,
+    which is the most ranks that one sends to in a round, and the spectral gap, which is the share
+    of the disagreement that a round removes.
+
+    For example: aggbench list topologies --world-size 16
+    """
     if what == "topologies":
         from aggbench.analysis import topologies
 

@@ -48,7 +48,7 @@ def _save(path: Path, content: str | None) -> None:
 @on_a_cluster
 @timeout_option
 @click.option(
-    "--format", "style", type=Name(["table", "json"]), default="table", help="Of what is printed."
+    "--format", "style", type=Name(["table", "json"]), default="table", help="The output's format."
 )
 def probe(
     world_size: int | None,
@@ -60,9 +60,20 @@ def probe(
     timeout_s: float,
     style: str,
 ) -> None:
-    """Measure a group's latency and bandwidth, and print the --link that reproduces them.
+    """Measure a network's latency and bandwidth, and print the --link that reproduces them.
 
-    Start it under torchrun, mpirun or srun on the hosts that you will train on.
+    Start it under torchrun, mpirun or srun on the hosts that you will train on. For example: srun
+    --nodes 2 --ntasks-per-node 8 aggbench probe --output cluster.json
+
+    It times all-reduces of rising size, up to 64 MiB or until a call takes 0.2 s more than four of
+    the smallest. It prints the --link and --ranks-per-host on which the smallest and the largest
+    call take as long as they did.
+
+    With --output it also times all-gather, reduce-scatter, all-to-all, broadcast and send, on all
+    ranks and within one host. An all-reduce with one rank on each host shows whether ranks have
+    links of their own. Pass the saved file to another command as --network.
+
+    Given --link or --network, it probes that emulated cluster instead. It has never run on NCCL.
     """
     from aggbench.bench.probe import probe
     from aggbench.launcher.pool import RankError

@@ -1,4 +1,25 @@
-"""What each transport's algorithms put on a host's links, and how many latencies they wait for."""
+"""What each transport's algorithms put on a host's links, and how many latencies they wait for.
+
+For n ranks on h hosts, with k ranks on each, and a payload of s bytes:
+
+                                                  latencies in a row
+    call            bytes on a host's link        nccl       gloo                       ring
+    all-reduce      2s(n - 1)/n                   2 log2 h   4(n - 1), + 4 per 2 MiB    2(h - 1)
+    all-gather      s(n - 1)                      h - 1      2(n - 1)                   h - 1
+    reduce-scatter  s(n - 1)/n; gloo: all-to-all  h - 1      2                          h - 1
+    all-to-all      sk(n - k)/n                   1          2                          h - 1
+    broadcast       s; gloo's root: s log2 n      h - 1      log2 n + 1                 h - 1
+    reduce          s                             h - 1      2n, + 2 per 2 MiB          h - 1
+    gather          s(n - k)                      1          2                          h - 1
+    scatter         s(n - k)/n                    1          2                          h - 1
+    barrier         0                             2 log2 h   2 log2 n                   h - 1
+    send            s                             1          2, or 1 if posted early    1
+
+gloo's logarithms are rounded up, and its rings pay the extra latencies only for the bytes beyond 2
+MiB a rank. On `shm`, an all-to-all, a gather, a scatter and a send cost what gloo's do on n ranks,
+and the other calls what gloo's do on h. Bytes within a host flow at the same time as those between
+hosts, so the slower of the two levels counts.
+"""
 
 import math
 from collections.abc import Callable

@@ -126,7 +126,19 @@ def _as_measured(cost: CallCost, found: Estimate, layout: Layout) -> CallCost:
 
 
 def _with_range(cost: CallCost, reach: float, bounds_s: list[float]) -> CallCost:
-    """Waiting is less sure than the time on the wire, which congestion can only lengthen."""
+    """Waiting is less sure than the time on the wire, which congestion can only lengthen.
+
+    `reach` is the distance d from what was measured, in doublings of the hosts, of the ranks on a
+    host, and of the size beyond a curve's ends. Another collective counts as one doubling, and a
+    described link as log2 of the hosts. The range is 10% each way, times these conventional
+    factors:
+
+        time on the wire    1              to (1 + d)^(1/8)
+        waiting             (1 + d)^(-1/4) to (1 + d)^(1/4)
+
+    It also covers `bounds_s`, the times that the measurements leave open altogether: whether ranks
+    share a link, sizes and collectives that no log has, logs that disagree, and NCCL's trees.
+    """
     if not (seconds := cost.seconds):
         return cost
     waiting, doubt = cost.latency_s / seconds, (1 + reach) ** 0.25

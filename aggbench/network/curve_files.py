@@ -1,4 +1,7 @@
-"""The files that `--network` takes: what `probe --output` saves, and logs of nccl-tests."""
+"""The files that `--network` takes: what `probe --output` saves, and logs of nccl-tests.
+
+A probe's file is JSON with `network_version` and a list of `curves`, as `Curve.to_json` gives them.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

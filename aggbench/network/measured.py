@@ -1,4 +1,17 @@
-"""Carrying measured curves to other sizes, collectives and numbers of hosts."""
+"""Carrying measured curves to other sizes, collectives and numbers of hosts.
+
+A curve is split into three parts, and read at the payload that put as many bytes on a link.
+
+- The time on the wire is the slope at the largest sizes. It grows with the bytes on a host's link,
+  over the number of links in use.
+- The latency comes from the smallest sizes, and grows with the latencies in a row.
+- The remainder comes from changes of protocol and from pipelines that take time to fill. It grows
+  with the square root of the latencies in a row.
+
+A collective with no curve uses the all-reduce's. Several curves are averaged, each weighted by the
+inverse square of its distance from the call. A log with one rank on each host cannot show whether
+more ranks would bring more links. They are taken to share one, and the range covers one for each.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,6 +1,13 @@
 """Reading what nccl-tests prints, among whatever else a terminal or a job's log holds.
 
 Lines are searched rather than split, since launchers and loggers put their own text before them.
+Old and new columns, several runs in a file, and `NCCL INFO` lines inside a row are all read. The
+times are those of the first, out-of-place columns.
+
+An all-gather and an all-to-all have the same columns, so one that nothing names counts as an
+all-gather. An unnamed gather or scatter is skipped. Without the `Rank` lines, the ranks follow from
+the columns, and the hosts from `nNodes`, `nGpus` or `--ranks-per-host`. Two such ranks count as two
+hosts.
 """
 
 import re

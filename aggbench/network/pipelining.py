@@ -1,4 +1,12 @@
-"""In how many pieces a pipelined call travels. The exchanges and the predictions both ask here."""
+"""In how many pieces a pipelined call travels. The exchanges and the predictions both ask here.
+
+A trace has the whole call, and a prediction cuts it for the cluster in hand. With P pieces, the
+shorter of their traffic and the measured `pipelined_s` is hidden, except for one part in P. Under
+the DDP hook and in deferred work a bucket stays whole, since the next bucket or step overlaps it.
+
+On a real network the count can depend on a timed all-reduce, and so differ between runs. That can
+change the last bit of a 16-bit sum on three hosts or more, but never a quantizer's result.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,16 @@
-"""The calls that each rank made, in order, and the compact form that result files keep."""
+"""The calls that each rank made, in order, and the compact form that result files keep.
+
+In this trace, four ranks on two hosts all-reduce 1 MiB within each host and across the hosts:
+
+    {"hosts": [0, 0, 1, 1],
+     "groups": [[0, 1], [0, 2], [1, 3], [2, 3]],
+     "calls": [["all_reduce", 1048576, 0, 0, 0, 0], ["all_reduce", 1048576, 1, 0, 0, 0]],
+     "patterns": [{"per_step": 1.0, "orders": [{"ranks": [0, 1], "order": [0, 1]},
+                                               {"ranks": [2, 3], "order": [1, 0]}]}]}
+
+An uneven all-to-all is kept as an even one with as many bytes leaving or arriving, whichever is
+more. `result.schema.json` describes each key.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,12 @@
-"""Whether two times differ by more than their noise."""
+"""Whether two times differ by more than their noise.
+
+The steps of one launch share its memory placement and its cores, so the interval comes from the
+launches' medians. It is Mann and Whitney's from four launches on each side, and Student's with
+fewer. With one on each side, it comes from the steps' spread and `ASSUMED_LAUNCH_STDEV`.
+
+Drift is divided out only if both sides have several launches on the same CPU and versions, with no
+link. The exponent was fitted to other runs than those that `make gate` checks.
+"""
 
 import math
 import statistics
