@@ -1,6 +1,8 @@
 """Exact collectives on numbers, strings and tensors, which also work with no process group.
 
-Importing this registers the `aggbench` backend with torch.distributed.
+Every rank of a group makes the call, and ranks are relative to that group. No gradient flows
+through these calls. They work on stock backends, but have never run on NCCL. Importing this module
+registers the `aggbench` backend with `torch.distributed`.
 """
 
 from aggbench.comm.collectives import all_gather, barrier, broadcast

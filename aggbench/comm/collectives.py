@@ -35,16 +35,39 @@ def _is_dense(value: Any) -> bool:
 
 
 def barrier(*, group: dist.ProcessGroup | None = None) -> None:
-    """Wait until all ranks have called this."""
+    """Wait until all ranks have called this. With no process group, it returns at once.
+
+    Args:
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench import comm
+        >>> comm.barrier()
+        >>> print(f"all {comm.world_size()} ranks are here")
+        all 1 ranks are here
+    """
     if ranks.world_size(group=group) > 1:
         dist.barrier(group)
 
 
 def all_gather(x: Any, *, group: dist.ProcessGroup | None = None) -> Any:
-    """All ranks' numbers or strings as a list, or their tensors joined along the first dimension.
+    """Give every rank the number, string or tensor of each rank.
 
-    That dimension may differ by rank. A rank with no rows may pass any empty tensor, and a tensor
-    with no dimensions counts as one row.
+    Args:
+        x: this rank's value. Tensors may differ in their first dimension. A rank with no rows may
+            pass any empty tensor, and a tensor with no dimensions counts as one row.
+        group: the process group, or `None` for the default one.
+
+    Returns:
+        In rank order, a list of the values, or the tensors joined along their first dimension.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import comm
+        >>> comm.all_gather(f"rank {comm.rank()}")
+        ['rank 0']
+        >>> comm.all_gather(torch.tensor(7))
+        tensor([7])
     """
     if not _is_dense(x) and not isinstance(x, _PLAIN):
         raise TypeError(
@@ -80,10 +103,22 @@ def _join(rows: Tensor, outlines: list[_Outline], group: dist.ProcessGroup | Non
 
 
 def broadcast(x: Any, src: int = 0, *, group: dist.ProcessGroup | None = None) -> Any:
-    """Rank `src`'s number, string, tensor or None, or its tuple, list or dict of them.
+    """Give every rank the value that one rank has.
 
-    The other ranks may pass anything, such as None, and what they pass is left alone. A tensor
-    arrives on the device of the caller's own in that place, or else on the sender's kind.
+    Args:
+        x: on rank `src`, a number, string, tensor or `None`, or nested tuples, lists and dicts of
+            them. The other ranks may pass anything, such as `None`, which is left alone.
+        src: the sender's rank in the group.
+        group: the process group, or `None` for the default one.
+
+    Returns:
+        A copy of the sender's value. A tensor arrives on the device of the caller's own tensor in
+            that place, or else on the sender's kind of device.
+
+    Examples:
+        >>> from aggbench import comm
+        >>> comm.broadcast({"lr": 0.1} if comm.rank() == 0 else None)
+        {'lr': 0.1}
     """
     size = ranks.world_size(group=group)
     if whole_number("src", src, 0) >= size:

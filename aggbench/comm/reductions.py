@@ -32,17 +32,33 @@ _MISMATCH = (
 def all_reduce(
     x: T, op: str = "sum", *, inplace: bool = False, group: dist.ProcessGroup | None = None
 ) -> T:
-    """Combine numbers, tensors, or tuples, lists and dicts of them over the ranks.
+    """Combine numbers, tensors, or nested tuples, lists and dicts of them over the ranks.
 
-    Numbers and tensors with no dimensions take one collective, and the rest one for each dtype.
+    All numbers and tensors with no dimensions take one collective, or two if there are thousands.
+    They are gathered and reduced in Python, so integers have no limit, and one rank's untouched `0`
+    may meet another's float or scalar tensor. The other tensors take one collective for each dtype.
+    16-bit floats are summed in float32, and `min` and `max` keep a NaN.
 
     Args:
+        x: this rank's values.
         op: `sum`, `avg`, `min`, `max` or `product`, in either letter case.
         inplace: write the results to the tensors, lists and dicts that were passed.
+        group: the process group, or `None` for the default one.
 
     Returns:
         The same structure. Tensors keep their device and dtype, except that the mean of integers
-        is float64 and a sum of booleans int64. Gradients do not flow through it.
+            is float64 and a sum of booleans is int64.
+
+    Raises:
+        InputError: if the ranks' keys, shapes or ops differ. Stock gloo gets that far only if their
+            sizes still add up alike.
+        OverflowError: if a narrow integer dtype cannot hold its result.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import comm
+        >>> comm.all_reduce({"loss": 0.25, "counts": torch.tensor([1, 2])}, "avg")
+        {'loss': 0.25, 'counts': tensor([1., 2.], dtype=torch.float64)}
     """
     if op not in OPS:
         op = choose("op", str(op), [*OPS, "mean"]).replace("mean", "avg")

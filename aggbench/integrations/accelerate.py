@@ -105,19 +105,43 @@ def prepare(
     bucket_mb: float | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> tuple[nn.Module, Any]:
-    """Use this in place of `accelerator.prepare(model, optimizer)`, on all ranks.
+    """Prepare a model and its optimizer with a strategy, in place of `accelerator.prepare`.
 
-    Data loaders and schedulers still go through `accelerator.prepare`.
+    Call it on all ranks, once for each model. Data loaders and schedulers still go through
+    `accelerator.prepare`. Under a strategy for weights the model may not be in DDP, so use
+    `accelerator.unwrap_model(model)` rather than `model.module`.
+
+    All ranks must call `save_state` and `load_state`. In the checkpoint's folder, rank 1 adds
+    `aggregation_rank_1.pt`, and for a second model `aggregation_1_rank_1.pt`.
 
     Args:
-        optimizer: or a list of the model's optimizers. Weights are aggregated after the last.
-        spec: a strategy, or its spec.
-        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        accelerator: the `Accelerator`. On CPUs, make it with `cpu=True`.
+        model: a model that has not been prepared.
+        optimizer: the model's optimizer, or a list of them, such as Muon and AdamW. Weights are
+            aggregated after each step of the last.
+        spec: a strategy, or its spec. To reach the strategy later, pass the object.
+        target: `"grads"` or `"weights"`. By default, gossip and periodic strategies take weights.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
-        record: a file for `training.record`, whose figures also go to `accelerator.log`.
+        record: a file for `training.record`, whose figures also go to `accelerator.log` every 50
+            steps. Evaluations and checkpoints count as part of a step, and step numbers start anew
+            after a resume. For `paused` and your own `log`, call `training.record` yourself.
 
     Returns:
         The prepared model, and the prepared optimizer or a list of them.
+
+    Examples:
+        In a single process, as here, it warns and trains without the strategy.
+
+        >>> import torch
+        >>> from accelerate import Accelerator
+        >>> from aggbench.integrations.accelerate import prepare
+        >>> accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 1)
+        >>> adam = torch.optim.AdamW(model.parameters())
+        >>> model, optimizer = prepare(accelerator, model, adam, "diloco:period=32")
+        >>> accelerator.backward(model(torch.ones(2)).sum())
+        >>> optimizer.step()
+        >>> accelerator.unwrap_model(model).weight.grad
+        tensor([[1., 1.]])
     """
     given = [*optimizer] if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
     if not isinstance(model, nn.Module) or not all(isinstance(each, Optimizer) for each in given):
@@ -158,14 +182,28 @@ def prepare(
 
 
 def averaged_weights(model: nn.Module) -> AbstractContextManager[None]:
-    """A block in which the model has the ranks' mean weights, to evaluate or to save it.
+    """Give a model the ranks' mean weights for a `with` block, to evaluate or to save it.
 
-    All ranks enter it, and each gets its own weights back at the end. Under a strategy for
-    gradients the ranks agree anyway, and it does nothing.
+    All ranks enter the block, and each gets its own weights back at the end. Outside it, each rank
+    evaluates its own weights and rank 0's are saved. Under a strategy for gradients the ranks agree
+    anyway, and it does nothing.
 
-    Example:
-        with averaged_weights(model):
-            accelerator.save_model(model, "final")
+    Args:
+        model: a model that `prepare` returned.
+
+    Returns:
+        The context manager.
+
+    Examples:
+        >>> import os, torch
+        >>> from accelerate import Accelerator
+        >>> from aggbench.integrations.accelerate import averaged_weights, prepare
+        >>> accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 1)
+        >>> model, _ = prepare(accelerator, model, torch.optim.AdamW(model.parameters()), "diloco")
+        >>> with averaged_weights(model):
+        ...     accelerator.save_model(model, "final")
+        >>> os.listdir("final")
+        ['model.safetensors']
     """
     if comm.world_size() == 1:
         return nullcontext()

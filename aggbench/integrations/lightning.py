@@ -48,18 +48,33 @@ class _MeanFirst(Callback):
 class AggregationStrategy(DDPStrategy):
     """Lightning's `DDPStrategy`, with an aggbench strategy in place of its all-reduce.
 
+    It is for the package `lightning`, whose classes `pytorch_lightning` does not accept. With
+    several optimizers, a `period` counts the steps of all, as `global_step` does.
+
     Under a strategy for weights, the ranks' mean is what gets validated and saved, and what the
-    module holds when training ends.
+    module holds when training ends. Hooks find it from `on_validation_start` to
+    `on_validation_end`, and in `on_train_end`. A checkpoint that is saved after an exception has
+    rank 0's weights, since the other ranks may not answer.
+
+    Beside `NAME.ckpt`, rank 1 saves `NAME.ckpt.aggregation_rank_1.pt`. Lightning deletes them
+    together; copy them together. In that name `ckpt_` becomes `ckpt-`, or the file would be taken
+    for a later checkpoint of a job that SLURM has requeued.
 
     Args:
         spec: a strategy, or its spec.
-        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        target: `"grads"` or `"weights"`. By default, gossip and periodic strategies take weights.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
         record: a file for `training.record`, whose figures also go to the trainer's loggers.
-        options: those of `DDPStrategy`, such as `find_unused_parameters`.
+            Validation is left out.
+        **options: those of `DDPStrategy`, such as `find_unused_parameters`.
 
-    Example:
-        lightning.Trainer(strategy=AggregationStrategy("powersgd:rank=4")).fit(module, loader)
+    Examples:
+        >>> import lightning
+        >>> from aggbench.integrations.lightning import AggregationStrategy
+        >>> strategy = AggregationStrategy("powersgd:rank=4")
+        >>> trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy)
+        >>> type(trainer.strategy.agg).__name__
+        'PowerAggregation'
     """
 
     def __init__(

@@ -166,17 +166,42 @@ def attach(
 ) -> Aggregation:
     """Make a `Trainer` aggregate with a strategy. Call it on all ranks, before `trainer.train()`.
 
-    Under a strategy for weights, the ranks' mean is what gets evaluated and saved, and what the
-    model holds when training ends.
+    It adds a `TrainerCallback`, and wraps the trainer's `train`, `evaluate` and `predict`, since no
+    callback runs before an evaluation or is told which checkpoint is resumed.
+
+    - Under a strategy for weights, the ranks' mean is what gets evaluated and saved. The model ends
+      with it, or with the best checkpoint if that is asked for. `ddp_static_graph` and
+      `enable_jit_checkpoint` are then refused.
+    - A callback gets the mean saved by setting `control.should_save` in `on_step_end`,
+      `on_epoch_end` or `on_evaluate`. If it calls `trainer.save_model` itself, it saves rank 0's.
+    - In a checkpoint's folder, rank 1 adds `aggregation_rank_1.pt`. The trials of
+      `hyperparameter_search` and the checkpoints of `enable_jit_checkpoint` get no such files.
+    - `Trainer` gathers the number of tokens in every step, which makes the ranks wait for each
+      other. Under a strategy for weights, `average_tokens_across_devices=False` lets them run free
+      between exchanges.
+    - A stock `Trainer` of version 5.27 leaves out DDP if it has evaluated before it trains, and its
+      ranks then train apart. With `attach` they do not. For a stock baseline, use
+      `eval_on_start=True`.
 
     Args:
+        trainer: a `Trainer`, or a subclass's instance. On CPUs, its arguments need `use_cpu=True`.
         spec: a strategy, or its spec.
-        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        target: `"grads"` or `"weights"`. By default, gossip and periodic strategies take weights.
         bucket_mb: the strategy's buckets. By default 25 MiB of gradients, or all the weights.
         record: a file for `training.record`, whose figures also go to the trainer's logs.
+            Evaluations and checkpoints are left out. The loss is the one that `Trainer` logs, which
+            is the ranks' mean every `logging_steps`.
 
     Returns:
         The strategy. Its state is saved and resumed with the trainer's checkpoints.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from aggbench.integrations.transformers import attach
+        >>> trainer = Trainer(torch.nn.Linear(2, 1), TrainingArguments("out", use_cpu=True))
+        >>> type(attach(trainer, "powersgd:rank=4")).__name__
+        'PowerAggregation'
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"expected a transformers.Trainer, but got {type(trainer).__name__}")

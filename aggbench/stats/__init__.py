@@ -1,4 +1,8 @@
-"""Metrics and assignments whose result on n ranks is that of one process on all the data."""
+"""Metrics and assignments whose result on n ranks is that of one process on all the data.
+
+That holds however unevenly the data is split, and with no process group. Every rank of the group
+makes each call that communicates. Nothing here has run on NCCL.
+"""
 
 from aggbench.stats.accumulation import Average, GeometricAverage, VariableAccumulation
 from aggbench.stats.assignment import sinkhorn

@@ -19,12 +19,30 @@ from aggbench.stats.metric import Metric
 
 
 class Average(Metric):
-    """The mean of all samples: a float, or a float64 tensor for vectors."""
+    """A meter of the weighted mean of all ranks' numbers or vectors.
+
+    Args:
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import Average
+        >>> loss = Average()
+        >>> loss.update(1.0, weight=3)
+        >>> loss.update(5.0)
+        >>> loss.compute()
+        2.0
+    """
 
     _reductions = MappingProxyType({"total": "sum", "weight": "sum"})
 
     def update(self, value: Any, weight: float = 1) -> None:
-        """Each sample counts `weight` times: for a batch's mean loss, pass the batch's size."""
+        """Add a sample or a batch.
+
+        Args:
+            value: a number or a 1-d tensor is one sample. A tensor with more dimensions is a batch.
+            weight: how often each sample counts. For a batch's mean loss, pass the batch's size.
+        """
         weight = number_in("weight", float(weight), "[0, inf)")
         samples = self._tensor(value).double()
         samples = samples if samples.dim() > 1 else samples[None]
@@ -40,7 +58,22 @@ class Average(Metric):
 
 
 class GeometricAverage(Average):
-    """The n-th root of the product of n samples, through logarithms so that it cannot overflow."""
+    """A meter of the geometric mean of all ranks' numbers or vectors, none of them negative.
+
+    It is the n-th root of the product of n samples, through logarithms so that it cannot overflow.
+
+    Args:
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import GeometricAverage
+        >>> speedup = GeometricAverage()
+        >>> speedup.update(2.0)
+        >>> speedup.update(8.0)
+        >>> round(speedup.compute(), 6)
+        4.0
+    """
 
     def _terms(self, samples: Tensor) -> Tensor:
         if (samples < 0).any():
@@ -52,17 +85,27 @@ class GeometricAverage(Average):
 
 
 class VariableAccumulation(Metric):
-    """Folds values with `accumulator = op(accumulator, value)`, in float64.
+    """A meter that folds values with `accumulator = op(accumulator, value)`, in float64.
 
-    `compute` gives the accumulator and the number of samples. A batch goes to `op` whole if `op`
-    reduces it, as `a + x.sum(0)` does, and otherwise sample by sample. Such an `op` must not care
-    where batches end.
+    `compute` returns the accumulator and the number of samples.
 
     Args:
+        op: the function that folds. It gets a batch whole if it reduces that, as `a + x.sum(0)`
+            does, and must then not care where batches end. Otherwise it gets each sample.
         initial: the first accumulator.
         reduce: how two ranks' accumulators combine: `sum`, `min`, `max` or `product`, to which
             `initial` must be neutral. That cannot be told from `op`, so without it the meter keeps
-            every value, and `compute` folds all ranks' in rank order.
+            every value, and `compute` gathers all ranks' and folds them in rank order.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import VariableAccumulation
+        >>> squares = VariableAccumulation(lambda total, x: total + x**2, reduce="sum")
+        >>> squares.update(3)
+        >>> squares.update(4)
+        >>> squares.compute()
+        (tensor(25., dtype=torch.float64), 2)
     """
 
     def __init__(
@@ -85,7 +128,11 @@ class VariableAccumulation(Metric):
         return {"reduce": self._reduce}
 
     def update(self, value: Any) -> None:
-        """Add a number, a vector or a batch of vectors."""
+        """Add a sample or a batch.
+
+        Args:
+            value: a number or a 1-d tensor is one sample. A tensor with more dimensions is a batch.
+        """
         value, state = self._tensor(value).to(torch.float64, copy=True), self._state
         if not value.numel():
             return

@@ -54,16 +54,29 @@ def sinkhorn(
         repeat: scale each column to the same sum over all ranks, then each row to a sum of 1
 
     It works on logarithms, so no score overflows. A score of −inf forbids that pair, and a sample
-    with no other score is spread evenly. A NaN makes every rank's result NaN.
+    with no other score is spread evenly. A NaN makes every rank's result NaN. This is the
+    assignment of SwAV ([Caron et al., 2020](https://arxiv.org/abs/2006.09882)).
 
     Args:
         scores: (samples, prototypes). The number of samples may differ by rank, and be zero.
+        epsilon: the temperature. A lower one gives sharper assignments.
+        iterations: how often the columns and rows are scaled.
         hard: give each sample wholly to its best prototype.
         dtype: of the arithmetic and the result: `torch.float32`, or `torch.float64`, which is the
             default only for float64 scores.
+        group: the process group, or `None` for the default one.
 
-    Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster
-    Assignments", 2020.
+    Returns:
+        This rank's shares, shaped like `scores`. Each row sums to 1.
+
+    Examples:
+        Both samples prefer the first prototype, and the one that cares less gives way.
+
+        >>> import torch
+        >>> from aggbench.stats import sinkhorn
+        >>> sinkhorn(torch.tensor([[0.9, 0.1], [0.6, 0.5]]), hard=True)
+        tensor([[1., 0.],
+                [0., 1.]])
     """
     if not isinstance(scores, Tensor) or scores.dim() != 2 or not scores.shape[1]:
         raise InputError("scores must be a tensor of shape (samples, prototypes)")

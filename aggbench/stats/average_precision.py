@@ -22,11 +22,24 @@ def _average_precision(scores: Tensor, wanted: Tensor) -> Tensor:
 
 
 class AveragePrecision(Metric):
-    """It keeps every score, and `compute` gathers all ranks'.
+    """A meter of the area under each class's precision-recall curve, whose mean is the mAP.
+
+        AP = Σ (recall[t] − recall[t − 1]) · precision[t],  over the distinct scores t from the top
+
+    It keeps every score, and `compute` gathers all ranks'.
 
     Args:
-        average: `macro` or True for the mean over the classes, or None or False for each one's.
-            A class with no positive sample has NaN, and is left out of the mean.
+        average: `macro` or `True` for the mean over the classes, or `None` or `False` for each
+            one's. A class with no positive sample has NaN, and is left out of the mean.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import AveragePrecision
+        >>> meter = AveragePrecision()
+        >>> meter.update([0.9, 0.8, 0.7, 0.1], [1, 0, 0, 1])
+        >>> meter.compute()
+        0.75
     """
 
     _reductions = MappingProxyType({"positives": "sum", "scores": "local", "wanted": "local"})
@@ -42,8 +55,12 @@ class AveragePrecision(Metric):
         super().__init__(device=device, group=group)
 
     def update(self, scores: Any, targets: Any) -> None:
-        """Scores are (samples, classes), or (samples,) for binary data. Targets are class numbers,
-        or 0 and 1 shaped like the scores.
+        """Add a batch.
+
+        Args:
+            scores: (samples, classes), or (samples,) for binary data.
+            targets: a class number for each sample, where a negative one leaves the sample out;
+                or 0 and 1, shaped like the scores.
         """
         scores, targets = self._tensor(scores), self._tensor(targets)
         if not scores.numel():

@@ -134,25 +134,37 @@ def kmeans(
     size: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> tuple[Any, Tensor]:
-    """Cluster all ranks' features by cosine similarity.
+    """Cluster all ranks' features by cosine similarity, with spherical k-means.
 
-        repeat: give each sample to its nearest centroid, then point each centroid along the sum
-        of its samples' directions. One that has no samples stays where it is.
+    It is the clustering of DeepCluster-v2 ([Caron et al., 2020](https://arxiv.org/abs/2006.09882)):
+
+        repeat: give each sample to its nearest centroid,
+                then point each centroid along the sum of its samples' directions
+
+    A centroid that has no samples stays where it is. Similarities are computed in chunks.
 
     Args:
         features: this rank's memory bank, as (samples, dimensions). It may have no samples.
         k: the number of clusters, or a list for several clusterings.
-        indices: each sample's index in the data set. By default they are numbered in rank order.
+        iterations: how often the centroids are moved.
+        indices: each sample's index in the data set; by default they are numbered in rank order.
+            A sample that is held twice counts once.
         seed: chooses the first centroids; pass the same on all ranks.
         size: of the data set; by default, one more than the largest index.
+        group: the process group, or `None` for the default one.
 
     Returns:
         Unit centroids (k, dimensions), and every sample's cluster by data set index, with −100
-        where no rank holds it. Both are the same on all ranks. For a list of k, a list of
-        centroids and a row of assignments for each.
+            where no rank holds it. Both are the same on all ranks. For a list of k, there is a
+            list of centroids and a row of clusters for each.
 
-    Caron et al., "Unsupervised Learning of Visual Features by Contrasting Cluster
-    Assignments", 2020, where it is part of DeepCluster-v2.
+    Examples:
+        >>> import torch
+        >>> from aggbench.stats import kmeans
+        >>> features = torch.tensor([[1.0, 0.1], [2.0, 0.0], [0.0, 1.0], [0.1, 3.0]])
+        >>> centroids, clusters = kmeans(features, k=2, size=5)
+        >>> clusters.tolist()
+        [1, 1, 0, 0, -100]
     """
     k = k.tolist() if hasattr(k, "tolist") else k
     given: Any = k if isinstance(k, Sequence) and k else [k]

@@ -17,7 +17,16 @@ _STATE_VERSION = 1
 
 
 class NotComputableError(RuntimeError):
-    """No rank has the data that a meter needs. Every rank raises it."""
+    """No rank has the data that a meter needs. Every rank raises it.
+
+    Examples:
+        >>> from aggbench.stats import Average, NotComputableError
+        >>> try:
+        ...     Average().compute()
+        ... except NotComputableError as error:
+        ...     print(error)
+        Average has no data on any rank: call update before compute
+    """
 
 
 class Metric:
@@ -46,7 +55,14 @@ class Metric:
         self._state: dict[str, Any] = {"count": 0} | empty
 
     def compute(self) -> Any:
-        """The metric of all ranks' data. Every rank of the group calls it.
+        """Compute the metric of all ranks' data, and leave this rank's state as it is.
+
+        Every rank of the group calls it. One collective gathers the state, since a rank with no
+        data cannot know its shape. State beyond 32 KiB (less from 32 ranks on) takes a second, and
+        tensors of over 2,048 elements take an all-reduce for each kind of reduction.
+
+        Returns:
+            A float or a float64 tensor, which is the same on all ranks.
 
         Raises:
             NotComputableError: if no rank has any data.
@@ -105,7 +121,11 @@ class Metric:
         return dict(trees.rebuilt(state, copy))
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's state. Each rank saves and loads its own."""
+        """Save this rank's state. Each rank saves and loads its own.
+
+        Returns:
+            A copy of the state.
+        """
         saved = {"version": _STATE_VERSION, "kind": self._kind(), "saver": self._place()}
         return saved | {"state": self._copied(self._state)}
 
@@ -113,7 +133,11 @@ class Metric:
         return f"rank {comm.rank(group=self.group)} of {comm.world_size(group=self.group)}"
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on what `state_dict` gave."""
+        """Load a saved state, with a warning if it is another rank's.
+
+        Args:
+            state_dict: what `state_dict` returned.
+        """
         require_state(state_dict, _STATE_VERSION, self._kind())
         self._state = self._copied(state_dict["state"])
         if self._state["count"] and state_dict.get("saver", self._place()) != self._place():

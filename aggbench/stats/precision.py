@@ -20,16 +20,7 @@ def averaging(average: Any, choices: tuple[str, ...]) -> str | None:
 
 
 class _Share(Metric):
-    """True positives as a share of a total, which counts as 0 where that total is 0.
-
-    Args:
-        average: None or False for each class's value, `macro` or True for their mean, `micro`
-            for the classes pooled, or `samples` for the mean over multilabel samples. `auto` is
-            the positive class's value for binary data, and otherwise each class's.
-        is_multilabel: for predictions shaped like their targets. By default they are multilabel
-            if they have several columns; pass False for binary masks.
-        threshold: the probability above which such a prediction is positive.
-    """
+    """True positives as a share of a total, which counts as 0 where that total is 0."""
 
     _reductions = MappingProxyType(
         {"hits": "sum", "totals": "sum", "seen": "sum", "sample_shares": "sum", "task": "list"}
@@ -50,11 +41,13 @@ class _Share(Metric):
         super().__init__(device=device, group=group)
 
     def update(self, scores: Any, targets: Any) -> None:
-        """Add a batch, whose shapes say what the task is.
+        """Add a batch, whose shapes say whether the task is multiclass, binary or multilabel.
 
-        multiclass: scores (samples, classes), and targets (samples,) of class numbers.
-        binary: predictions and targets (samples,), of probabilities and of 0 and 1.
-        multilabel: the same, as (samples, labels).
+        Args:
+            scores: for multiclass data, (samples, classes), of which the highest wins. For binary
+                data, probabilities as (samples,), and for multilabel data as (samples, labels).
+            targets: for multiclass data, class numbers, where a negative one leaves the sample out.
+                Otherwise 0 and 1, shaped like the scores.
         """
         scores, targets = self._tensor(scores), self._tensor(targets)
         if not scores.numel():
@@ -129,14 +122,51 @@ class _Share(Metric):
 
 
 class Precision(_Share):
-    __doc__ = f"The share of positive predictions that are right.\n\n    {_Share.__doc__}"
+    """A meter of the share of positive predictions that are right.
+
+    As in scikit-learn, a class with nothing to divide by counts as 0. `macro` leaves out a class
+    that is neither predicted nor a target, unless it is a label of multilabel data.
+
+    Args:
+        average: `None` or `False` for each class's value, `macro` or `True` for their mean, `micro`
+            for the classes pooled, or `samples` for the mean over multilabel samples. `auto` is
+            the positive class's value for binary data, and otherwise each class's.
+        is_multilabel: for predictions shaped like their targets. By default they are multilabel
+            if they have several columns; pass `False` for binary masks.
+        threshold: the probability above which such a prediction is positive.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import Precision
+        >>> precision = Precision()
+        >>> precision.update([0.9, 0.8, 0.2], [1, 0, 0])
+        >>> precision.compute()
+        0.5
+    """
 
     def _counted(self, predicted: Tensor, wanted: Tensor) -> Tensor:
         return predicted
 
 
 class Recall(_Share):
-    __doc__ = f"The share of positive targets that are found.\n\n    {_Share.__doc__}"
+    """A meter of the share of positive targets that are found.
+
+    Args:
+        average: how the classes are combined, as for `Precision`.
+        is_multilabel: whether predictions shaped like their targets are multilabel; by default,
+            if they have several columns.
+        threshold: the probability above which such a prediction is positive.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import Recall
+        >>> recall = Recall()
+        >>> recall.update([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7]], [0, 1, 1])
+        >>> recall.compute().tolist()
+        [1.0, 0.5]
+    """
 
     def _counted(self, predicted: Tensor, wanted: Tensor) -> Tensor:
         return wanted

@@ -39,7 +39,7 @@ class _AtK(Metric):
         return {"k": self.k}
 
     def update(self, scores: Any, targets: Any) -> None:
-        """Add a batch.
+        """Add a batch. Of equal scores, the lower class ranks first.
 
         Args:
             scores: (samples, classes), or with more dimensions after those.
@@ -68,21 +68,60 @@ class _AtK(Metric):
 
 
 class TopKAccuracy(_AtK):
-    """The share of samples that have a target among their k best classes."""
+    """A meter of the share of samples that have a target among their k best classes.
+
+    Args:
+        k: how many of each sample's best classes count.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import TopKAccuracy
+        >>> accuracy = TopKAccuracy(2)
+        >>> accuracy.update([[0.5, 0.3, 0.2], [0.5, 0.3, 0.2]], [1, 2])
+        >>> accuracy.compute()
+        0.5
+    """
 
     def _tally(self, found: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
         return found.any(1).sum(), len(found)
 
 
 class PrecisionAtK(_AtK):
-    """The share of the samples' k best classes that are targets."""
+    """A meter of the share of the samples' k best classes that are targets.
+
+    Args:
+        k: how many of each sample's best classes count.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import PrecisionAtK
+        >>> precision = PrecisionAtK(2)
+        >>> precision.update([[0.5, 0.3, 0.2]], [[1, 0, 0]])
+        >>> precision.compute()
+        0.5
+    """
 
     def _tally(self, found: Tensor, wanted: Tensor) -> tuple[Tensor, int]:
         return found.sum(), self.k * len(found)
 
 
 class RecallAtK(_AtK):
-    """The share of all targets that are among their sample's k best classes."""
+    """A meter of the share of all samples' targets that are among their sample's k best classes.
+
+    Args:
+        k: how many of each sample's best classes count.
+        device: where the state is kept; by default, where the first data is.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.stats import RecallAtK
+        >>> recall = RecallAtK(2)
+        >>> recall.update([[0.5, 0.3, 0.2]], [[1, 0, 1]])
+        >>> recall.compute()
+        0.5
+    """
 
     def _tally(self, found: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         return found.sum(), wanted.sum()

@@ -134,19 +134,28 @@ def _device_of(meter: object) -> torch.device | None:
 
 
 def sync_all_reduce(*names: str, group: dist.ProcessGroup | None = None) -> Callable[[F], F]:
-    """Decorates the `compute` of a meter of your own, which then sees all ranks' state.
+    """Decorate the `compute` of a meter of your own, which then sees all ranks' state.
 
     The rank's own state is put back afterwards, so `compute` and `update` can go on in any order.
 
     Args:
-        names: attributes that hold a number, a tensor, or None for no data yet. Each is summed,
+        *names: attributes that hold a number, a tensor, or `None` for no data yet. Each is summed,
             unless it ends in `:MIN`, `:MAX` or `:PRODUCT`.
-        group: by default the meter's `group` attribute, if it has one.
+        group: the process group; by default the meter's `group` attribute, if it has one.
 
-    Example:
-        @sync_all_reduce("total", "count", "peak:MAX")
-        def compute(self):
-            return self.total / self.count, self.peak
+    Returns:
+        The decorator.
+
+    Examples:
+        >>> from aggbench.stats import sync_all_reduce
+        >>> class Latency:
+        ...     total, count, peak = 9.0, 3, 5.0
+        ...
+        ...     @sync_all_reduce("total", "count", "peak:MAX")
+        ...     def compute(self):
+        ...         return self.total / self.count, self.peak
+        >>> Latency().compute()
+        (3.0, 5.0)
     """
     if not names or not all(isinstance(name, str) for name in names):
         raise InputError('name the attributes to reduce: @sync_all_reduce("total", "peak:MAX")')

@@ -96,19 +96,29 @@ def precise_bn(
     forward: Callable[[nn.Module, Any], object] = _first_item,
     group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Set each BatchNorm's statistics to the mean and unbiased variance of all that it sees.
+    """Set each BatchNorm's statistics to the mean and unbiased variance of its input on all ranks.
 
-    Layers normalize by each batch's statistics meanwhile, and dropout is off. A layer that sees
-    nothing keeps what it had. Modes and momentum stay as they were, and after an error so do the
-    statistics.
+    Moving averages lag behind the weights, so statistics that are measured anew evaluate better
+    ([Wu and Johnson, 2021](https://arxiv.org/abs/2105.07576)). The result is that of one process on
+    the same batches. Layers normalize by each batch's statistics meanwhile, and dropout is off. A
+    layer that sees nothing keeps what it had. Modes and momentum stay as they were, and after an
+    error on any rank so do the statistics.
 
     Args:
+        model: the model, which may be in DDP.
         batches: this rank's, of any number and size. Each is the input, or a tuple that starts
             with it; a dict is passed by keyword. They are moved to the model's device.
         samples: stop after the round of batches in which all ranks together reach so many.
         forward: `forward(model, batch)`, for batches of another form.
+        group: the process group, or `None` for the default one.
 
-    Wu and Johnson, "Rethinking 'Batch' in BatchNorm", 2021.
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import precise_bn
+        >>> layer = torch.nn.BatchNorm1d(1)
+        >>> precise_bn(layer, [torch.tensor([[1.0], [3.0]]), torch.tensor([[5.0]])])
+        >>> layer.running_mean, layer.running_var
+        (tensor([3.]), tensor([4.]))
     """
     budget = None if samples is None else whole_number("samples", samples, 1)
     model = unwrap(model)  # DDP's forward pass would wait for ranks that have no more batches.

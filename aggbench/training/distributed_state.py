@@ -30,21 +30,51 @@ _SLOTS = 1024
 
 
 class DistributedState:
-    """A strategy's state as a `Stateful`, for `save`, `async_save` and `load` on all its ranks.
+    """A strategy's state for `save`, `async_save` and `load` of `torch.distributed.checkpoint`.
 
     It loads into a strategy that has not run. On the same ranks the run goes on bit for bit. On
-    others, whatever is shaped like a parameter is resharded, as its mean over the replicas: so
-    residuals keep their mean, and DiLoCo its anchor and momentum. What cannot carry over is reset
-    with a warning.
+    more or fewer, on another mesh, or on other hosts under `hierarchical`, the state is resharded:
+
+    - Residuals, the velocity of `topk:momentum=` and your own floating tensors that are shaped like
+      the bucket become their mean over the old replicas. So the next averages owe what they owed.
+    - The anchor and momentum of `diloco` and `localsgd` keep their values.
+    - The queries of `powersgd` are reset, unless the rank has a shard that an old rank had.
+    - The state of a neighbour-only strategy, such as `choco` or `pushsum`, is reset, since it
+      describes the old neighbours.
+    - Anything else in `bucket.state`, `layer_states` or your own `state_dict` stays if the old
+      ranks agreed on it, or else is reset. A bucket's state is reset on other shards too.
+
+    Children are treated alike at any depth, and one warning names all that was reset. Each old
+    rank's state is read once, and one tensor at a time is summed over the ranks.
+
+    Under a strategy for weights, save each replica's model and optimizer under a key of its own,
+    since they differ and torch stores a key only once. With more replicas than before, let replica
+    `i` load the key of `i % old_count`. A rank that gets other weights back than were saved is
+    warned in its first forward pass, unless it is sharded otherwise than before.
+
+    All the strategy's ranks, and those of their meshes, must save and load together. Strategies on
+    other groups need other keys. `async_save` communicates from another thread, so give it a
+    `process_group` of its own if the strategy or FSDP2 uses the default group meanwhile.
 
     Args:
-        strategy: a strategy, such as `attach` returns, or an `AggregatingOptimizer`'s `agg`.
-        model: the model that it aggregates, which may be in DDP or FSDP2.
+        strategy: a strategy, such as `attach` returns, or an `AggregatingOptimizer`'s `agg`. With
+            that wrapper, load after making it, and pass `optimizer.optimizer` to `get_state_dict`
+            and `set_state_dict`.
+        model: the model that it aggregates, which may be plain, in DDP or in FSDP2.
 
-    Example:
-        # Under a strategy for weights, each replica's model needs a key of its own.
-        state = {"model": model, "strategy": DistributedState(strategy, model)}
-        torch.distributed.checkpoint.save(state, checkpoint_id="step-100")
+    Examples:
+        >>> import torch
+        >>> import torch.distributed.checkpoint as dcp
+        >>> import aggbench
+        >>> from aggbench.training import DistributedState
+        >>> model, old = torch.nn.Linear(8, 1), aggbench.create("topk:ratio=0.25")
+        >>> model(torch.ones(8)).backward()
+        >>> _ = old.agg_grad()(model)
+        >>> _ = dcp.save({"strategy": DistributedState(old, model)}, checkpoint_id="step-1")
+        >>> new = aggbench.create("topk:ratio=0.25")
+        >>> dcp.load({"strategy": DistributedState(new, model)}, checkpoint_id="step-1")
+        >>> new.state_dict()["grads"]["calls"]
+        1
     """
 
     def __init__(self, strategy: Aggregation, model: nn.Module) -> None:
@@ -56,7 +86,14 @@ class DistributedState:
         self._strategy, self._model = strategy, unwrap(model)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's slots. The first has its state, and the others only say whose they are."""
+        """Give this rank's part of a checkpoint, in format version 1.
+
+        torch reads only the keys that it is asked for, so every checkpoint has the same 1,024,
+        which is the most ranks that it can hold.
+
+        Returns:
+            This rank's share of the keys. The first has its state, and the rest say whose they are.
+        """
         ranks, strategy = _Ranks(self._strategy, self._model), self._strategy
         state, weights = strategy.state_dict(), self._weights()
         is_for_weights = bool(strategy._agg_driver.states["weights"].calls)
@@ -81,7 +118,11 @@ class DistributedState:
         return slots | {str(ranks.index): (writer, data)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on the slots that were read. All ranks call this, as `load` does."""
+        """Load this rank's part of a checkpoint. All ranks call this, as torch's `load` does.
+
+        Args:
+            state_dict: this rank's keys, as they were read.
+        """
         strategy, ranks = self._strategy, _Ranks(self._strategy, self._model)
         if not isinstance(state_dict, Mapping) or not isinstance(
             state_dict.get(str(ranks.index)), tuple

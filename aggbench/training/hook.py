@@ -267,18 +267,70 @@ def attach(
 ) -> Aggregation:
     """Make a DDP or FSDP2 model average its gradients with a strategy, during the backward pass.
 
-    Call it on all ranks. Under DDP the strategy is moved to a copy of DDP's group, so it must
-    communicate on `self.group`. Under FSDP2 its group joins the replicas, each of which is sharded
-    on a mesh of its own. If the mesh has all its ranks, it compresses the reduce-scatter instead.
+    Call it on all ranks, before the first backward pass. DDP and FSDP2 need all replicas to stay
+    the same, so strategies for weights and neighbour-only and periodic ones are refused. So is a
+    parent of such a one, unless it claims `agrees` and has no child with a period.
+
+    **Under DDP**, the result is that of the explicit call, and the state loads there.
+
+    - The strategy runs in a background thread, on a copy of DDP's group. One of your own must
+      communicate on `self.group`, or it races with DDP's calls. A child on another group stays
+      there.
+    - All attached models share that thread and that group. Within a backward pass they take turns
+      in one order on all ranks, unless reentrant checkpointing splits the pass. The group ends with
+      its last strategy, or on NCCL with DDP's.
+    - `no_sync`, `find_unused_parameters`, `gradient_as_bucket_view`, channels-last and sparse
+      gradients work. `skip_all_reduce_unused_params`, `join(divide_by_initial_world_size=False)`
+      and the compiler's `python_reducer` are refused.
+    - With `find_unused_parameters`, a parameter that no rank used keeps its residual. To learn
+      that, a strategy with state sends a byte for each tensor before each bucket.
+    - A copy of the model, by `deepcopy` or `torch.save`, is plain DDP, as with torch's own hooks.
+
+    **Between FSDP2's replicas**, the strategy's group joins the ranks that hold the same shards.
+
+    - The strategy sees each parameter's shard under the parameter's name, unless it is empty. It is
+      in the parameter's dtype whatever the `MixedPrecisionPolicy`: to send 16 bits, use `bf16`.
+    - A bucket leaves once FSDP2 has reduced it within the replica, in the reverse order of the
+      modules. After a parameter that got no gradient the rest wait for the end of the pass, so
+      freeze what is never used.
+    - The strategy runs in the backward pass's own thread, which a blocking `_agg` delays.
+    - A gradient that some replicas lack counts as zeros, and one that all lack stays `None`. To
+      learn that, a byte for each tensor is sent before each bucket. The backward pass waits for
+      that round trip and for the bucket in flight, which `aggbench run` does not count.
+    - `ignored_params` are left alone, as under HSDP. The optimizer wrapper and the explicit call
+      aggregate them.
+    - A gradient that FSDP2 reduces twice in one pass is refused, and so is an optimizer that steps
+      in a backward hook.
+
+    **If FSDP2's mesh has all the strategy's ranks**, its codec compresses the reduce-scatter. Each
+    rank encodes the other ranks' shards of its gradient, and an all-to-all delivers them. The owner
+    adds them to its own in float32, so a value is rounded once, however many ranks there are.
+    `fp16` scales a gradient down where it would overflow. If any rank's gradient is not finite, all
+    get NaN. `allreduce` leaves FSDP2's own reduce-scatter in place.
 
     Args:
+        ddp_model: a `DistributedDataParallel` model, or one from `fully_shard`.
         agg: a strategy, or its spec.
-        bucket_mb: the strategy's buckets, which are those of `agg_grad(bucket_mb=…)`. A
-            compressed reduce-scatter keeps FSDP2's own.
+        bucket_mb: the size in MiB of the strategy's buckets, as in `agg_grad`, whatever DDP does
+            with its own. A compressed reduce-scatter keeps FSDP2's.
         scaler: the loop's `GradScaler`, so that state is kept in unscaled units.
 
     Returns:
         The strategy, whose `state_dict` or `DistributedState` belongs in a checkpoint.
+
+    Examples:
+        The two ranks' own gradients are 0 and 1.
+
+        >>> import torch
+        >>> import aggbench
+        >>> def train(rank):
+        ...     layer = torch.nn.Linear(1, 1)
+        ...     model = torch.nn.parallel.DistributedDataParallel(layer)
+        ...     aggbench.training.attach(model, "fp16")
+        ...     model(torch.tensor([float(rank)])).backward()
+        ...     return layer.weight.grad.item()
+        >>> aggbench.launch(train, 2)
+        [0.5, 0.5]
     """
     is_ddp = isinstance(ddp_model, DistributedDataParallel)
     if not is_ddp and not (isinstance(ddp_model, nn.Module) and dtensors.fsdp_modules(ddp_model)):

@@ -40,14 +40,25 @@ def _blank(base: Any, dtype: torch.dtype | None) -> Any:
 
 
 def autocast_forward(model: M, dtype: torch.dtype | None = None) -> M:
-    """Make the model's forward pass enter `torch.autocast` itself, and return the same model.
+    """Make a model's forward pass enter `torch.autocast` itself.
 
     Autocast is a setting of one thread. `DataParallel` passes on to its threads whether it is
     enabled, but not its dtype, so `with torch.autocast("cuda", torch.bfloat16)` around it runs in
     float16. Without threads, that `with` is all you need.
 
     Args:
-        dtype: by default torch's own choice for the device.
+        model: a module that is neither traced nor scripted. It is changed in place.
+        dtype: `torch.float16` or `torch.bfloat16`; by default torch's own choice for the device.
+
+    Returns:
+        The same model.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import autocast_forward
+        >>> model = autocast_forward(torch.nn.Linear(2, 1), torch.bfloat16)
+        >>> model(torch.ones(1, 2)).dtype
+        torch.bfloat16
     """
     if dtype not in (None, torch.float16, torch.bfloat16):
         raise InputError(f"dtype must be torch.float16 or torch.bfloat16, not {dtype!r}")

@@ -28,22 +28,51 @@ _CARRIED = "aggregation_of_rank_"
 
 
 class AggregatingOptimizer(torch.optim.Optimizer):
-    """Wraps any optimizer: aggregates gradients before its step, or weights after it.
+    """Wraps any optimizer, to aggregate gradients before its step or weights after it.
 
-    Make it on all ranks at once, since it starts them from rank 0's weights and buffers.
+    Make it on all ranks at once, since it starts them from rank 0's weights and buffers. After
+    that, module buffers stay each rank's own.
+
+    - Any other attribute is read, set and called on the wrapped optimizer. Step hooks are that
+      optimizer's too, so they run before weights are aggregated.
+    - A sharpness-aware optimizer's `first_step` and `second_step`, or `ascent_step` and
+      `descent_step`, aggregate gradients as `step` does. Any other method raises if it changes
+      weights by gradients that were not aggregated.
+    - Aggregated gradients have no graph, so second-order optimizers do not work.
+    - It warns of a gradient that no wrapper aggregates, and of a model that a trainer has put in
+      DDP. To see that, `aggbench.training` registers one global module registration hook.
+    - With a `GradScaler`, all ranks skip the same steps under a strategy for gradients. Under one
+      for weights, a rank that skips still communicates. Residuals are kept in unscaled units. An
+      overflow resets those of its bucket on every rank, since they have absorbed it.
 
     Args:
-        optimizer: of all or some of `model`'s parameters. The others are left alone.
+        optimizer: of all or some of `model`'s parameters. The others are left alone. For Muon
+            beside AdamW, wrap each, with a strategy of its own.
+        model: the model, which may be in FSDP2 but not in DDP.
         agg: a strategy, or its spec.
         by_layer: aggregate tensor by tensor rather than the whole model packed.
         bucket_mb: pack layers into buckets of about this many MiB instead.
-        target: `"grads"` or `"weights"`; by default, what the strategy is made for.
+        op: the reduction, such as `avg`, `sum` or `custom_avg`, if the strategy has it.
+        target: `"grads"` or `"weights"`. By default, gossip and periodic strategies take weights.
         scaler: the loop's `GradScaler`. Call `scaler.step` on this wrapper as usual.
 
-    Example:
-        optimizer = AggregatingOptimizer(torch.optim.SGD(model.parameters(), 0.1), model, "topk")
-        loss.backward()
-        optimizer.step()
+    Attributes:
+        optimizer: the wrapped optimizer.
+        agg: the strategy.
+
+    Examples:
+        `topk` applies the largest quarter of the gradient now, and holds back the rest.
+
+        >>> import torch
+        >>> from aggbench.training import AggregatingOptimizer
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=1.0)
+        >>> optimizer = AggregatingOptimizer(sgd, model, "topk:ratio=0.25")
+        >>> model(torch.tensor([1.0, 2.0, 3.0, 4.0])).backward()
+        >>> optimizer.step()
+        >>> model.weight.tolist()
+        [[0.0, 0.0, 0.0, -4.0]]
     """
 
     # Makes a GradScaler call `step` even after an overflow, when a rank must still communicate.
@@ -167,8 +196,14 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def aggregate(self, denom: float | None = None) -> None:
         """Aggregate the gradients now, as before clipping or `unscale_`, and not again in `step`.
 
+        They stay aggregated through any edit. They count as new after `backward` or `zero_grad`, or
+        when the results of `autograd.grad` are put in their place.
+
         Under a strategy for weights it does nothing, so that one loop serves both kinds. Under
         `hierarchical` for weights, it averages within the host.
+
+        Args:
+            denom: the divisor of the op `custom_avg`.
         """
         if self._shares_gradients():
             self._aggregate(denom)
@@ -184,9 +219,16 @@ class AggregatingOptimizer(torch.optim.Optimizer):
     def step(
         self, closure: Callable[[], Any] | None = None, denom: float | None = None, **options: Any
     ) -> Any:
-        """One step of the wrapped optimizer, which gets any other keyword.
+        """Take one step of the wrapped optimizer, and aggregate before or after it.
 
-        `denom` is the divisor of `custom_avg`.
+        Args:
+            closure: computes the loss and its gradients. Under a strategy for gradients, each
+                evaluation is aggregated and the optimizer sees the joint loss, so L-BFGS works.
+            denom: the divisor of the op `custom_avg`.
+            **options: go to the wrapped optimizer's `step`.
+
+        Returns:
+            What the wrapped optimizer returns, which with a closure is this rank's own loss.
         """
         if torch_private.is_making_optimizer_state():
             return self.optimizer.step()
@@ -276,10 +318,21 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         return next((own for own, joint in losses if joint is result), result)
 
     def zero_grad(self, set_to_none: bool = True, **options: Any) -> None:
+        """Reset the gradients.
+
+        Args:
+            set_to_none: drop the gradients rather than fill them with zeros.
+            **options: go to the wrapped optimizer's `zero_grad`.
+        """
         self._aggregated.clear()
         self.optimizer.zero_grad(*[set_to_none][: self._zero_grad_arguments], **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to the wrapped optimizer.
+
+        Args:
+            param_group: as for any optimizer. Its parameters must be in the model.
+        """
         self.optimizer.add_param_group(param_group)
         try:
             require_in_model(self.param_groups[-1]["params"], self._model)
@@ -288,7 +341,16 @@ class AggregatingOptimizer(torch.optim.Optimizer):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's, with this rank's strategy state. Each rank saves its own."""
+        """Save the optimizer's state and the strategy's. Each rank saves and loads its own.
+
+        `get_state_dict` and `set_state_dict` of `torch.distributed.checkpoint` carry each rank's
+        strategy state in the first parameter group, except with `flatten_optimizer_state_dict`. A
+        file that lacks it opens with `allow_partial_load`. Under a strategy for weights, the ranks'
+        weights and optimizer states differ too, so save those under a key for each rank.
+
+        Returns:
+            The wrapped optimizer's state, with the keys `aggregation` and `weights_checksum` added.
+        """
         saved, strategy = self.optimizer.state_dict(), self.agg.state_dict()
         extra = {"aggregation": strategy, "weights_checksum": self._start.checksum()}
         if torch_private.is_getting_optimizer_state() and not overrides.is_stateless(self.agg):
@@ -301,10 +363,13 @@ class AggregatingOptimizer(torch.optim.Optimizer):
         return saved | extra
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The state of a plain optimizer is accepted too.
+        """Load the optimizer's state and the strategy's.
 
         If this rank's saved weights were loaded before the wrapper was made, and so gave way to
-        rank 0's, they are put back.
+        rank 0's, they are recognized by their checksum and put back.
+
+        Args:
+            state_dict: what `state_dict` returned, or the state of a plain optimizer.
         """
         own = dict(state_dict)
         strategy, checksum = own.pop("aggregation", None), own.pop("weights_checksum", None)

@@ -25,7 +25,13 @@ from aggbench.training.ownership import require_in_model
 
 @dataclass(frozen=True)
 class Curve:
-    """The smoothed loss at each rate, and the rate at which it fell fastest, if it fell."""
+    """The result of `find_lr`.
+
+    Attributes:
+        rates: the learning rates that were tried.
+        losses: the smoothed loss at each.
+        suggestion: the rate at which that loss fell fastest, or `None` if it never fell.
+    """
 
     rates: list[float]
     losses: list[float]
@@ -90,23 +96,35 @@ def find_lr(
     divergence: float = 4.0,
     group: dist.ProcessGroup | None = None,
 ) -> Curve:
-    """Train at rates that rise geometrically, and restore the model and the optimizer afterwards.
+    """Find a learning rate, by training at rates that rise geometrically until the loss runs away.
 
-    Losses and gradients are means over all ranks' samples, so every rank gets the same curve. An
-    `AggregatingOptimizer` uses its strategy, and any other gets exact gradients.
+    This is the range test of [Smith, 2017](https://arxiv.org/abs/1506.01186). Losses and gradients
+    are means over all ranks' samples, so every rank gets the same curve. The model and the
+    optimizer are restored afterwards.
 
     Args:
+        model: the model, which may be in DDP.
+        optimizer: an `AggregatingOptimizer` uses its strategy, and any other gets exact gradients.
         batches: this rank's `(inputs, targets)`, which are gone through again if need be.
         loss: `loss(output, targets)` is the mean over a batch.
-        start, end: the first group's rates. Other parameter groups keep their ratio to it.
+        start: the first parameter group's first rate. Other groups keep their ratio to it.
+        end: its last rate.
+        steps: the number of rates to try, with one batch each.
         smoothing: the weight of the past in the moving average of the loss.
         divergence: stop when that average is this many times its best, or is not finite.
+        group: the process group; by default the strategy's, or else the default one.
 
     Returns:
-        An object with the lists `rates` and `losses`, and a `suggestion`: the rate at which the
-        loss fell fastest, or None if it never fell.
+        A `Curve`, whose `suggestion` is the rate at which the loss fell fastest.
 
-    Smith, "Cyclical Learning Rates for Training Neural Networks", 2017.
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import find_lr
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> sgd, batch = torch.optim.SGD(model.parameters()), (torch.ones(4, 1), torch.ones(4, 1))
+        >>> round(find_lr(model, sgd, [batch], torch.nn.MSELoss()).suggestion, 2)
+        0.08
     """
     start = number_in("start", start, "(0, inf)")
     end, steps = number_in("end", end, f"({start}, inf)"), whole_number("steps", steps, 2)

@@ -49,18 +49,27 @@ def _plain(_: trees.Path, item: Any) -> Any:
 
 
 class DistributedSamplerWrapper(data.Sampler[Any]):
-    """Each epoch, the ranks split one draw of a sampler between them.
+    """Splits any sampler between the ranks, as `DistributedSampler` splits a data set.
 
-    The draw follows from `seed` and the epoch, however each rank seeded its generators. A sampler
-    that is not one of torch's may have randomness of its own, so the ranks then take rank 0's
-    draw, and must all begin each pass.
+    Each epoch has one draw. It follows from `seed` and the epoch, however each rank seeded its
+    generators, so call `set_epoch` or every pass is the same. A sampler that is not one of torch's
+    may have randomness of its own, so the ranks then take rank 0's draw, and must all begin each
+    pass.
 
     Args:
         sampler: any sampler, batch sampler or list of indices.
-        num_replicas, rank: by default, the group's.
+        num_replicas: the number of shares; by default, the group's size.
+        rank: the share to give; by default, this process's rank in the group.
         shuffle: shuffle the draw before it is split.
+        seed: of the draw and the shuffle; pass the same on all ranks.
         pad: repeat a few items so that all ranks get the same number. Turn it off for
             evaluation, where each sample must count once.
+        group: the process group, or `None` for the default one.
+
+    Examples:
+        >>> from aggbench.training import DistributedSamplerWrapper
+        >>> [list(DistributedSamplerWrapper(range(5), 2, rank, shuffle=False)) for rank in (0, 1)]
+        [[0, 2, 4], [1, 3, 0]]
     """
 
     def __init__(
@@ -94,7 +103,11 @@ class DistributedSamplerWrapper(data.Sampler[Any]):
         self._share: list[Any] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's draw, and tell the sampler if it has `set_epoch` too."""
+        """Choose the epoch's draw, and tell the sampler if it has `set_epoch` too.
+
+        Args:
+            epoch: its number, which must be the same on all ranks.
+        """
         if whole_number("epoch", epoch, 0) != self.epoch:
             self.epoch, self._given, self._resuming, self._share = int(epoch), 0, False, None
         for sampler in {id(s): s for s in (self.sampler, _innermost(self.sampler))}.values():
@@ -131,11 +144,14 @@ class DistributedSamplerWrapper(data.Sampler[Any]):
         return {"num_replicas": self.num_replicas, "seed": self.seed, "shuffle": self.shuffle}
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """This rank's place in the epoch.
+        """Save this rank's place, to resume in the middle of an epoch.
 
         Args:
             consumed: the items of this epoch that the loop has used. By default it is those
                 handed out, which is too many under a `DataLoader` whose workers fetch ahead.
+
+        Returns:
+            The state, which only this rank should load.
         """
         return {
             "version": _STATE_VERSION,
@@ -146,7 +162,11 @@ class DistributedSamplerWrapper(data.Sampler[Any]):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next pass goes on from the saved place, unless `set_epoch` chooses another epoch."""
+        """Make the next pass go on from a saved place, unless `set_epoch` chooses another epoch.
+
+        Args:
+            state_dict: what `state_dict` returned on this rank.
+        """
         require_state(state_dict, _STATE_VERSION, self._kind())
         shares = state_dict["share"] or {self.rank: None}
         if self.rank not in shares:

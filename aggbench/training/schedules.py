@@ -21,11 +21,23 @@ class _Schedule(LRScheduler):
 
 
 class NoamLR(_Schedule):
-    """A linear rise to the optimizer's rate at `warmup_steps`, then an inverse square root.
+    """A learning-rate schedule with a linear warm-up, and then an inverse square root decay.
+
+    It is that of [Vaswani et al., 2017](https://arxiv.org/abs/1706.03762):
 
         lr = base · min(step / warmup_steps, √(warmup_steps / step)),  step = max(last_epoch, 1)
 
-    Vaswani et al., "Attention Is All You Need", 2017.
+    Args:
+        optimizer: its rate is `base`, the peak.
+        warmup_steps: the step at which the rate peaks.
+        last_epoch: the last step that was taken, to resume; or −1 to start.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import NoamLR
+        >>> sgd = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        >>> [NoamLR(sgd, 4, last_epoch=step - 1).get_last_lr() for step in (1, 4, 16)]
+        [[0.25], [1.0], [0.5]]
     """
 
     def __init__(self, optimizer: Optimizer, warmup_steps: float, last_epoch: int = -1) -> None:
@@ -33,16 +45,38 @@ class NoamLR(_Schedule):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[Any]:
+        """Compute the rates of the current step.
+
+        Returns:
+            A rate for each parameter group.
+        """
         progress = max(self.last_epoch, 1) / self.warmup_steps
         return [base * min(progress, 1 / math.sqrt(progress)) for base in self.base_lrs]
 
 
 class StepwiseGradualLR(_Schedule):
-    """Each rate holds from its step until the next one's, and the first from the start.
+    """A piecewise constant learning-rate schedule.
+
+    Each rate holds from its step until the next one's, and the first holds from the start.
 
     Args:
+        optimizer: the optimizer whose rates are set.
         schedule: `(step, lr)` pairs with rising steps. An `lr` may be a list, with a rate for
             each parameter group.
+        last_epoch: the last step that was taken, to resume; or −1 to start.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import StepwiseGradualLR
+        >>> sgd = torch.optim.SGD([torch.zeros(1)])
+        >>> schedule = StepwiseGradualLR(sgd, [(0, 0.1), (2, 0.01)])
+        >>> for _ in range(3):
+        ...     print(schedule.get_last_lr())
+        ...     sgd.step()
+        ...     schedule.step()
+        [0.1]
+        [0.1]
+        [0.01]
     """
 
     def __init__(
@@ -61,5 +95,10 @@ class StepwiseGradualLR(_Schedule):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[Any]:
+        """Look up the rates of the current step.
+
+        Returns:
+            A rate for each parameter group.
+        """
         rates = self.rates[max(0, bisect_right(self.steps, self.last_epoch) - 1)]
         return rates * len(self.optimizer.param_groups) if len(rates) == 1 else list(rates)

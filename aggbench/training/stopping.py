@@ -13,14 +13,22 @@ _STATE_VERSION = 1
 
 
 class EarlyStopping:
-    """Says to stop once the ranks' mean score has failed to improve `patience` times in a row.
+    """Tells all ranks at once to stop training, when their mean score no longer improves.
 
     Args:
+        patience: stop when the score has failed to improve so many times in a row.
         min_delta: a score improves only if it beats the best by more than this. NaN never does.
         mode: `max` if a higher score is better, or `min` for a loss.
+        group: the process group, or `None` for the default one.
 
     Attributes:
-        best: the best mean score so far, or None.
+        best: the best mean score so far, or `None`.
+
+    Examples:
+        >>> from aggbench.training import EarlyStopping
+        >>> stopping = EarlyStopping(patience=2, mode="min")
+        >>> [stopping.step(loss) for loss in (0.9, 0.5, 0.6, 0.7)]
+        [False, False, False, True]
     """
 
     def __init__(
@@ -38,10 +46,14 @@ class EarlyStopping:
         self._failures = 0
 
     def step(self, score: Any, weight: float = 1) -> bool:
-        """Whether to stop, which is the same on all ranks. Every rank calls it.
+        """Report this rank's score. Every rank calls it.
 
         Args:
+            score: a number, or a tensor with one element.
             weight: the samples behind this rank's score, if the ranks had different numbers.
+
+        Returns:
+            Whether to stop, which is the same on all ranks.
         """
         average = Average(group=self.group)
         average.update(float(score), weight)
@@ -54,11 +66,19 @@ class EarlyStopping:
         return self._failures >= self.patience
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on all ranks."""
+        """Save the best score and the count of failures since.
+
+        Returns:
+            The state, which is the same on all ranks.
+        """
         head = {"version": _STATE_VERSION, "kind": {"mode": self.mode}}
         return head | {"best": self.best, "failures": self._failures}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on what `state_dict` gave."""
+        """Load a saved state.
+
+        Args:
+            state_dict: what `state_dict` returned.
+        """
         require_state(state_dict, _STATE_VERSION, {"mode": self.mode})
         self.best, self._failures = state_dict["best"], state_dict["failures"]

@@ -39,10 +39,27 @@ class _Options:
 
 @torch_private.never_compiled
 class Recorder:
-    """What `record` returns. It is closed when the process ends, or by a `with` block.
+    """A running recording of a training loop, as `record` returns it.
+
+    It is closed by `close`, at the end of a `with` block, or when the process ends.
+
+    Args:
+        *made_by_record: private. Call `record` to make a recorder.
 
     Attributes:
         path: the file, which has a number added if the one that was asked for existed.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import record
+        >>> model = torch.nn.Linear(2, 1)
+        >>> sgd = torch.optim.SGD(model.parameters())
+        >>> with record("losses.json", model, sgd) as recorder:
+        ...     for loss in (3.0, 2.0, 1.0):
+        ...         recorder.add_loss(loss)
+        ...         sgd.step()
+        ...     print(recorder.metrics()["aggbench/loss"])
+        2.0
     """
 
     def __init__(self, *made_by_record: Any) -> None:
@@ -75,18 +92,31 @@ class Recorder:
         return file
 
     def add_loss(self, loss: Tensor | float) -> None:
-        """Note a loss of this rank, once or several times in a step. No GPU is waited for."""
+        """Note a loss of this rank, once or several times in a step. No GPU is waited for.
+
+        Args:
+            loss: a number, or a tensor with one element.
+        """
         if not (loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, Real)):
             got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise TypeError(f"add_loss takes one number, and got {got}: pass the mean loss")
         self._observer.add_loss(loss)
 
     def paused(self) -> AbstractContextManager[None]:
-        """A block between steps, such as an evaluation, whose time and bytes are left out."""
+        """Leave out the time and bytes of a block between steps, such as an evaluation.
+
+        Returns:
+            The context manager for that block.
+        """
         return self._observer.paused()
 
     def metrics(self) -> dict[str, float]:
-        """This rank's means over the steps since it was last asked, named for a logger."""
+        """Give this rank's means over the steps since it was last asked, for a logger.
+
+        Returns:
+            Those of `step_s`, `waiting_s`, `wire_bytes`, `relative_error`, `residual_norm` and
+                `loss` that are known, each with `aggbench/` before its name.
+        """
         window, self._unlogged = self._unlogged, Window()
         means = ((name, window.mean(name)) for name in _LOGGED)
         return {f"aggbench/{name}": mean for name, mean in means if mean is not None}
@@ -154,18 +184,69 @@ def record(
 ) -> Recorder:
     """Measure a training loop from now on, into a file that `compare`, `predict` and `report` take.
 
-    Call it on all ranks. It finds the strategy by itself, and works with none. Rank 0 saves its own
-    figures every two seconds. A process has one recording at a time, so this closes an earlier one.
+    Call it on all ranks, or those that do wait until the group's timeout. It finds the strategy by
+    itself, and works with none. A process has one recording at a time, so this closes an earlier
+    one. Recording changes no bit of the training, and draws from none of its generators.
+
+    **Times and bytes** are rank 0's.
+
+    - The step is the median of up to 24 stretches, each of whole periods. It leaves out the first
+      two steps and the strategy's warm-up.
+    - Under DDP, the waiting runs from the last gradient to the end of `backward`. Encoding on the
+      hook's thread slows the backward pass, which shows in the step and not in the waiting.
+    - Under FSDP2, the waiting is that for the strategy, and with none it is unknown. FSDP2's own
+      calls count as part of the passes.
+    - On a stock backend, the bytes of DDP's own all-reduce are worked out from the parameters'
+      dense size. Its broadcast of buffers, and functional collectives, are not seen. If there are
+      many calls, only some stretches of steps are counted.
+    - On a GPU, times come from CUDA events that are read later, so only a sample of the error makes
+      the host wait. That has never run on a GPU.
+
+    **The error** and the residual, which is the norm of what error feedback holds back, are the
+    worst rank's. The error is estimated. In a sampled exchange, each rank folds its tensors into
+    16,381 numbers with random signs, before and after, and only those are all-reduced. Three
+    samples in a run also time an all-reduce of at most 4 MiB. That traffic and the wait for it are
+    not in the figures. Samples go by the count of exchanges, and nothing else communicates after
+    the start, so ranks may skip steps. For weights the error is small, and includes an outer
+    optimizer's step. A compressed reduce-scatter has no sampled error.
+
+    **Warnings** come once each from rank 0, and again in the summary, `compare` and `report`.
+
+    - *Saves no time:* the waiting is not shorter, by 2% of a step, than an estimate for plain
+      all-reduce with DDP's overlap. The estimate needs `error_every`, has no wait for slower ranks,
+      and knows of accumulation under DDP only. `compare` goes by a baseline's recording, if given.
+    - *The residual keeps growing:* over eight samples or more, its norm rose by 10% from each
+      quarter of the run to the next, and for gradients is above that of their mean. A sparse
+      strategy's residual levels off after about 1/`ratio` steps, and may be reported before that.
+    - *Training has diverged:* the last loss is not finite.
+
+    **The file** is always whole. Rank 0 replaces it every two seconds from a thread, so a job that
+    is killed loses those seconds. Its history has at most 130 points, which cover more steps each
+    as the run goes on, so the file and the memory do not grow.
 
     Args:
         path: a `.json` file. If it exists, `run.json` becomes `run-2.json`, and so on.
         model: as the loop calls it, so in DDP if that is used.
         optimizer: its `step` ends a step.
-        log: rank 0 calls it with `Recorder.metrics()` every `log_every` steps.
-        error_every: the mean number of steps between two samples of the error, or None for none.
+        log: a function such as `wandb.log`, which rank 0 calls with `Recorder.metrics()`.
+        log_every: the number of steps between two calls of `log`.
+        error_every: the mean number of steps between two samples of the error, or `None` for none.
+            It must be the same on all ranks. A sample reads the model twice.
 
-    Example:
-        recorder = aggbench.training.record("run.json", model, optimizer, log=wandb.log)
+    Returns:
+        The `Recorder`, which has started.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.training import record
+        >>> model, logs = torch.nn.Linear(2, 1), []
+        >>> sgd = torch.optim.SGD(model.parameters())
+        >>> with record("run.json", model, sgd, log=logs.append, log_every=5) as recorder:
+        ...     for _ in range(10):
+        ...         model(torch.ones(2)).backward()
+        ...         sgd.step()
+        >>> recorder.path.name, len(logs), logs[-1]["aggbench/step_s"] > 0
+        ('run.json', 2, True)
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"expected a path, a model and an optimizer, but got {type(path).__name__}")
