@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
@@ -56,6 +56,7 @@ class Meter:
         deferred_bytes, deferred_steps: the wire bytes of the calls in `calls` that were in flight
             at an `end_step`, and the steps at whose end any were.
         unseen: the way by which traffic has bypassed the meter, if it is known to have.
+        clock: what times are read from.
     """
 
     device: torch.device | None = None
@@ -70,6 +71,7 @@ class Meter:
     deferred_bytes: float = 0.0
     deferred_steps: int = 0
     unseen: str | None = None
+    clock: Callable[[], float] = perf_counter
     _calls_before_step: int = 0
     _in_flight: dict[int, Any] = field(default_factory=dict)
     _pieces: dict[int, list[tuple[Call, str, int]]] = field(default_factory=dict)
@@ -90,7 +92,7 @@ class Meter:
     def now(self) -> float:
         if self.device is not None and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        return perf_counter()
+        return self.clock()
 
     def count(self, call: Call, group: str, payload: int) -> int:
         """Count a call for which this rank hands over `payload`, and give its place in `calls`."""
@@ -192,14 +194,14 @@ class Meter:
 
         Until it is next seen, the time in which its thread does no work counts as blocked.
         """
-        since = since or perf_counter()
+        since = since or self.clock()
         self._end_waiting()
         self._waiting_since = threading.get_ident(), since, thread_time()
 
     def _end_waiting(self) -> None:
         if (waiting := self._waiting_since) is not None and waiting[0] == threading.get_ident():
             self._waiting_since, worked_s = None, thread_time() - waiting[2]
-            self.unblock(min(perf_counter(), waiting[1] + worked_s * (worked_s > _POLLING_S)))
+            self.unblock(min(self.clock(), waiting[1] + worked_s * (worked_s > _POLLING_S)))
 
     def end_decoding(self) -> None:
         if self._waiting_since is not None:

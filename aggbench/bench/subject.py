@@ -1,8 +1,7 @@
 """A rank's copy of a workload: the model, its gradients on a few batches, and calls on them."""
 
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from aggbench.aggregators import schedule, workers
 from aggbench.aggregators.base import Aggregation
+from aggbench.backend.meter import Meter
 from aggbench.bench import choices
 from aggbench.bench.cases import Case
 from aggbench.bench.workloads import Loss
@@ -104,17 +104,7 @@ class Subject:
             torch.cuda.synchronize(self.device)
 
     def time_one_pass(self) -> float:
-        """The seconds in which all ranks at once read and write their gradients."""
-        samples = []
-        for batch in self.batches:
-            dist.barrier()
-            start = time.perf_counter()
-            for grad in batch:
-                if grad is not None:
-                    grad.mul_(1)
-            self.synchronize()
-            samples.append(time.perf_counter() - start)
-        return statistics.median(samples)
+        return time_one_pass(self.batches, self.device)
 
     def strategy(self, case: Case) -> tuple[Aggregation, Callable[[], object]]:
         """A new strategy, and one step of it."""
@@ -147,6 +137,19 @@ class Subject:
             for _ in range(schedule.cycle(strategy)):
                 step()
             report(f"its own warm-up, {done / cycles:.0%} done")
+
+
+def time_one_pass(batches: Iterable[Sequence[Tensor | None]], device: torch.device) -> float:
+    """The seconds in which all ranks at once read and write one of these lists of tensors."""
+    samples, now = [], Meter(device).now
+    for batch in batches:
+        dist.barrier()
+        start = now()
+        for tensor in batch:
+            if tensor is not None:
+                tensor.mul_(1)
+        samples.append(now() - start)
+    return statistics.median(samples)
 
 
 def _buckets(case: Case) -> dict[str, Any]:

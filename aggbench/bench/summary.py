@@ -3,12 +3,11 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, Protocol
 
 from aggbench.analysis import flows
 from aggbench.backend import meter
 from aggbench.bench import tracing
-from aggbench.bench.cases import Case
 from aggbench.bench.timing import Timing
 from aggbench.network import Cluster
 from aggbench.network.replay import replay
@@ -16,6 +15,16 @@ from aggbench.network.trace import ROOTED
 
 _COVERED = 0.05
 _MACHINE_SHARE = 0.1
+
+
+class Case(Protocol):
+    """Where a case of `run` or of `train` ran."""
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def cluster(self) -> Cluster | None: ...
 
 
 def _operations(counted: meter.Meter, timing: Timing) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -53,7 +54,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Case:
-    """One training run. `about` has the keys of the result file that describe the task."""
+    """One training run. `about` has the keys of the result file that describe the task.
+
+    `cutoff` says from the curve so far whether to give the run up.
+    """
 
     recipe: Recipe
     target: str
@@ -65,6 +69,8 @@ class Case:
     about: dict[str, Any]
     cluster: Cluster | None = None
     threads: int = 1
+    oversubscribed: bool = False
+    cutoff: Callable[[list[dict[str, Any]]], bool] | None = None
 
     def __str__(self) -> str:
         what = f"{self.recipe}, lr {self.lr:g}, seed {self.seed}, {self.world_size} ranks"
@@ -244,8 +250,9 @@ def plan(
     ):
         backend = site.backend(asked, settings.device, world_size, network)
         threads = site.threads(settings.threads, world_size)
+        cores = threads, threads > site.cores_per_rank(world_size)
         for lr, seed in product(rates or [default_lr], seeds):
             on = network and emulation.on_backend(replace(network, seed=seed), backend)
-            case = Case(recipe, target, world_size, backend, lr, seed, settings, about, on, threads)
+            case = Case(recipe, target, world_size, backend, lr, seed, settings, about, on, *cores)
             cases[json.dumps(case.identity(), sort_keys=True)] = case
     return list(cases.values())

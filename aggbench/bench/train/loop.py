@@ -2,8 +2,10 @@
 
 import copy
 import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +14,12 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from aggbench import comm
+from aggbench.aggregators.registry import claims_of
 from aggbench.aggregators.schedule import cycle
 from aggbench.backend import emulation, meter, routes, stock_meter
 from aggbench.bench import choices, unseen
+from aggbench.bench.subject import BATCHES, time_one_pass
+from aggbench.bench.timing import Timing
 from aggbench.bench.train import batches, optimizers, traffic
 from aggbench.bench.train.cases import Case, build_task
 from aggbench.bench.train.evaluation import evaluate
@@ -32,12 +37,18 @@ _RUNAWAY = 100
 _built: dict[int, tuple[Task, str]] = {}
 
 
-@dataclass
-class _Spent:
-    """A rank's totals so far."""
+@dataclass(frozen=True)
+class Outcome:
+    """What a rank found.
 
-    seconds: float = 0.0
-    aggregating_s: float = 0.0
+    Attributes:
+        shared: the measured keys of the run's entry, which are the same on all ranks.
+        timing, declared: this rank's aggregation, and what else a prediction needs to know of it.
+    """
+
+    shared: dict[str, Any]
+    timing: Timing | None = None
+    declared: dict[str, Any] = field(default_factory=dict)
 
 
 def prepare(rank: int, case: Case) -> None:
@@ -61,19 +72,6 @@ def _optimizer(task: Task, model: nn.Module, case: Case) -> AggregatingOptimizer
     return AggregatingOptimizer(
         inner, model, strategy, case.settings.layout == "layer", target=case.target
     )
-
-
-def _time_aggregation(
-    optimizer: AggregatingOptimizer, spent: _Spent, now: Callable[[], float]
-) -> None:
-    aggregate = optimizer._aggregate
-
-    def timed(*arguments: Any) -> None:
-        start = now()
-        aggregate(*arguments)
-        spent.aggregating_s += now() - start
-
-    optimizer._aggregate = timed  # type: ignore[method-assign,assignment]
 
 
 def _warm_up(task: Task, case: Case, device: torch.device) -> tuple[meter.Meter, int] | None:
@@ -105,17 +103,76 @@ def _warm_up(task: Task, case: Case, device: torch.device) -> tuple[meter.Meter,
     return counted, period
 
 
-def train(rank: int, case: Case) -> dict[str, Any]:
-    """The measured keys of the run's entry."""
+def train(rank: int, case: Case) -> Outcome:
+    """One rank's part of a run."""
     with emulation.placed_on(case.cluster), unseen.detect_bypass() as bypass:
         outcome = _train(rank, case)
         ways = routes.gather_objects(bypass(), None)
-    if way := next(filter(None, ways), None):
-        outcome["curve"] = [point | {"wire_bytes": None} for point in outcome["curve"]]
-    return outcome | {"unseen": way}
+    outcome.shared["unseen"] = way = next(filter(None, ways), None)
+    if way is None:
+        return outcome
+    outcome.shared["curve"] = [point | {"wire_bytes": None} for point in outcome.shared["curve"]]
+    return Outcome(outcome.shared)
 
 
-def _train(rank: int, case: Case) -> dict[str, Any]:
+class _Run:
+    """A model in training, with the time and the calls of its steps."""
+
+    def __init__(self, task: Task, case: Case, device: torch.device) -> None:
+        self._task, self._case, self._device = task, case, device
+        self.model = copy.deepcopy(task.model).to(device).train()
+        self.optimizer = _optimizer(task, self.model, case)
+        self._schedule = _schedule(self.optimizer, case.about["steps"])
+        self._batches = batches.stream(
+            task.train_data, case.about["batch_size"], case.seed, case.settings.skew
+        )
+        self.steps, self.seconds, self.aggregating_s, self.passes_s = 0, 0.0, 0.0, 0.0
+        self._now = meter.Meter(device).now
+        # What predictions use is timed as if each rank had a core to itself.
+        shares_a_core = case.oversubscribed and (device.type, case.threads) == ("cpu", 1)
+        self._clock = time.process_time if shares_a_core else self._now
+        self.periods = traffic.Periods(case, cycle(self.optimizer.agg), self._clock)
+        aggregate = self.optimizer._aggregate
+        self.optimizer._aggregate = partial(self._aggregating, aggregate)  # type: ignore[method-assign]
+
+    def _aggregating(self, work: Callable[..., object], *arguments: Any) -> None:
+        start, worked_s = self._now(), self._clock()
+        work(*arguments)
+        self.periods.add(worked_s := self._clock() - worked_s)
+        self.passes_s -= worked_s
+        self.aggregating_s += self._now() - start
+
+    def _step(self) -> None:
+        self.optimizer.zero_grad()
+        for _ in range(passes := self._case.settings.accumulation_steps):
+            inputs, targets = batches.fetch(self._task.train_data, next(self._batches), self._device)
+            loss = self._task.loss(batches.forward(self.model, inputs, targets), targets)
+            (loss / passes).backward()
+            report()
+        self.optimizer.step()
+        self._schedule.step()
+
+    def train_to(self, stop: int, progress: Callable[[int], str | None]) -> None:
+        dist.barrier()
+        start = self._now()
+        with emulation.over(self._case.cluster):
+            for step in range(self.steps, stop):
+                with meter.recording(self.periods.meter_for(step)) as counted:
+                    worked_s = self._clock()
+                    self._step()
+                    counted.end_step()
+                    if step + 1 == stop:
+                        # What is in flight must not travel for free while the clock stands still.
+                        self._aggregating(self.optimizer.agg._agg_wait)
+                    self.passes_s += self._clock() - worked_s
+                    emulation.end_step()
+                report(progress(step + 1))
+            waiting_since = self._now()
+        self.aggregating_s += self._now() - waiting_since
+        self.steps, self.seconds = stop, self.seconds + self._now() - start
+
+
+def _train(rank: int, case: Case) -> Outcome:
     """The clock and the meter stop for evaluations."""
     (task, digest), steps = _built[case.seed], case.about["steps"]
     device = choices.device_of(case.settings.device)
@@ -123,72 +180,50 @@ def _train(rank: int, case: Case) -> dict[str, Any]:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     torch.manual_seed(case.seed * 65_537 + rank)
-    model, average = (
-        copy.deepcopy(task.model).to(device).train(),
-        copy.deepcopy(task.model).to(device).eval(),
-    )
-    optimizer, spent, counted = _optimizer(task, model, case), _Spent(), traffic.new_meter(case)
-    now = meter.Meter(device).now
-    _time_aggregation(optimizer, spent, now)
-    schedule = _schedule(optimizer, steps)
-    stream = batches.stream(
-        task.train_data, case.about["batch_size"], case.seed, case.settings.skew
-    )
+    run, average = _Run(task, case, device), copy.deepcopy(task.model).to(device).eval()
     curve: list[dict[str, Any]] = []
-    done = 0
+    shared: dict[str, Any] = {"status": "ok", "curve": curve, "data_sha256": digest}
+
+    def progress(step: int) -> str | None:
+        return None if rank else f"step {step} of {steps}, validation loss {curve[-1]['loss']:.4g}"
+
     for stop in sorted({steps * point // _POINTS for point in range(_POINTS + 1)}):
-        dist.barrier()
-        start = now()
-        with meter.recording(counted), emulation.over(case.cluster):
-            for step in range(done, stop):
-                optimizer.zero_grad()
-                for _ in range(passes := case.settings.accumulation_steps):
-                    inputs, targets = batches.fetch(task.train_data, next(stream), device)
-                    loss = task.loss(batches.forward(model, inputs, targets), targets)
-                    (loss / passes).backward()
-                    report()
-                optimizer.step()
-                schedule.step()
-                emulation.end_step()
-                report(
-                    f"step {step + 1} of {steps}, validation loss {curve[-1]['loss']:.4g}"
-                    if rank == 0
-                    else None
-                )
-            # What is in flight must not travel for free while the clock stands still.
-            waiting_since = now()
-            optimizer.agg._agg_wait()
-        spent.aggregating_s += now() - waiting_since
-        spent.seconds += now() - start if stop else 0
+        if stop:
+            run.train_to(stop, progress)
         if watched is None:
-            mine = traffic.sent(counted, case)
+            mine = traffic.sent(run.periods.counted, case)
         else:
             mine = traffic.sent(watched[0], case, stop / watched[1])
-        seconds, aggregating, sent = zip(
-            *routes.gather_objects((spent.seconds, spent.aggregating_s, mine), None),
-            strict=True,
-        )
-        spent.seconds, done = max(seconds), stop
-        scores = evaluate(task, model, average, device, case.about["batch_size"])
+        seconds, sent = zip(*routes.gather_objects((run.seconds, mine), None), strict=True)
+        run.seconds = max(seconds)
+        scores = evaluate(task, run.model, average, device, case.about["batch_size"])
         if not curve and not math.isfinite(scores["loss"]):
             raise InputError("the untrained model's loss is not finite: check the validation data")
         if curve and not scores["loss"] < _RUNAWAY * max(1, abs(curve[0]["loss"])):
             error = f"its validation loss was {scores['loss']:.3g} at step {stop}"
-            return {"status": "diverged", "error": error, "curve": curve, "data_sha256": digest}
-        curve.append(
-            {
-                "step": stop,
-                "seconds": max(seconds),
-                "wire_bytes": traffic.busiest(sent),
-                **scores,
-            }
-        )
+            return Outcome(shared | {"status": "diverged", "error": error})
+        totals = {"step": stop, "seconds": run.seconds, "wire_bytes": traffic.busiest(sent)}
+        curve.append(totals | scores)
+        if stop < steps and case.cutoff and comm.all_reduce(int(case.cutoff(curve)), "max"):
+            shared["cut_short"] = True
+            break
     held = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
-    # The rank that waited least for the others.
-    return {
-        "status": "ok",
-        "curve": curve,
-        "aggregating_s": min(aggregating),
+    strategy = run.optimizer.agg
+    shared |= {
+        # The rank that waited least for the others.
+        "aggregating_s": comm.all_reduce(run.aggregating_s, "min"),
+        "passes_s": max(0, comm.all_reduce(run.passes_s, "max")) / run.steps,
         "peak_device_memory_bytes": held and comm.all_reduce(held, "max"),
-        "data_sha256": digest,
+        "optimizer_change": optimizers.change(strategy, run.model),
     }
+    # On a GPU, telling compute from traffic would make the host wait in every call.
+    if device.type != "cpu" or watched is not None:
+        return Outcome(shared)
+    trained = [p.detach() for p in run.model.parameters() if p.requires_grad]
+    declared = {
+        "period": cycle(strategy),
+        "claims": sorted(claims_of(strategy)),
+        "copy_s": time_one_pass([trained] * BATCHES, device),
+    }
+    delay = strategy._agg_driver.states[case.target].delay
+    return Outcome(shared, run.periods.timing(run.steps, delay), declared)

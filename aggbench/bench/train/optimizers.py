@@ -28,6 +28,11 @@ def _need(strategy: Any, name: str) -> str | None:
     return "no momentum" if has_momentum else None
 
 
+def change(strategy: Any, model: nn.Module) -> str | None:
+    """What `build` did to the optimizer of some parameters, if anything."""
+    return next(filter(None, (_need(strategy, name) for name, _ in model.named_parameters())), None)
+
+
 def default_lr(task: Task, strategy: Any, lr: float) -> float:
     """The task's own, unless that is meant for raw gradients and the strategy gives signs."""
     if _gives_only_signs(strategy) and isinstance(task.optimizer([*task.model.parameters()]), SGD):

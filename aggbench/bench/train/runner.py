@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aggbench.analysis.time_to_target import Comparison
 from aggbench.bench.ranks import Ranks
 from aggbench.bench.site import Site
+from aggbench.bench.summary import summarize
 from aggbench.bench.train import loop
 from aggbench.bench.train.cases import Case
 
 Entry = dict[str, Any]
 
 _LONGER = 1.5
+_SHORTEST_S = 1e-9
 
 
 def _longer_runs(cases: list[Case], entries: list[Entry], target_loss: float | None) -> list[Case]:
@@ -29,6 +32,24 @@ def _longer_runs(cases: list[Case], entries: list[Entry], target_loss: float | N
                 about["steps"] = min(most, math.ceil(_LONGER * steps))
                 longer += [replace(case, about=about)] * (steps < most)
     return [case for case in longer if case not in cases]
+
+
+def _joined(case: Case, outcomes: list[loop.Outcome]) -> Entry:
+    first, timings = outcomes[0], [each.timing for each in outcomes if each.timing]
+    if len(timings) < len(outcomes):
+        return first.shared
+    step = summarize(timings, case) | first.declared
+    del step["launches"]
+    step["median_s"] = max(step["median_s"], _SHORTEST_S)
+    step |= {"samples_s": [step["median_s"]]} | {k: case.about[k] for k in ("tensors", "elements")}
+    return first.shared | {"aggregation": step}
+
+
+def train_once(ranks: Ranks, case: Case, on_progress: Callable[[str], None]) -> Entry:
+    """One run's entry for the result file."""
+    judge = partial(_joined, case)
+    outcome = ranks.attempt(case, case.seed, loop.prepare, loop.train, judge, on_progress)
+    return ranks.entry(case) | {"curve": [], "aggregating_s": None} | outcome
 
 
 def run(
@@ -51,10 +72,7 @@ def run(
             if index < len(saved):
                 entries.append(saved[index])
             else:
-                outcome = ranks.attempt(
-                    case, case.seed, loop.prepare, loop.train, lambda ranks: ranks[0], on_progress
-                )
-                entries.append(ranks.entry(case) | {"curve": [], "aggregating_s": None} | outcome)
+                entries.append(train_once(ranks, case, on_progress))
             if len(entries) == len(cases) and case.settings.max_steps:
                 cases += _longer_runs(cases, entries, target_loss)
             yield entries[-1]
