@@ -9,7 +9,18 @@ __all__ = ["InputError", "flag", "number_in", "whole_number"]
 
 
 class InputError(ValueError):
-    """Something that the user typed or supplied is wrong; the message says how to mend it."""
+    """Something that the user typed or supplied is wrong; the message says how to mend it.
+
+    It is a `ValueError` that the commands show without a traceback.
+
+    Examples:
+        >>> import aggbench
+        >>> try:
+        ...     aggbench.create("qsgd:bits=3")
+        ... except aggbench.errors.InputError as error:
+        ...     print(error)
+        bits must be 2, 4 or 8, not 3; for one bit use sign
+    """
 
 
 class LostError(RuntimeError):
@@ -33,14 +44,50 @@ def choose(kind: str, given: str, choices: Iterable[str]) -> str:
 
 
 def whole_number(name: str, value: object, least: int) -> int:
-    """`value`, if it is an integer of at least `least`."""
+    """Check that an option is an integer, and not too small.
+
+    Args:
+        name: the option's name, for the message.
+        value: what was given.
+        least: the smallest value that is allowed.
+
+    Returns:
+        The value as an `int`.
+
+    Raises:
+        InputError: for anything else, a bool included.
+
+    Examples:
+        >>> from aggbench.errors import whole_number
+        >>> whole_number("period", 0, 1)
+        Traceback (most recent call last):
+        aggbench.errors.InputError: period must be a whole number of at least 1, not 0
+    """
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
 
 
 def number_in(name: str, value: object, interval: str) -> float:
-    """`value`, if it lies in an interval written as in mathematics, such as `(0, 1]`."""
+    """Check that an option is a number in an interval.
+
+    Args:
+        name: the option's name, for the message.
+        value: what was given.
+        interval: written as in mathematics, such as `(0, 1]` or `[0, inf)`.
+
+    Returns:
+        The value as a `float`.
+
+    Raises:
+        InputError: for anything else, NaN and bools included.
+
+    Examples:
+        >>> from aggbench.errors import number_in
+        >>> number_in("ratio", 2, "(0, 1]")
+        Traceback (most recent call last):
+        aggbench.errors.InputError: ratio must be a number above 0 and at most 1, not 2
+    """
     low, high = map(float, interval[1:-1].split(","))
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     above = number >= low if interval[0] == "[" else number > low
@@ -61,7 +108,24 @@ def summarize(error: BaseException) -> str:
 
 
 def flag(name: str, value: object) -> bool:
-    """`value`, if it is true or false; any other text would count as true."""
+    """Check that an option is true or false, since any other text would count as true.
+
+    Args:
+        name: the option's name, for the message.
+        value: what was given.
+
+    Returns:
+        The value as a `bool`.
+
+    Raises:
+        InputError: for anything else.
+
+    Examples:
+        >>> from aggbench.errors import flag
+        >>> flag("vote", "no")
+        Traceback (most recent call last):
+        aggbench.errors.InputError: vote must be true or false, not 'no'
+    """
     if value not in (True, False):
         raise InputError(f"{name} must be true or false, not {value!r}")
     return bool(value)

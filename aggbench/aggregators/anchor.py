@@ -16,13 +16,42 @@ from aggbench.kernels import is_finite, outer
 
 
 class Anchor:
-    """A bucket's anchor and outer velocity during one call. They are kept in the bucket's state.
+    """The weights from which local steps set out, and the outer step that moves them.
 
-    Weights that were replaced from outside are no training. Their change is NaN, which tells the
-    other ranks through any exchange, until `restart` has made them the anchor.
+    It is the part that DiLoCo and NoLoCo share. Make one in each call of `_agg_bucket`: the anchor
+    and the outer velocity are kept in the bucket's state. For a variant of DiLoCo, subclass
+    `DiLoCoAggregation` instead.
+
+    Weights that are replaced in mid-run are not taken for training. Their change is NaN, which
+    tells the other ranks through any exchange, until `restart` has made them the anchor, with a
+    warning. That covers `load_state_dict` on any part of the model, unless the weights are put back
+    before the next step. The optimizer wrapper also samples eight elements of each tensor, and
+    looks for a change between steps of over 4 × `period` times the last step. Loading both the
+    model and the strategy resumes instead, in either order.
+
+    In the built-ins, a change that is not finite makes its bucket's weights NaN on the ranks that
+    it reaches, and leaves the anchor as it was. Training goes on once finite weights are back.
 
     Args:
-        offload: keep both in the host's memory between calls.
+        bucket: the bucket of this call.
+        offload: keep the anchor and the velocity in the host's memory between calls.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> class HalfWay(aggbench.Aggregation):
+        ...     def _agg_bucket(self, bucket, op):
+        ...         anchor = aggbench.Anchor(bucket)
+        ...         if not anchor.is_set:
+        ...             return (yield from anchor.set_to_mean())
+        ...         change = anchor.change()
+        ...         yield from aggbench.exchanges.exact(bucket, "avg", change)
+        ...         anchor.step(change, lr=0.5, momentum=0)
+        >>> model, aggregate = torch.nn.Linear(1, 1, bias=False), HalfWay().agg_model()
+        >>> for weight in (0.0, 4.0):  # As local steps would move it.
+        ...     _ = model.weight.data.fill_(weight)
+        ...     aggregate(model)
+        >>> model.weight.item()
+        2.0
     """
 
     def __init__(self, bucket: Bucket, offload: bool = False) -> None:
@@ -51,7 +80,11 @@ class Anchor:
         return all(state.get("begun") for state in self._states)
 
     def set_to_mean(self) -> Generator[Any, None, None]:
-        """Average the layers exactly, and make that the anchor if it is finite."""
+        """Average the layers exactly, and make that the anchor if it is finite.
+
+        Returns:
+            A generator, for `yield from`.
+        """
         yield from exchanges.exact(self._bucket, "avg")
         finite = bool(self._bucket.add_to(anchor := self._fetched("anchor"), keep=0))
         self._kept("anchor").copy_(anchor)
@@ -61,10 +94,14 @@ class Anchor:
         self.sent_change()  # It was measured from another anchor.
 
     def change(self, keep_layers: bool = False, *, widen: bool = True) -> Tensor:
-        """The anchor minus the layers. Unless they are to be kept, it may take their memory.
+        """How far the local steps have moved the layers, with the sign of a gradient.
 
         Args:
+            keep_layers: without it, the result may take the layers' memory.
             widen: give float32 for 16-bit layers. Its values have only their precision.
+
+        Returns:
+            The anchor minus the layers, or NaN if this rank's weights were replaced.
         """
         bucket, pack = self._bucket, self._bucket._layers.pack
         wide = torch.promote_types(pack.dtype, torch.float32)
@@ -76,13 +113,21 @@ class Anchor:
         return self._subtract(bucket.output())
 
     def change_to_send(self) -> Tensor:
-        """As `change`, in the state, for an exchange that is deferred."""
+        """As `change`, for an exchange that is given to `bucket.defer`.
+
+        Returns:
+            The change, in a tensor of the bucket's state.
+        """
         for state in self._states:
             state["sent"] = True
         return self._subtract(self._bucket.state_tensor("change"))
 
     def sent_change(self) -> Tensor | None:
-        """Take that tensor out of the state again, if all the layers have one there."""
+        """Take the tensor of `change_to_send` out of the state again.
+
+        Returns:
+            That tensor, or None unless all the layers have one there.
+        """
         are_sent = [state.pop("sent", False) for state in self._states]
         change = self._bucket.state_tensor("change") if all(are_sent) else None
         self._bucket.state.pop("change", None)
@@ -98,7 +143,17 @@ class Anchor:
     def step(
         self, change: Tensor, lr: float, momentum: float, nesterov: bool = True, alpha: float = 0
     ) -> None:
-        """A step of SGD on the anchor, and then layers = alpha · layers + (1 − alpha) · anchor."""
+        """Take a step of SGD on the anchor, and move the layers to it, in one pass.
+
+            layers = alpha · layers + (1 − alpha) · anchor
+
+        Args:
+            change: the gradient of that step, such as the ranks' mean change.
+            lr: its rate.
+            momentum: its momentum. At 0, no velocity is kept.
+            nesterov: whether the momentum is Nesterov's.
+            alpha: the share of their own values that the layers keep.
+        """
         if any(self._replaced) and not self._is_late:
             raise InputError(
                 f"the weights were replaced, and the exchange of {self._owner} does not pass that "
@@ -115,10 +170,13 @@ class Anchor:
                 self._kept(key).view(-1).copy_(moved)
 
     def restart(self, together: bool) -> bool:
-        """Make replaced weights the anchor, with no velocity, and say whether there were any.
+        """Make weights that were replaced from outside the anchor, with no velocity.
 
         Args:
             together: all ranks call this, and take the mean of those whose weights were replaced.
+
+        Returns:
+            Whether there were any such weights.
         """
         if not (together or any(self._replaced)):
             return False

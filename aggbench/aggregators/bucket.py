@@ -33,6 +33,8 @@ def _count(state: "weakref.ref[Any]", step: int) -> int:
 class Bucket:
     """Some of a model's gradients or weights, all of one dtype, during one call of a strategy.
 
+    A strategy never makes one. `_agg_bucket` is given it, and `_agg` finds it in `self.bucket`.
+
     Attributes:
         names: the parameters, in the order in which they are packed.
         shapes: their shapes. A complex parameter has a last dimension of 2.
@@ -40,6 +42,22 @@ class Bucket:
         denom: the divisor of the op `custom_avg`.
         async_op: whether there is other work to do while a collective travels. Pass it on to
             `torch.distributed`, and yield what that returns.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> class Smoothed(aggbench.Aggregation):
+        ...     def _agg_bucket(self, bucket, op):
+        ...         yield from aggbench.exchanges.exact(bucket, op)
+        ...         mean = bucket.state_tensor("mean")
+        ...         bucket.add_to(mean, scale=0.5, keep=0.5)
+        ...         bucket.add_from(mean, keep=0)
+        ...         print(bucket.step, bucket.names, bucket.layers)
+        >>> model, aggregate = torch.nn.Linear(1, 1), Smoothed().agg_grad()
+        >>> for _ in range(2):
+        ...     model.weight.grad, model.bias.grad = torch.tensor([[8.0]]), torch.tensor([4.0])
+        ...     aggregate(model)
+        0 ('weight', 'bias') [tensor([[4.]]), tensor([2.])]
+        1 ('weight', 'bias') [tensor([[6.]]), tensor([3.])]
     """
 
     def __init__(self, call: "Call", layers: Layers) -> None:
@@ -128,28 +146,49 @@ class Bucket:
         return [*tensors] if self._layers.pack.shapes == self.shapes else self.split(tensors[0])
 
     def flat(self) -> Tensor:
-        """All layers in one tensor, to read or to change in place. By layer it is not flattened.
+        """All layers in one tensor, to read or to change in place.
 
         Several layers are copied for that, once. After it, fetch `layers` again: they are views.
+
+        Returns:
+            A flat tensor; by layer, one in the layer's shape.
         """
         self._lent = None
         return self._layers.flat()
 
     def output(self) -> Tensor:
-        """A tensor to fill and return, shaped like `flat()`, in float32 or wider.
+        """A tensor for `_agg_bucket` to fill and return.
 
-        It is not cleared, and it may be the layers' own memory.
+        Returns:
+            A tensor shaped like `flat()`, in float32 or wider. It is not cleared, and it may be the
+                layers' own memory.
         """
         if self.dtype in (torch.float32, torch.float64):
             return self._layers.output()
         return self._layers.pack.scratch("output", self._layers.pack.shape, torch.float32)
 
     def scratch(self, key: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A workspace that is allocated once. It is not cleared, and not part of the state."""
+        """A workspace that is allocated once, and is not part of the state.
+
+        Args:
+            key: tells this strategy's workspaces apart.
+            shape: its shape.
+            dtype: its dtype.
+
+        Returns:
+            A tensor on the layers' device, which is not cleared.
+        """
         return self._layers.pack.scratch((self._child and self._child.path, key), shape, dtype)
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """Views of a tensor of the bucket's size, shaped like each layer."""
+        """Cut a tensor of the bucket's size into layers.
+
+        Args:
+            flat: a contiguous tensor on the layers' device.
+
+        Returns:
+            A view of it for each layer, in the layer's shape.
+        """
         return (self._pack if self._is_whole() else self._layers.pack).split(self._checked(flat))
 
     def _checked(self, flat: Tensor) -> Tensor:
@@ -164,8 +203,13 @@ class Bucket:
     def add_to(self, target: Tensor, scale: float = 1, keep: float = 1) -> Flag:
         """Set target = keep · target + scale · layers, with no packing copy.
 
+        Args:
+            target: a contiguous tensor of the bucket's size, such as a `state_tensor`.
+            scale: multiplies the layers.
+            keep: multiplies what `target` held. 0 overwrites it.
+
         Returns:
-            Whether `target` is finite now: a bool, or on a GPU a tensor of one.
+            Whether `target` is finite now, as a bool, or on a GPU as a tensor of one.
         """
         layers, target = self._layers.tensors(), self._checked(target)
         if scale == 1:
@@ -179,7 +223,13 @@ class Bucket:
         return flags.is_finite(target)
 
     def add_from(self, source: Tensor, scale: float = 1, keep: float = 1) -> None:
-        """Set layers = keep · layers + scale · source, with no packing copy."""
+        """Set layers = keep · layers + scale · source, with no packing copy.
+
+        Args:
+            source: a contiguous tensor of the bucket's size.
+            scale: multiplies the source.
+            keep: multiplies what the layers held. 0 overwrites them.
+        """
         layers, source = self._layers.tensors(), self._checked(source).view(-1)
         if not keep:
             return dense.weighted_sum(layers, [source], [scale])
@@ -188,12 +238,19 @@ class Bucket:
         torch_private.foreach_add_(layers, dense.parts(source, layers), alpha=scale)
 
     def divisor(self, op: str) -> float:
-        """What an op divides the ranks' sum by: their number, `denom`, or 1."""
+        """What an op divides the ranks' sum by.
+
+        Args:
+            op: the op, or its alias.
+
+        Returns:
+            The number of ranks for `avg`, `denom` for `custom_avg`, and otherwise 1.
+        """
         return ops.divisor(ops.canonical(op), self.denom, self.group.size())
 
     @property
     def step(self) -> int:
-        """The number of exchanges before this one."""
+        """The number of exchanges before this one. Seed a `torch.Generator` with it."""
         return self._read_step()
 
     @property
@@ -207,8 +264,14 @@ class Bucket:
     def state(self) -> dict[Any, Any]:
         """A dict that persists from call to call, and goes into `state_dict`.
 
-        A tensor shaped like `flat()` belongs to the parameters and survives repacking, with zeros
-        for a newcomer. All else belongs to this bucket.
+        It may hold tensors, numbers, strings, and lists and dicts of them. Gradients and weights
+        have separate state.
+
+        A tensor shaped like `flat()` belongs to the parameters. It survives a change of layout or
+        an unfrozen layer, with zeros for the newcomer. All else belongs to this bucket, and loading
+        it into another layout raises. When a gradient appears, or goes missing on all ranks, the
+        model is packed anew and a new bucket starts without such state. So fetch each item with
+        `setdefault`.
         """
         if self._state is None:
             self._state = section(self._own_state(), self._child)
@@ -223,9 +286,14 @@ class Bucket:
         return [section(state.of_layer(key), self._child, "/") for key in self._pack.names]
 
     def state_tensor(self, key: str, *, offload: bool = False) -> Tensor:
-        """`state[key]`, shaped like `flat()` and in float32 or wider. It starts as zeros.
+        """State with one number for each element, such as a residual. It starts as zeros.
 
-        With `offload` it lies in the host's memory, which is pinned for layers on a GPU.
+        Args:
+            key: its key in `state`.
+            offload: keep it in the host's memory, which is pinned for layers on a GPU.
+
+        Returns:
+            `state[key]`, shaped like `flat()` and in float32 or wider.
         """
         self._require_whole()
         pack, state = self._layers.pack, self.state
@@ -258,13 +326,20 @@ class Bucket:
     def defer(self, work: Any, calls: int = 1) -> None:
         """Let an exchange go on after this call, and have it ended before a later one.
 
-        It must read and write tensors of `state` only, since the layers go back to the model. A
-        checkpoint ends it early, so leave those tensors alone until it is due.
+        It must read and write tensors of `state` only, since the layers go back to the model. Leave
+        those tensors alone until it is due: a checkpoint then ends it early and resumes exactly.
+        `examples/delayed.py` is an all-reduce that is one step late.
+
+        `run` ends it within each timed step, so only `train` and `predict` show what a delay hides.
+        Each explicit call begins with a small control message. On an emulated link, and on a group
+        with NCCL alone, that message waits for the transfer whatever `calls` is, unless the
+        strategy has a `period` or is `neighbors_only`.
 
         Args:
             work: the handle of a collective, a list of them, or a generator that yields them. A
-                generator runs now up to its first handle. If it yields several times, as all
-                ranks must alike, those rounds share the calls until it is due.
+                generator runs now up to its first handle. If it yields again, it must do so on all
+                ranks, and they must call `state_dict()` at the same step. From its second use on,
+                its rounds share the calls equally.
             calls: it has ended when the strategy gets this bucket so many calls from now.
         """
         state, calls = self._call.state, whole_number("calls", calls, 1)

@@ -10,24 +10,50 @@ from aggbench.errors import InputError
 
 
 class HierarchicalAggregation(Aggregation):
-    """Only a host's mean crosses its link, and each of the host's ranks takes a shard of it there.
+    """Average exactly within each host, and use another strategy between hosts.
 
         shard = this rank's part of the host's mean        (reduce-scatter within the host)
         shard = between(shard)                             (with one rank of every other host)
         result = the shards of the host's ranks            (all-gather within the host)
 
-    So a rank has only its shard's work and state. On one host, gradients are simply all-reduced.
+    A flat strategy sends every rank's message over its host's link; this sends only the host's
+    mean. A rank encodes only its shard, and keeps only its shard's residual. On a single host,
+    gradients are all-reduced exactly and `between` never runs.
 
-    If `between` is for weights, as `diloco` and `gossip` are, a host's ranks act as one worker.
-    `agg_grad` then averages their gradients within the host, and `agg_model` does the above. Call
-    both in every step, or let `AggregatingOptimizer` do so.
+    **Shards.** A shard is an equal piece of every layer. It is some whole layers, dealt out by
+    size, if `between` needs their shapes: `powersgd`, `demo`, a DCT, anything that contains one,
+    and a strategy or codec of yours that does not declare that it ignores shapes. `topk` and
+    `randomk` keep their ratio of each shard. An infinity or a NaN reaches every rank, in the shard
+    that had it.
+
+    **Weights.** If `between` is for weights or lets ranks drift, as `diloco` and `gossip` do, a
+    host is one worker. `agg_grad` then averages gradients within the host, so that its ranks keep
+    the same weights and skip a step together after an overflow, and `agg_model` does the above.
+    Call both in every step, or let `AggregatingOptimizer` do so. The DDP hook refuses such a
+    strategy.
+
+    **Checkpoints.** Each rank saves its shard's state. With another number of ranks on a host,
+    residuals are dropped with a warning, and a state for weights is refused.
 
     Args:
         between: a strategy, or its spec. Its ranks are the hosts.
-        ranks_per_host: so many consecutive ranks count as a host. By default the hosts are found.
+        ranks_per_host: so many consecutive ranks count as a host. By default the hosts are those of
+            the emulated cluster, or else each `torchrun` agent or host name, found at the first
+            call. Hosts of unequal size are refused; a number that divides all their sizes works.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        group: the process group; by default all ranks.
 
-    Example:
-        HierarchicalAggregation("qsgd:bits=4")
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> strategy = aggbench.create("hierarchical:between=(diloco:period=30)")
+        >>> strategy.target, strategy.period
+        ('weights', 30)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> strategy.agg_grad()(model)  # Within the host.
+        >>> optimizer.step()
+        >>> strategy.agg_model()(model)  # Between hosts, in every 30th step.
     """
 
     _agg_hosts: Hosts

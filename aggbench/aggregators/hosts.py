@@ -38,17 +38,39 @@ _REDUCE_OPS = {
 
 
 class Hosts:
-    """The hosts of a strategy's ranks. As its `_agg_hosts`, it puts its children between them.
+    """The hosts of a strategy's ranks, for a strategy with two levels such as `hierarchical`.
 
-    A child then runs among the ranks that have the same place on their hosts. Under a strategy
-    for weights, `agg_grad` and the optimizer wrapper average gradients within each host.
+    Set it as the strategy's `_agg_hosts`. Each child then runs among the ranks that have the same
+    place on their hosts. Under a strategy for weights, `agg_grad` and the optimizer wrapper average
+    gradients within each host.
+
+    A child's call without `group=self.group` would mix different shards, so the aggbench backend
+    refuses it. Stock gloo and NCCL cannot: run `aggbench check` first, which tries a subgroup.
 
     Args:
-        ranks_per_host: so many consecutive ranks of the group count as a host. By default the
-            hosts are those of the emulated cluster, or else the real ones.
+        ranks_per_host: so many consecutive ranks of the group count as a host. By default the hosts
+            are those of the emulated cluster, or else the real ones.
 
     Attributes:
-        count, size: the number of hosts, and of ranks on each, once `connect` has found them.
+        count: the number of hosts, once `connect` has found them.
+        size: the number of ranks on each, likewise.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> class TwoLevels(aggbench.Aggregation):
+        ...     def __init__(self):
+        ...         self._agg_hosts, self.child = aggbench.Hosts(), aggbench.create("sign")
+        ...
+        ...     def _agg_bucket(self, bucket, op):
+        ...         self._agg_hosts.connect(self)
+        ...         shard = self._agg_hosts.reduce_scatter(bucket, op)
+        ...         yield from self._agg_hosts.between(self.child, shard, op)
+        ...         self._agg_hosts.all_gather(bucket)
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[1.0, -4.0, 2.0, 5.0]])
+        >>> TwoLevels().agg_grad()(model)
+        >>> model.weight.grad
+        tensor([[ 3., -3.,  3.,  3.]])
     """
 
     def __init__(self, ranks_per_host: int | None = None) -> None:
@@ -78,7 +100,11 @@ class Hosts:
         return [world_size // self.ranks_per_host]
 
     def connect(self, strategy: "Aggregation") -> None:
-        """Find the hosts and make their groups, unless that is done. All its ranks call this."""
+        """Find the hosts and make their groups, unless that is done. All ranks call this.
+
+        Args:
+            strategy: the one that has this as its `_agg_hosts`.
+        """
         group = resolve(strategy.group)
         if self._parent is not None and self._parent() is group:
             return
@@ -123,10 +149,16 @@ class Hosts:
         return self._between.group if self._between else strategy.group
 
     def reduce_scatter(self, bucket: Bucket, op: str) -> Bucket | None:
-        """Reduce a bucket exactly within this host, and return this rank's shard of the result.
+        """Reduce a bucket exactly within this host, and give each of its ranks a shard.
 
-        It has a piece of every layer if all the strategy's children declare `_agg_ignores_shapes`.
-        Otherwise it has some layers whole, and is None if this rank gets none.
+        Args:
+            bucket: the bucket of this call.
+            op: the op of this call.
+
+        Returns:
+            This rank's shard. It has a piece of every layer if all the strategy's children declare
+                `_agg_ignores_shapes`. Otherwise it has some layers whole, and is None if this rank
+                gets none.
         """
         strategy = bucket._strategy
         self._require_own_state(bucket)
@@ -149,7 +181,16 @@ class Hosts:
         return shard
 
     def between(self, child: "Aggregation", shard: Bucket | None, op: str) -> Iterator[Any]:
-        """Have a child aggregate a shard in place with its counterparts, by `yield from`."""
+        """Have a child aggregate a shard in place with its counterparts on the other hosts.
+
+        Args:
+            child: a child of the strategy, with no group of its own.
+            shard: what `reduce_scatter` returned.
+            op: the op of this call.
+
+        Returns:
+            A generator, for `yield from`.
+        """
         if shard is None:
             yield []  # The host's other ranks start their next bucket here.
             return
@@ -181,7 +222,11 @@ class Hosts:
             forbidden.reset(token)
 
     def all_gather(self, bucket: Bucket) -> None:
-        """Put the shards of all this host's ranks back in the bucket's layers."""
+        """Put the shards of all this host's ranks back in the bucket's layers.
+
+        Args:
+            bucket: the one that was given to `reduce_scatter`.
+        """
         if self.size == 1:
             return
         group, shards = self._group_within(bucket._strategy), self._shards_of(bucket)

@@ -7,12 +7,15 @@ from typing import Any
 from aggbench.errors import InputError
 
 AVG_WORLD = "avg_world"
+"""mlbench's name for the op `avg`: the sum divided by the number of ranks."""
 AVG_CUSTOM = "avg_custom"
+"""mlbench's name for the op `custom_avg`: the sum divided by `denom`."""
 
 OPS = ("avg", "sum", "min", "max", "custom_avg")
 SUMMING_OPS = ("avg", "sum", "custom_avg")
 ALIASES = {AVG_WORLD: "avg", AVG_CUSTOM: "custom_avg"}
 ALLREDUCE_AGGREGATION_OPS = [*OPS, *ALIASES]
+"""Every op: `avg`, `sum`, `min`, `max`, `custom_avg`, and the two aliases."""
 
 
 def canonical(op: str) -> str:

@@ -30,15 +30,31 @@ def _claims_of(strategy: Aggregation, group: dist.ProcessGroup | None) -> set[st
 class PartitionAggregation(Aggregation):
     """One strategy for the parameters whose names match a pattern, and another for the rest.
 
-    The two never share a bucket, and each has its own state and period. It has the ops and the
-    claims that both have. For more parts, make `rest` a partition too.
+        result = matched(layer) if match is in the layer's name, and else rest(layer)
+
+    The two never share a bucket, and each has its own state and period. They must suit the same
+    target. The whole has the ops and the claims that both have. For more parts, make `rest` a
+    partition too.
+
+    A pattern that matches nothing is refused by `run` and `train`, and gets a warning in a program.
+    `--size` and `--sample` make up layers of their own, so your model's names match none there.
 
     Args:
-        match: a regular expression, searched for in each name of `model.named_parameters()`.
-        matched, rest: strategies, or their specs.
+        match: a regular expression, searched for in each name of `model.named_parameters()`. In a
+            spec, put it in parentheses if it has a comma or starts with `[`.
+        matched: the strategy for the names that match, or its spec.
+        rest: the strategy for the others, or its spec.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        group: the process group; by default all ranks.
 
-    Example:
-        PartitionAggregation("embed|norm|bias", "allreduce", "powersgd:rank=4")
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(1, 3)
+        >>> model.weight.grad = torch.tensor([[1.0], [2.0], [3.0]])
+        >>> model.bias.grad = torch.tensor([1.0, 2.0, 3.0])
+        >>> aggbench.create("partition:match=bias,rest=(topk:ratio=0.3)").agg_grad()(model)
+        >>> model.bias.grad, model.weight.grad.flatten()
+        (tensor([1., 2., 3.]), tensor([0., 0., 3.]))
     """
 
     _agg_ignores_shapes = True

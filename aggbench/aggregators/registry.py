@@ -74,7 +74,29 @@ _registered: dict[str, type] = {}
 
 
 def register(name: str) -> Callable[[C], C]:
-    """A class decorator that lets specs call an `Aggregation` or a `Codec` by a name."""
+    """A class decorator that lets specs call an `Aggregation` or a `Codec` by a name.
+
+    The name holds within this program. For the command line, a package lists its class under the
+    entry-point group `aggbench.strategies` instead.
+
+    Args:
+        name: letters, digits, `_` and `-`. Case, `_` and `-` do not tell names apart.
+
+    Returns:
+        The decorator, which returns the class unchanged.
+
+    Raises:
+        ValueError: if the name is taken.
+
+    Examples:
+        >>> import aggbench
+        >>> @aggbench.register("top-tenth")
+        ... class TopTenth(aggbench.codecs.TopK):
+        ...     def __init__(self):
+        ...         super().__init__(ratio=0.1)
+        >>> aggbench.create("top-tenth").codec.ratio
+        0.1
+    """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name):
         raise InputError(f'{name!r} is not a name: write @aggbench.register("my-name")')
 
@@ -295,13 +317,28 @@ def _check_declarations(strategy: Aggregation) -> None:
 def create(
     spec: str | type | Aggregation, *, group: dist.ProcessGroup | None = None
 ) -> Aggregation:
-    """The strategy that a spec describes.
+    """Make the strategy that a spec describes.
 
     A spec is `name`, `file.py:Class` or `package.module:Class`, optionally followed by
-    `:key=value,…`; a nested spec goes in parentheses. A class or a `Codec` is accepted too.
+    `:key=value,…`. Values are numbers, `true`, `false`, `none` or text, and a nested spec goes in
+    parentheses. A codec gets a `CompressedAggregation` around it, and takes `error_feedback`,
+    `decay` and `then` beside its own options.
 
-    Example:
-        aggbench.create("diloco:inner=(qsgd:bits=4),period=8")
+    Args:
+        spec: a spec, a class or a `Codec`. A strategy is returned as it is.
+        group: the process group; by default all ranks.
+
+    Returns:
+        The strategy.
+
+    Raises:
+        ValueError: for an unknown name or option, or a bad value.
+
+    Examples:
+        >>> import aggbench
+        >>> strategy = aggbench.create("diloco:inner=(qsgd:bits=4),period=16")
+        >>> strategy.period, strategy.inner.codec.bits
+        (16, 4)
     """
     if isinstance(spec, Aggregation):
         return spec
@@ -322,10 +359,23 @@ def _naming(option: str) -> Iterator[None]:
 
 
 def create_child(option: str, spec: Any, *, synchronous: bool = False) -> Aggregation:
-    """As `create`, for the value of a strategy's option, which an error then names.
+    """Make a strategy for use inside another, from the value of one of that one's options.
 
     Args:
+        option: the option's name, which an error then gives.
+        spec: anything that `create` accepts.
         synchronous: require one that gives all ranks the same gradient in every call.
+
+    Returns:
+        The strategy. Keep it in an attribute, which makes it a child.
+
+    Raises:
+        ValueError: as `create` does, and for a class that works on whole models only.
+
+    Examples:
+        >>> import aggbench
+        >>> aggbench.create_child("inner", "qsgd:bits=4", synchronous=True).codec.bits
+        4
     """
     with _naming(option):
         child = create(spec)
@@ -346,7 +396,24 @@ def create_child(option: str, spec: Any, *, synchronous: bool = False) -> Aggreg
 
 
 def create_codec(option: str, spec: Any) -> Codec:
-    """The codec of the strategy that a spec describes, for an option that an error then names."""
+    """Make the codec of a compressor, from the value of a strategy's option.
+
+    Args:
+        option: the option's name, which an error then gives.
+        spec: the spec of a compressor, or a `Codec`.
+
+    Returns:
+        The codec alone, with no feedback and no exchange.
+
+    Raises:
+        ValueError: if the spec is no compressor, or sets `momentum`, `decay` or `vote`.
+
+    Examples:
+        >>> import aggbench
+        >>> codec = aggbench.create_codec("codec", "topk:ratio=0.1")
+        >>> type(codec).__name__, codec.ratio
+        ('TopK', 0.1)
+    """
     if isinstance(spec, Codec):
         return spec
     with _naming(option):

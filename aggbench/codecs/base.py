@@ -17,12 +17,28 @@ Message = tuple[Tensor, ...]
 
 
 class CodecState(dict[Any, Any]):
-    """A dict that persists for a bucket, and what a codec may want to know about the call.
+    """What a codec's `encode` is given: a dict that persists for a bucket, and facts about the
+    call.
+
+    What you put in it goes into `state_dict`, under the rules of `Bucket.state`. Make one yourself
+    only to try a codec out.
+
+    Args:
+        items: what the dict starts with.
+        contractive: whether the result feeds an error-feedback loop.
+        shapes: the shapes of the layers; by default the data is one layer.
+        step: the number of exchanges before this one.
 
     Attributes:
-        contractive: the result feeds an error-feedback loop, which diverges unless
-            ‖data − decode(encode(data))‖ < ‖data‖. Leave out any scaling that removes bias.
+        contractive: the result feeds an error-feedback loop, which diverges unless ‖data −
+            decode(encode(data))‖ < ‖data‖. Leave out any scaling that removes bias.
         shapes: the shapes of the layers in `data`.
+
+    Examples:
+        >>> from aggbench.codecs import CodecState
+        >>> first, second = CodecState(step=0), CodecState(step=1)
+        >>> first.shared_seed == CodecState().shared_seed, first.shared_seed == second.shared_seed
+        (True, False)
     """
 
     def __init__(
@@ -40,7 +56,15 @@ class CodecState(dict[Any, Any]):
 
     @classmethod
     def of(cls, bucket: "Bucket", contractive: bool) -> "CodecState":
-        """The codec's part of a bucket's state, for this call."""
+        """The codec's part of a bucket's state, for a feedback or an exchange of your own.
+
+        Args:
+            bucket: the bucket of this call.
+            contractive: whether the result feeds an error-feedback loop.
+
+        Returns:
+            The state to pass to `encode` in this call.
+        """
         state = bucket.state["codec"] = cls(bucket.state.get("codec"), contractive, bucket.shapes)
         state._name, state._rank = bucket._seed_name(), bucket.group.rank()
         state._step = bucket._read_step
@@ -76,28 +100,45 @@ class CodecState(dict[Any, Any]):
 
 
 class Codec:
-    """A compressor. `CompressedAggregation` adds error feedback and the exchange.
+    """The base class of compressors, which turn a tensor into a message and back.
+
+    A codec never communicates. `CompressedAggregation` adds error feedback, the handling of
+    infinity and NaN, and the exchange. A spec such as `file.py:Class` does that for you, and takes
+    `error_feedback`, `decay` and `then` beside the constructor's arguments. The same class works as
+    the value of `then=`, `choco:codec=` and `diloco:inner=`.
+
+    A message is a tuple of tensors. Their number, shapes and dtypes may differ by rank and by step,
+    and what is counted is their real size. Unless the codec declares one of the first two
+    attributes, the ranks agree on the longest message and then all-gather. A codec may also declare
+    a `warmup`, as a strategy does.
 
     Attributes:
         fixed_size_messages: in a step, all ranks' messages have the same shapes and dtypes. The
             ranks then need not agree on a size first.
-        additive_messages: the sum of messages decodes to the sum of what they stand for, so they
-            are all-reduced. Either True, or the positions of the tensors that add; the others,
-            such as shared indices, must be the same on all ranks and are not sent.
+        additive_messages: the sum of messages decodes to the sum of what they stand for. Each
+            tensor is then all-reduced in its own dtype, and the sum is decoded once. Either True,
+            or the positions of the tensors that add; the others, such as shared indices, must be
+            the same on all ranks and are not sent.
         ignores_shapes: it works as well on flat pieces of layers, so `hierarchical` may cut them.
         claims: what `aggbench check` verifies of the strategy around it, if not the usual claims.
 
-    Example:
-        class Ternary(Codec):
-            fixed_size_messages = True
-
-            def encode(self, data, state):
-                scale = data.abs().mean()
-                return (data / scale).nan_to_num().round().clamp(-1, 1).to(torch.int8), scale
-
-            def decode(self, message, like):
-                codes, scale = message
-                return codes * scale
+    Examples:
+        >>> import aggbench, torch
+        >>> class Ternary(aggbench.Codec):
+        ...     fixed_size_messages = True
+        ...
+        ...     def encode(self, data, state):
+        ...         scale = data.abs().mean()
+        ...         return (data / scale).nan_to_num().round().clamp(-1, 1).to(torch.int8), scale
+        ...
+        ...     def decode(self, message, like):
+        ...         codes, scale = message
+        ...         return codes * scale
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[1.0, -4.0, 2.0, 5.0]])
+        >>> aggbench.create(Ternary).agg_grad()(model)
+        >>> model.weight.grad
+        tensor([[ 0., -3.,  3.,  3.]])
     """
 
     fixed_size_messages: bool = False
@@ -112,24 +153,53 @@ class Codec:
     _claims_alone: Collection[str] = frozenset()
 
     def encode(self, data: Tensor, state: CodecState) -> Message:
-        """The tensors to send, of any number, shape and dtype. `data` must stay as it is.
+        """Compress a tensor into a message.
 
-        `data` is finite, and float32 or float64.
+        Args:
+            data: finite, and float32 or float64. It must stay as it is.
+            state: the codec's own state, with seeds and the layers' shapes.
+
+        Returns:
+            The tensors to send, of any number, shape and dtype.
         """
         raise NotImplementedError(f"{type(self).__name__} must define encode(self, data, state)")
 
     def decode(self, message: Message, like: Tensor) -> Tensor:
-        """What any rank's message stands for, shaped like `like`, whose values mean nothing."""
+        """Turn any rank's message back into the tensor that it stands for.
+
+        Args:
+            message: what `encode` returned, on this rank or another.
+            like: has the shape, dtype and device to decode to. Its values mean nothing.
+
+        Returns:
+            A new tensor shaped like `like`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define decode(self, message, like)")
 
     def encode_and_subtract(self, data: Tensor, state: CodecState) -> Message:
-        """Encode, and leave in `data` what the message does not carry. Override it to fuse them."""
+        """Encode, and leave in `data` what the message does not carry.
+
+        Override it to spare a full-size temporary.
+
+        Args:
+            data: as for `encode`, but it is changed in place.
+            state: as for `encode`.
+
+        Returns:
+            The message.
+        """
         message = encode(self, data, state, keeps_data=True)
         self.decode_and_add(tuple(t.clone() for t in message), data, -1.0)
         return message
 
     def decode_and_add(self, message: Message, target: Tensor, scale: float = 1.0) -> None:
-        """Add scale · decode(message) to a contiguous `target`. Override it to fuse them."""
+        """Add scale · decode(message) to a tensor. Override it to spare a full-size temporary.
+
+        Args:
+            message: as for `decode`.
+            target: a contiguous tensor, which is changed in place.
+            scale: multiplies what is added.
+        """
         decoded = self.decode(message, target)
         if not isinstance(decoded, Tensor) or decoded.numel() != target.numel():
             raise InputError(

@@ -14,16 +14,23 @@ from aggbench.errors import InputError
 
 
 class Chain(Codec):
-    """Encodes the values in one codec's message, its first floating tensor, with a second codec.
+    """Encode the values in one codec's message, its first floating tensor, with a second codec.
 
-    Error feedback keeps what both have lost. The messages are all-gathered.
+    This is what `then=` makes in a spec. Error feedback keeps what both have lost, and an
+    `error_feedback=` in the second one's spec plays no part. The messages are all-gathered, so
+    bytes grow with the ranks.
 
     Args:
         first: a sparse codec, a transform, or one of your own.
         then: any codec that takes a vector, another chain included.
 
-    Example:
-        Chain(TopK(0.01), QSGD(8))  # The spec topk:ratio=0.01,then=(qsgd:bits=8)
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codec = codecs.Chain(codecs.TopK(0.5), codecs.Sign())  # topk:ratio=0.5,then=sign
+        >>> data = torch.tensor([1.0, -4.0, 2.0, 6.0])
+        >>> codec.decode(codec.encode(data, codecs.CodecState()), data)
+        tensor([ 0., -5.,  0.,  5.])
     """
 
     def __init__(self, first: Codec, then: Codec) -> None:

@@ -11,13 +11,27 @@ from aggbench.kernels import lowrank
 
 
 class Factors:
-    """M ≈ P Qᵀ for each layer that it shrinks, in steps between which ranks can sum P and Q.
+    """PowerSGD's steps towards M ≈ P Qᵀ for each layer, between which ranks can sum P and Q.
+
+    `LowRank.factors` makes one.
 
     Attributes:
-        matrices: by their place in the bucket, those layers, with their first dimension as rows.
+        matrices: the layers that shrink, by their place in the bucket, with their first dimension
+            as rows.
         left: every Pᵀ in one flat tensor, with a copy of each other layer.
         right: every Qᵀ in one flat tensor.
         queries: by the same places, the views of `right`.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> data, result = torch.ones(4, 4), torch.empty(4, 4)
+        >>> factors = codecs.LowRank(1).factors(data, [data.shape])
+        >>> factors.find_left({0: factors.random_query(0, seed=0)})
+        >>> factors.find_right(subtract=False)
+        >>> factors.expand([result], scale=1.0)
+        >>> torch.allclose(result, data)
+        True
     """
 
     def __init__(self, data: Tensor, shapes: Sequence[torch.Size], rank: int) -> None:
@@ -39,13 +53,25 @@ class Factors:
         self.queries = {index: part.view(rank, -1) for index, part in rights}
 
     def random_query(self, index: int, seed: int) -> Tensor:
-        """A start for one matrix's Qᵀ, which is the same on every rank and device."""
+        """Draw a start for one matrix's Qᵀ, which is the same on every rank and device.
+
+        Args:
+            index: the matrix's place in the bucket.
+            seed: of the draw.
+
+        Returns:
+            Normal random values, shaped like `queries[index]`.
+        """
         generator, like = torch.Generator().manual_seed(seed), self.queries[index]
         query = torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu")
         return query.to(like, non_blocking=like.is_cuda)
 
     def find_left(self, queries: Mapping[int, Tensor]) -> None:
-        """P = M Q, from a Qᵀ for each matrix."""
+        """Set P = M Q for each matrix, in `left`.
+
+        Args:
+            queries: a Qᵀ for each matrix, by its place.
+        """
         for index, left in enumerate(self._lefts):
             if index not in self.matrices:
                 left.copy_(self._layers[index])
@@ -55,7 +81,11 @@ class Factors:
                 lowrank.find_left(self.matrices[index], left, queries[index].to(left).contiguous())
 
     def find_right(self, subtract: bool) -> None:
-        """Make P orthonormal, and Q = Mᵀ P. With `subtract`, leave M − P Qᵀ in the data."""
+        """Make each P orthonormal, and set Q = Mᵀ P in `right`.
+
+        Args:
+            subtract: leave M − P Qᵀ in the data.
+        """
         for index, left in enumerate(self._lefts):
             if index in self.matrices:
                 # Householder reflections give a full set even if the rows are dependent or zero.
@@ -67,7 +97,12 @@ class Factors:
                 self._layers[index].zero_()
 
     def expand(self, layers: Sequence[Tensor], scale: float) -> None:
-        """Write scale · P Qᵀ to contiguous layers, such as a bucket's."""
+        """Write scale · P Qᵀ to the layers.
+
+        Args:
+            layers: contiguous tensors, such as a bucket's `layers`.
+            scale: multiplies the result.
+        """
         for index, (layer, left) in enumerate(zip(layers, self._lefts, strict=True)):
             if index not in self.matrices:
                 layer.view(-1).copy_(left.mul_(scale))
@@ -79,10 +114,23 @@ class Factors:
 
 
 class LowRank(FusedCodec):
-    """Two factors of `rank` for each matrix that they shrink. The other layers travel whole.
+    """Send each matrix as two thin factors. Layers that would not shrink travel whole.
 
-    As a codec it starts from a random query and shares nothing between the ranks. `powersgd`
-    takes the same steps with a sum over the ranks after each.
+        P = orthonormalize(M Q),  Q = Mᵀ P,  decoded = P Qᵀ
+
+    As a codec it starts from a random Q and shares nothing between the ranks. `powersgd` takes the
+    same steps with a sum over the ranks after each, as in
+    [Vogels et al., 2019](https://arxiv.org/abs/1905.13727).
+
+    Args:
+        rank: the rank of the approximation.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> message = codecs.LowRank(2).encode(torch.ones(100, 50), codecs.CodecState())
+        >>> [tuple(factor.shape) for factor in message]
+        [(2, 100), (2, 50)]
     """
 
     ignores_shapes = False
@@ -91,7 +139,15 @@ class LowRank(FusedCodec):
         self.rank = whole_number("rank", rank, 1)
 
     def factors(self, data: Tensor, shapes: Sequence[torch.Size]) -> Factors:
-        """Factors yet to be found, of the contiguous `data` that holds layers of those shapes."""
+        """Set up PowerSGD's steps, for a strategy that communicates between them.
+
+        Args:
+            data: a contiguous tensor that holds the layers one after another.
+            shapes: the layers' shapes.
+
+        Returns:
+            Factors that are yet to be found.
+        """
         self._require_fit(data.is_contiguous() and data.numel() == sum(s.numel() for s in shapes))
         return Factors(data, shapes, self.rank)
 

@@ -43,16 +43,36 @@ class Quantizer(FusedCodec):
 
 
 class Sign(Quantizer):
-    """Each element's sign, times the mean magnitude of its block of 2,048."""
+    """Send each element's sign, and the mean magnitude of each block of 2,048.
+
+    From [Karimireddy et al., 2019](https://arxiv.org/abs/1901.09847).
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codec, data = codecs.Sign(), torch.tensor([1.0, -4.0, 2.0, 5.0])
+        >>> codec.decode(codec.encode(data, codecs.CodecState()), data)
+        tensor([ 3., -3.,  3.,  3.])
+    """
 
     bits, _block, _kernels = 1, sign.BLOCK, sign
 
 
 class QSGD(Quantizer):
-    """Rounding to evenly spaced levels up to the block's largest magnitude.
+    """Round each element to one of a few evenly spaced levels, up to its block's largest magnitude.
+
+    It rounds at random, which is unbiased, or under error feedback to nearest. From
+    [Alistarh et al., 2017](https://arxiv.org/abs/1610.02132).
 
     Args:
         bits: 2, 4 or 8 for each element, with a scale for each block of 512.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codec, data = codecs.QSGD(bits=4), torch.tensor([1.2, -3.9, 2.6, 7.0])
+        >>> codec.decode(codec.encode(data, codecs.CodecState(contractive=True)), data)
+        tensor([ 1., -4.,  3.,  7.])
     """
 
     _block, _draws, _kernels = qsgd.BLOCK, True, qsgd
@@ -65,10 +85,21 @@ class QSGD(Quantizer):
 
 
 class EDEN(Quantizer):
-    """A random rotation of each block of 4,096, rounded to the best centroids for a normal law.
+    """Rotate each block of 4,096 at random, and round to the best centroids for a normal law.
+
+    It is scaled to be unbiased, or under error feedback for the least error. From
+    [Vargaftik et al., 2022](https://arxiv.org/abs/2108.08842).
 
     Args:
         bits: 1 to 4 for each element.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codec, data = codecs.EDEN(bits=2), torch.ones(65536)
+        >>> decoded = codec.decode(codec.encode(data, codecs.CodecState()), data)
+        >>> round((decoded - data).square().mean().item(), 2)
+        0.13
     """
 
     _claims_alone, _draws, _kernels = QSGD._claims_alone, True, eden
@@ -83,9 +114,22 @@ class EDEN(Quantizer):
 
 
 class Codebook(Quantizer):
-    """Two bits for each element: the mean of its bin, out of four for each block of 4,096.
+    """Send two bits for each element: which of four bins it is in, for each block of 4,096.
 
-    The edges are SparseLoCo's: −2.25, −0.75 and 0.75 standard deviations from the mean.
+        edges = the block's mean + (−2.25, −0.75, 0.75) · its standard deviation
+        decoded = the mean of the element's bin
+
+    The edges are those in the code of SparseLoCo,
+    [Sarfi et al., 2025](https://arxiv.org/abs/2508.15706). The spec `codebook` takes
+    `error_feedback`, which is on, and `decay`.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[-9.0, 1.0, 3.0, 9.0]])
+        >>> aggbench.create("codebook").agg_grad()(model)
+        >>> model.weight.grad.round(decimals=3)
+        tensor([[-9.,  2.,  2.,  9.]])
     """
 
     bits, _kernels = 2, codebook
@@ -95,13 +139,34 @@ class Codebook(Quantizer):
 
 
 class FP8(Quantizer):
-    """A cast to float8_e4m3fn, with the largest magnitude of each block of 512 scaled to 448."""
+    """Cast to float8_e4m3fn, with the largest magnitude of each block of 512 scaled to 448.
+
+    The format is from [Micikevicius et al., 2022](https://arxiv.org/abs/2209.05433).
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codec, data = codecs.FP8(), torch.tensor([448.0, 100.0, 1.1])
+        >>> codec.decode(codec.encode(data, codecs.CodecState()), data).tolist()
+        [448.0, 96.0, 1.125]
+    """
 
     bits, _block, _kernels = 8, fp8.BLOCK, fp8
 
 
 class Half(FusedCodec):
-    """A cast to 16 bits, which saturates rather than overflows."""
+    """Cast to 16 bits, saturating rather than overflowing.
+
+    Args:
+        dtype: `torch.float16` or `torch.bfloat16`.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> (values,) = codecs.Half().encode(torch.tensor([3.14159, 1e6]), codecs.CodecState())
+        >>> values.tolist()
+        [3.140625, 65504.0]
+    """
 
     _claims_alone = frozenset({"agrees", "tracks_mean"})
 

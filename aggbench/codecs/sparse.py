@@ -69,7 +69,20 @@ class _Indexed(FusedCodec):
 
 
 class TopK(_Indexed):
-    """The largest magnitudes, with indices. Their share falls to `ratio` over `warmup` steps."""
+    """Send the largest magnitudes, with their 32-bit indices.
+
+    From [Stich et al., 2018](https://arxiv.org/abs/1809.07599).
+
+    Args:
+        ratio: the share of the elements to send. At least one is sent.
+        warmup: steps over which the share falls geometrically to `ratio`.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codecs.TopK(0.25).encode(torch.tensor([1.0, -4.0, 2.0, 3.0]), codecs.CodecState())
+        (tensor([-4.]), tensor([1], dtype=torch.int32))
+    """
 
     def __init__(self, ratio: float = 0.01, warmup: int = 0) -> None:
         self.ratio = number_in("ratio", ratio, "(0, 1]")
@@ -91,12 +104,26 @@ class TopK(_Indexed):
 
 
 class BlockTopK(_Indexed):
-    """The k largest magnitudes of each block, with indices of 12 bits, or 16 above 4,096.
+    """Send the k largest magnitudes of each block, whose indices then need few bits.
 
-    A shorter last block gives its share of k.
+        message = the top k of each `block` consecutive elements of the bucket
+
+    An index has 12 bits, or 16 if a block is above 4,096. A shorter last block gives its share of
+    k. The spec `blocktopk` also takes `error_feedback`, which is on, `decay` and `then`.
+
+    From SparseLoCo, [Sarfi et al., 2025](https://arxiv.org/abs/2508.15706).
 
     Args:
-        block: so many consecutive elements of the bucket, at most 65,536.
+        k: the elements that are sent from each block.
+        block: the elements in a block, at most 65,536.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[5.0, -4.0, 1.0, 2.0]])
+        >>> aggbench.create("blocktopk:k=1,block=2").agg_grad()(model)
+        >>> model.weight.grad
+        tensor([[5., 0., 0., 2.]])
     """
 
     def __init__(self, k: int = 64, block: int = 4096) -> None:
@@ -122,9 +149,27 @@ class BlockTopK(_Indexed):
 
 
 class DCTTopK(_Indexed):
-    """The k largest coefficients of each block of `DCT`, with indices as `BlockTopK` has.
+    """Send the k strongest frequencies of each block of each layer.
 
-    Its blocks follow each layer's shape, and the other coefficients are never written out.
+        message = the top k of each block's DCT
+
+    The blocks are those of `DCT`, and the indices as those of `BlockTopK`. The other coefficients
+    are never written out. The spec `dcttopk` also takes `error_feedback`, which is on, `decay` and
+    `then`.
+
+    From DeMo, [Peng et al., 2024](https://arxiv.org/abs/2411.19870).
+
+    Args:
+        k: the coefficients that are sent from each block.
+        chunk: a block is at most chunk × chunk, and `chunk` at most 256.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[4.0, 6.0, 4.0, 6.0]])
+        >>> aggbench.create("dcttopk:k=1").agg_grad()(model)
+        >>> model.weight.grad.round(decimals=3)  # The constant term alone.
+        tensor([[5., 5., 5., 5.]])
     """
 
     ignores_shapes = _indexes_elements = False
@@ -156,7 +201,19 @@ class DCTTopK(_Indexed):
 
 
 class Threshold(_Indexed):
-    """Every element above a magnitude, with its index."""
+    """Send every element above a magnitude, with its index, so that messages vary in length.
+
+    From [Sahu et al., 2021](https://arxiv.org/abs/2108.00951).
+
+    Args:
+        magnitude: in the data's own units.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> codecs.Threshold(2.5).encode(torch.tensor([1.0, -4.0, 2.0, 3.0]), codecs.CodecState())
+        (tensor([-4.,  3.]), tensor([1, 3], dtype=torch.int32))
+    """
 
     fixed_size_messages = False
 
@@ -168,10 +225,21 @@ class Threshold(_Indexed):
 
 
 class RandomK(FusedCodec):
-    """One element from each of k stretches of nearly equal length, chosen by the shared seed.
+    """Send one element from each of k stretches of nearly equal length, the same on all ranks.
 
     Unlike a free draw, that needs no permutation and walks memory in order. A message is the
-    values, which add, and the seed. Unless it is to be contractive, it is scaled to be unbiased.
+    values, which add, and the seed. The values are scaled to be unbiased, except under error
+    feedback. From [Stich et al., 2018](https://arxiv.org/abs/1809.07599).
+
+    Args:
+        ratio: the share of the elements to send. At least one is sent.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench import codecs
+        >>> values, seed = codecs.RandomK(0.25).encode(torch.ones(8), codecs.CodecState())
+        >>> values
+        tensor([4., 4.])
     """
 
     additive_messages = (0,)

@@ -43,9 +43,24 @@ class Transform(FusedCodec):
 
 
 class Hadamard(Transform):
-    """A random rotation of each block of 4,096, which spreads outliers over their block.
+    """Rotate each block of 4,096 at random, which spreads outliers before a quantizer sees them.
 
-    All ranks draw the same one, anew in each step. The last elements, under 64, stay as they are.
+        message = an orthonormal mix of the block, by random signs and Hadamard transforms
+
+    Alone it compresses nothing: follow it with `then`, as in `hadamard:then=(qsgd:bits=4)`. The
+    spec also takes `error_feedback`, which is on, and `decay`. All ranks draw the same rotation,
+    anew in each step. The last elements, under 64, stay as they are.
+
+    It is the rotation of EDEN, [Vargaftik et al., 2022](https://arxiv.org/abs/2108.08842).
+
+    Examples:
+        >>> import aggbench, torch
+        >>> data = torch.zeros(4096)
+        >>> data[0] = 64
+        >>> codec = aggbench.create("hadamard").codec
+        >>> rotated, seed = codec.encode(data, aggbench.codecs.CodecState())
+        >>> round(rotated.norm().item()), rotated.abs().max().item() < 5
+        (64, True)
     """
 
     def _header(self, data: Tensor, state: CodecState) -> Message:
@@ -69,10 +84,26 @@ def _empty_matrices(shapes: Sequence[torch.Size], chunk: int, device: torch.devi
 
 
 class DCT(Transform):
-    """The orthonormal DCT-II of each block of each layer, whose first dimension is its rows.
+    """Turn each block of each layer into frequencies, so that a sparse codec after it loses less.
+
+        message = the orthonormal DCT-II of each block, along its rows and its columns
+
+    Alone it compresses nothing: follow it with `then`, as in `dct:then=(topk:ratio=0.01)`. The spec
+    also takes `error_feedback`, which is on, and `decay`. A layer's first dimension is its rows. A
+    side that is a large prime gives thin blocks, which compress less.
+
+    It is the transform of DeMo, [Peng et al., 2024](https://arxiv.org/abs/2411.19870).
 
     Args:
         chunk: a block's sides are the largest divisors of its layer's up to this, at most 256.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[4.0, 6.0, 4.0, 6.0]])
+        >>> aggbench.create("dct:then=(topk:ratio=0.25)").agg_grad()(model)
+        >>> model.weight.grad.round(decimals=3)  # The constant term alone.
+        tensor([[5., 5., 5., 5.]])
     """
 
     ignores_shapes = False

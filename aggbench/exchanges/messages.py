@@ -25,11 +25,22 @@ if TYPE_CHECKING:
 class AllGather(Exchange):
     """Every rank gets every message, and decodes them all. Bytes grow with the number of ranks.
 
-    Unless the codec has `fixed_size_messages`, the ranks first agree on a size to pad them to.
+    It takes any codec and any feedback. Unless the codec has `fixed_size_messages`, the ranks first
+    agree on a size to pad them to.
 
     Args:
         average: with `senders`, an element's mean is over the ranks whose message is not 0 there,
             and not over `all`. In a chain after a transform, that is a coefficient's mean.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> gather = aggbench.exchanges.AllGather(average="senders")
+        >>> strategy = aggbench.CompressedAggregation(aggbench.codecs.TopK(0.5), exchange=gather)
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[1.0, -4.0, 2.0, 3.0]])
+        >>> strategy.agg_grad()(model)
+        >>> model.weight.grad
+        tensor([[ 0., -4.,  0.,  3.]])
     """
 
     average = "all"
@@ -82,9 +93,15 @@ class AllGather(Exchange):
 
 
 class AllReduce(Exchange):
-    """A codec's `additive_messages` are summed, and decoded once. Bytes hardly grow with ranks.
+    """Sum a codec's `additive_messages`, and decode once. Bytes hardly grow with the ranks.
 
     It takes `Half` too, whose sum it scales down if that would overflow.
+
+    Examples:
+        >>> from aggbench import codecs, exchanges, feedback
+        >>> exchange, kept = exchanges.AllReduce(), feedback.ErrorFeedback()
+        >>> exchange.suits(codecs.RandomK(), kept), exchange.suits(codecs.TopK(), kept)
+        (True, False)
     """
 
     def suits(self, codec: Codec, feedback: Feedback) -> bool:

@@ -121,13 +121,30 @@ def _mix(bucket: "Bucket", tensors: list[Tensor], step: Round, op: str) -> Itera
 
 
 class Neighbors:
-    """A rank's place in a topology. Only the first exchange involves all ranks.
+    """Exchanges with a rank's neighbours in a topology, from which gossip strategies are built.
+
+    Make it once, in the strategy's constructor. Only its first exchange involves all ranks.
 
     Args:
         topology: anything that `aggbench.topology.create` accepts.
-        seed, directed: as for `aggbench.topology.create`.
+        seed: for the topology `random`.
+        directed: edges go one way, as for `aggbench.topology.create`.
         neighbors: this rank's own neighbours, in place of a topology.
         fixed: refuse a topology that changes from step to step.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> class Gossip(aggbench.Aggregation):
+        ...     ops, neighbors_only = ("avg",), True
+        ...
+        ...     def __init__(self):
+        ...         self.neighbors = aggbench.exchanges.Neighbors("ring")
+        ...
+        ...     def _agg_bucket(self, bucket, op):
+        ...         print(self.neighbors.matrices(bucket))
+        ...         yield from self.neighbors.mix(bucket, op)
+        >>> Gossip().agg_model()(torch.nn.Linear(1, 1))  # A rank that is alone keeps all it has.
+        [array([[1.]])]
     """
 
     def __init__(
@@ -154,20 +171,41 @@ class Neighbors:
         self._known: tuple[object, list[Round]] = None, []
 
     def check(self, world_size: int) -> None:
-        """Raise unless the topology suits so many ranks."""
+        """Raise `ValueError` unless the topology suits so many ranks. Call it in `_agg_check`.
+
+        Args:
+            world_size: the number of ranks.
+        """
         if self._neighbors is None:
             self._create(world_size, self._source)
 
     def matrices(self, bucket: "Bucket", rounds: int = 1) -> list[np.ndarray]:
-        """The mixing matrix W of each round of this call."""
+        """The weights with which this call mixes.
+
+        Args:
+            bucket: the bucket of this call.
+            rounds: the rounds in each call.
+
+        Returns:
+            The mixing matrix W of each round.
+        """
         return [step.matrix for step in self._rounds(bucket, rounds)]
 
     def mix(
         self, bucket: "Bucket", op: str, data: Tensor | None = None, *, rounds: int = 1
     ) -> Iterator[Any]:
-        """Set x[i] = Σ W[i, j] · x[j] in each round, for the bucket's layers or else for `data`.
+        """Replace a bucket's layers by a weighted mean of the neighbourhood's.
 
-        With the op `min` or `max` it takes the neighbourhood's extreme. `data` is contiguous.
+            x[i] = Σ W[i, j] · x[j]
+
+        Args:
+            bucket: the bucket of this call.
+            op: `avg`; or `min` or `max`, for the neighbourhood's extreme.
+            data: a contiguous tensor of the bucket's size, to mix in place of the layers.
+            rounds: how often to mix.
+
+        Returns:
+            A generator, for `yield from`.
         """
         tensors = bucket._layers.tensors() if data is None else [bucket._checked(data)]
         for step in self._rounds(bucket, rounds):
@@ -179,7 +217,12 @@ class Neighbors:
     def send(
         self, bucket: "Bucket", codec: Codec, data: Tensor
     ) -> Generator[Any, None, dict[int, Message]]:
-        """Encode `data` contractively, and send it to the neighbours.
+        """Encode a tensor contractively, and trade messages with the neighbours, by `yield from`.
+
+        Args:
+            bucket: the bucket of this call.
+            codec: the compressor.
+            data: what to encode, finite and float32 or float64.
 
         Returns:
             The messages by the rank of their sender, with this rank's own last.

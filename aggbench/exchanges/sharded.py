@@ -25,14 +25,23 @@ _FLAG_BYTES = 4
 
 
 class Sharded(Exchange):
-    """Each rank sums one shard for all. It takes the quantizers, such as `QSGD` and `Sign`.
+    """Each rank sums one shard for all, so that a quantizer's bytes grow as all-reduce's do.
 
         send each other rank its shard, encoded            (all-to-all)
         add the shards received to this rank's own
         encode that sum, and send it to all                (all-gather)
 
-    A rank's own shard is encoded once, as part of the sum. So under error feedback that stretch
-    of its residual is the residual of the sum. Large shards travel in pieces, which overlap.
+    It takes `QSGD`, `Sign`, `FP8`, `EDEN` and `Codebook`, with `Feedback` or `ErrorFeedback`, and
+    no part of yours.
+
+    A rank's own shard is encoded once, as part of the sum. So under error feedback that stretch of
+    its residual is the residual of the sum. Large shards travel in pieces, which overlap.
+
+    Examples:
+        >>> from aggbench import codecs, exchanges, feedback
+        >>> exchange, kept = exchanges.Sharded(), feedback.ErrorFeedback()
+        >>> exchange.suits(codecs.QSGD(), kept), exchange.suits(codecs.TopK(), kept)
+        (True, False)
     """
 
     def suits(self, codec: Codec, feedback: Feedback) -> bool:
@@ -43,9 +52,16 @@ class Sharded(Exchange):
 
 
 class MajorityVote(Sharded):
-    """As `Sharded`, for `Sign`: the result has the majority's sign, and the ranks' mean scale.
+    """Give each element the sign that most ranks sent, and the ranks' mean scale.
 
-    A tie goes to the side with the larger scales.
+    It goes by shards as `Sharded` does, and takes only `Sign`. A tie goes to the side with the
+    larger scales. From [Bernstein et al., 2019](https://arxiv.org/abs/1810.05291).
+
+    Examples:
+        >>> from aggbench import codecs, exchanges, feedback
+        >>> vote, nothing = exchanges.MajorityVote(), feedback.Feedback()
+        >>> vote.suits(codecs.Sign(), nothing), vote.suits(codecs.QSGD(), nothing)
+        (True, False)
     """
 
     def suits(self, codec: Codec, feedback: Feedback) -> bool:

@@ -23,13 +23,30 @@ _REDUCE_OPS = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 def exact(
     bucket: "Bucket", op: str, data: Tensor | None = None, *, divide_before: bool = False
 ) -> Generator[Any, None, None]:
-    """All-reduce a bucket's layers in place, or else `data`, on the bucket's group.
+    """All-reduce a bucket's layers in place, on the bucket's group.
 
     Over shared memory the layers are reduced where they lie; otherwise they are packed.
 
     Args:
-        divide_before: divide before summing, which loses the smallest values, and spares a
-            float16 mean on gloo or NCCL its guard against overflow.
+        bucket: the bucket of this call.
+        op: `avg`, `sum`, `min`, `max` or `custom_avg`.
+        data: a tensor to reduce in place of the layers.
+        divide_before: divide before summing, which loses the smallest values, and spares a float16
+            mean on gloo or NCCL its guard against overflow.
+
+    Returns:
+        A generator, for `yield from` in `_agg_bucket`.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> class Exact(aggbench.Aggregation):
+        ...     def _agg_bucket(self, bucket, op):
+        ...         yield from aggbench.exchanges.exact(bucket, op)
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[6.0]])
+        >>> Exact().agg_grad()(model, op="custom_avg", denom=3)
+        >>> model.weight.grad
+        tensor([[2.]])
     """
     reduce_op = _REDUCE_OPS.get(op, dist.ReduceOp.SUM)
     return reduce(bucket, reduce_op, bucket.divisor(op), data, divide_before)

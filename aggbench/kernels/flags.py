@@ -19,9 +19,19 @@ def of(condition: Tensor) -> Flag:
 
 
 def is_finite(tensor: Tensor | list[Tensor]) -> Flag:
-    """Whether a real tensor, or a bucket's `layers`, has no infinity and no NaN.
+    """Whether a tensor has no infinity and no NaN, found without making the host wait for a GPU.
 
-    The answer is a bool, or on a GPU a tensor of one.
+    Args:
+        tensor: a real tensor, or a bucket's `layers`.
+
+    Returns:
+        A bool, or on a GPU a tensor of one bool. `fill_unless` takes either.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.kernels import is_finite
+        >>> is_finite(torch.ones(3)), is_finite([torch.ones(3), torch.tensor([torch.inf])])
+        (True, False)
     """
     layers = tensor if isinstance(tensor, list) else [tensor.detach()]
     return _all_finite(layers) if layers else True
@@ -70,7 +80,23 @@ def _all_finite_fused(layers: list[Tensor]) -> Flag:
 
 
 def fill_unless(flag: Flag, target: Tensor, value: float) -> Tensor:
-    """Fill `target` with a value unless such a flag is set, and return it."""
+    """Fill a tensor with a value unless a flag is set, without reading the flag back from a GPU.
+
+    Args:
+        flag: a bool or a tensor of one bool, as `is_finite` returns.
+        target: the tensor to change in place.
+        value: what to fill it with.
+
+    Returns:
+        `target`.
+
+    Examples:
+        >>> import torch
+        >>> from aggbench.kernels import fill_unless, is_finite
+        >>> gradient = torch.tensor([1.0, torch.inf])
+        >>> fill_unless(is_finite(gradient), gradient, 0)
+        tensor([0., 0.])
+    """
     if isinstance(flag, Tensor):
         fill = fill_unless_set if target.is_contiguous() else fill_unless_set.reference
         fill(target, flag, value)

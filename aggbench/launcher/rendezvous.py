@@ -71,7 +71,56 @@ def init(
     straggler_seed: int = 0,
     transport: str | None = None,
 ) -> None:
-    """Join the other processes of `torchrun`, `mpirun` or `srun`; with none, a group of one.
+    """Join the other processes of `torchrun`, `mpirun` or `srun`; with none, make a group of one.
+
+    It sets `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `LOCAL_WORLD_SIZE` and `GLOO_SOCKET_IFNAME` where a
+    job lacks them. Unless `OMP_NUM_THREADS` is set, it lowers torch's threads to the rank's share
+    of the cores. Take the GPU from `aggbench.comm.device()`, since a rank may see only its own.
+
+    **Backends.**
+
+    - `shm` is shared memory. It leaves `monitored_barrier` to gloo, and any reduction that is
+      sparse, bitwise or a mean of integers.
+    - Across hosts, `shm` uses gloo between them, and is reported as `shm+gloo`. All-to-all, gather,
+      scatter, send and receive then go by gloo alone, and so do reduce-scatter and all-gather if
+      the hosts are unequal. After a call has failed, such a group is out of use.
+    - `gloo` goes through the same counting backend, with its threads set not to preempt the caller.
+    - `nccl` is stock NCCL, with gloo for host tensors. It has never been run.
+    - `auto` is NCCL if each rank has a GPU and no link is emulated, and else `shm`. If a host's
+      ranks cannot share memory it is gloo, with a warning.
+
+    A torch that is newer than 2.14 gets one warning. If it cannot host the backend, stock gloo
+    takes over.
+
+    **What works on `shm` and `gloo`.** DDP, FSDP2, device meshes, distributed checkpoints,
+    `torch.compile`, and coalesced and functional collectives work, in a group of one too. So do
+    `set_timeout`, a call's own timeout, and short forms such as `group.broadcast(tensor, 0)`.
+    Tensors may have any strides, and an input may overlap an output. A reduce-scatter sends each
+    rank only its own part, and the parts may differ in size; stock gloo's is a whole all-reduce.
+    PyTorch's own `distributed_test` passes on three CPU ranks, apart from the four tests of
+    `dist.monitored_barrier`. The differences from stock gloo are these:
+
+    - torch refuses `dist.monitored_barrier`; `group.monitored_barrier()` works.
+    - A mix such as `"cpu:aggbench,cuda:nccl"` is refused, since torch would drop the other backend.
+    - `device_id` is accepted, and binds no device.
+    - `split_group` and `merge_remote_group` are refused: use `new_group`.
+    - Lists of replicas, such as `group.allreduce([a, b])`, are refused, as by NCCL.
+    - A direct call of `torch.ops.c10d.*` goes to gloo, and is neither counted nor delayed.
+    - torch's profiler and flight recorder do not see what shared memory carries.
+
+    **Shared memory** needs Linux, and ranks of one user that see each other's `/proc` entries.
+
+    - Results are bit-identical on all ranks and from run to run. 16-bit floats are summed in
+      float32.
+    - Ranks that call different collectives, or pass different sizes or dtypes, all get an error. A
+      timeout names the missing rank, and a rank that has died is noticed at once.
+    - Destroying a group cancels its pending sends and receives. An asynchronous reduction of dense
+      tensors that is left to gloo returns once all ranks have called it.
+    - Up to four threads share an all-reduce of 8 MiB or more, if every rank had that many torch
+      threads, and cores for them, when the group was made.
+    - Up to 45 ranks, a group takes at most 13 MiB of `/dev/shm`, plus 1 MiB for each rank and 0.5
+      for each of its further threads. The file has no name, so nothing is left however the ranks
+      end.
 
     Args:
         backend: `shm`, `gloo`, `nccl` or `auto`.
@@ -85,6 +134,17 @@ def init(
         straggler_seed: makes those speeds repeatable.
         transport: whose algorithms are costed: `shm`, `gloo`, `nccl`, or `ring` for ideal rings. By
             default the backend's, or that of the `network` files.
+
+    Raises:
+        ValueError: for a bad argument, or if this process is in a process group already.
+
+    Examples:
+        >>> import aggbench
+        >>> import torch.distributed as dist
+        >>> aggbench.init()
+        >>> dist.get_rank(), dist.get_world_size()
+        (0, 1)
+        >>> dist.destroy_process_group()
     """
     if dist.is_initialized():
         raise InputError("this process is in a process group already: call aggbench.init() once")

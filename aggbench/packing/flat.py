@@ -30,8 +30,17 @@ def pack_tensors(
 ) -> tuple[Tensor, list[int], list[torch.Size]]:
     """Copy tensors into one flat vector, of a dtype that holds them all.
 
+    Args:
+        tensors: of any shapes. Sparse ones are made dense.
+        use_cuda: put the vector on the GPU, rather than on the first tensor's device.
+
     Returns:
         The vector, the n + 1 offsets that bound the tensors in it, and their n sizes.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> aggbench.pack_tensors([torch.ones(1, 2), torch.zeros(1)])
+        (tensor([1., 1., 0.]), [0, 2, 3], [torch.Size([1, 2]), torch.Size([1])])
     """
     tensors = list(tensors)
     device = cuda_device() if use_cuda else tensors[0].device if tensors else None
@@ -43,7 +52,22 @@ def pack_tensors(
 def unpack_tensors(
     vector: Tensor, offsets: Sequence[int], sizes: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """The tensors that `pack_tensors` joined, as views of the vector."""
+    """Split a vector from `pack_tensors` into its tensors again.
+
+    Args:
+        vector: the flat vector, or another of its length.
+        offsets: as `pack_tensors` returned them.
+        sizes: as `pack_tensors` returned them.
+
+    Returns:
+        The tensors, as views of the vector.
+
+    Examples:
+        >>> import aggbench, torch
+        >>> vector, offsets, sizes = aggbench.pack_tensors([torch.ones(1, 2), torch.zeros(1)])
+        >>> aggbench.unpack_tensors(vector + 1, offsets, sizes)
+        [tensor([[2., 2.]]), tensor([1.])]
+    """
     if len(offsets) != len(sizes) + 1 or offsets[-1] != vector.numel():
         raise InputError(
             f"these offsets and sizes do not describe a vector of {vector.numel()} elements: "

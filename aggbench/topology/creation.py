@@ -34,18 +34,50 @@ def name_or_file(text: str | os.PathLike[str]) -> str | Path:
 
 
 def create(name: Any, world_size: int, *, seed: int = 0, directed: bool = False) -> Topology:
-    """A topology for `world_size` ranks.
+    """Make a topology: which ranks gossip with which, and with what weights.
+
+    | `name` | neighbours |
+    | --- | --- |
+    | `ring` | the ranks on either side |
+    | `torus` | the squarest grid that wraps round; a ring if the size is prime |
+    | `star` | rank 0 with each of the others |
+    | `complete` | all |
+    | `exponential` | directed, to the ranks 1, 2, 4, … ahead |
+    | `one-peer` | one of those in turn; exact after log₂ n rounds if n is a power of two |
+    | `random` | a new seeded matching in each step |
+    | `[[1], [0, 2], [1]]` | each rank's neighbours |
+    | a square array, or square lists of floats or of only 0 and 1 | the mixing matrix itself |
+    | the path of a file | an edge list |
+
+    An edge list has two ranks on each line, numbered from 0 and separated by a comma or spaces. It
+    may have `#` comments, notes after the ranks, and a header line. A header that names the ends
+    gives their columns in any order: `source` and `target`, `from` and `to`, `src` and `dst`, or
+    `sender` and `receiver`. Other columns are ignored, but weights other than 1 are refused.
+
+    Neighbours and edges get Metropolis weights, which keep the mean on irregular graphs:
+
+        W[i, j] = 1 / (1 + the larger of the two degrees)
 
     Args:
-        name: `ring`, `torus`, `star`, `complete`, `exponential`, `one-peer` or `random`; the path
-            of an edge list; a list of each rank's neighbours; or a mixing matrix. Edges and
-            neighbours get Metropolis weights.
+        name: one of the above. A strategy's `topology=` takes the same.
+        world_size: the number of ranks.
         seed: for `random`.
-        directed: for push-sum. An edge goes one way, a list names those that a rank sends to,
-            and a matrix need only be column-stochastic.
+        directed: for push-sum. An edge goes from its first rank to its second, a list names those
+            that a rank sends to, each rank sends equal shares, and a matrix need only be
+            column-stochastic.
+
+    Returns:
+        An object with `matrix(step=0)`, `spectral_gap()`, `degree()`, `period` and `world_size`.
 
     Raises:
-        ValueError: if mixing would not bring all ranks to the mean.
+        ValueError: unless lists are symmetric, a matrix is doubly stochastic, and the graph is
+            connected. Mixing would not bring all ranks to the mean otherwise.
+
+    Examples:
+        >>> import aggbench
+        >>> ring = aggbench.topology.create("ring", 8)
+        >>> ring.degree(), round(ring.spectral_gap(), 4)
+        (2, 0.1953)
     """
     size, seed = whole_number("world_size", world_size, 1), whole_number("seed", seed, 0)
     weigh = equal_shares if directed else metropolis

@@ -43,29 +43,52 @@ def _constant(matrix: np.ndarray, step: int) -> np.ndarray:
 
 
 class Topology:
-    """Mixing matrices W: in a step, rank i takes W[i, j] of rank j's value.
+    """Mixing matrices W: in a step, rank i takes `W[i, j]` of rank j's value.
+
+    `aggbench.topology.create` makes one.
 
     Attributes:
         world_size: the number of ranks.
         period: the steps over which connectivity and the gap are taken; 1 if W never changes.
+
+    Examples:
+        >>> import aggbench
+        >>> aggbench.topology.create([[1], [0, 2], [1]], 3).matrix().round(2).tolist()
+        [[0.67, 0.33, 0.0], [0.33, 0.33, 0.33], [0.0, 0.33, 0.67]]
     """
 
     def __init__(self, world_size: int, matrix_at: Callable[[int], np.ndarray], period: int = 1):
         self.world_size, self.period, self._matrix_at = world_size, period, matrix_at
 
     def matrix(self, step: int = 0) -> np.ndarray:
-        """The mixing matrix of a step."""
+        """The mixing matrix of a step.
+
+        Args:
+            step: counted from 0. It matters only if the topology changes.
+
+        Returns:
+            A float64 array, with a row and a column for each rank.
+        """
         return np.array(self._matrix_at(whole_number("step", step, 0)), dtype=np.float64)
 
     def degree(self) -> int:
-        """The most other ranks that one rank sends to or receives from in a step."""
+        """How many neighbours the busiest rank has.
+
+        Returns:
+            The most other ranks that one rank sends to or receives from in a step.
+        """
         others = ~np.eye(self.world_size, dtype=bool)
         steps = ((self.matrix(step) > 0) & others for step in range(self.period))
         return max(int(linked.sum(axis).max()) for linked in steps for axis in (0, 1))
 
     def spectral_gap(self) -> float:
-        """1 minus the second-largest eigenvalue magnitude: a round removes this share of the
-        disagreement, in the long run. If W changes, it is the gap per round over a period.
+        """The share of the ranks' disagreement that a round removes, in the long run.
+
+        If W changes, it is the gap per round over a period; `random` uses its first 64 steps. It is
+        1 if those reach the exact mean, as a few lucky matchings do at 4 or 8 ranks.
+
+        Returns:
+            1 minus the second-largest eigenvalue magnitude.
         """
         # Differences from the mean, renormalized at each step so that none underflows.
         product, log_scale = np.eye(self.world_size) - 1 / self.world_size, 0.0

@@ -21,20 +21,41 @@ class CompressedAggregation(Aggregation):
         message = encode(residual),  residual = residual − decode(message)     (the codec)
         result = the mean of all ranks' decode(message)                        (the exchange)
 
-    If any rank's gradient is not finite, every rank gets NaN and drops the bucket's residual.
+    The residual is a float32 copy of the model, or float64 for a float64 model. The ops are `avg`,
+    `sum` and `custom_avg`.
+
+    If any rank's gradient has an infinity or a NaN, every rank gets NaN for that bucket and drops
+    its residual. So a gradient scaler skips the step everywhere.
+
+    Error feedback is from [Karimireddy et al., 2019](https://arxiv.org/abs/1901.09847).
 
     Args:
         codec: the compressor. Its messages may differ in size from rank to rank.
         error_feedback: whether to keep the residual, or a part from `aggbench.feedback`.
-        decay: multiplies the residual in each exchange.
-        then: a codec, or its spec, that encodes the values of the message again.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        decay: multiplies the residual in each exchange. Below 1, old errors fade, and the running
+            mean no longer reaches the true one.
+        then: a codec, or its spec, that encodes the values of the message again; see
+            `aggbench.codecs.Chain`.
         exchange: a part from `aggbench.exchanges`; by default the cheapest that suits the codec.
+        group: the process group; by default all ranks.
 
     Attributes:
-        codec, error_feedback: they may be changed between calls.
-        _agg_feedback, _agg_exchange: the other parts, for a subclass to use or to override.
+        codec: the compressor. It may be changed between calls.
+        error_feedback: whether the residual is kept. It may be changed between calls.
+        _agg_feedback: the feedback part, for a subclass to use or to override.
+        _agg_exchange: the exchange part, likewise.
 
-    Karimireddy et al., "Error Feedback Fixes SignSGD and other Gradient Compression Schemes", 2019.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[1.0, -4.0, 2.0, 3.0]])
+        >>> strategy = aggbench.CompressedAggregation(aggbench.codecs.TopK(0.5))
+        >>> strategy.agg_grad()(model)
+        >>> model.weight.grad
+        tensor([[ 0., -4.,  0.,  3.]])
+        >>> strategy.state_dict()["grads"]["parameters"]["weight"]["residual"]
+        tensor([[1., 0., 2., 0.]])
     """
 
     ops: Collection[str] = ("avg", "sum", "custom_avg")

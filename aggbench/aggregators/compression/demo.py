@@ -12,19 +12,41 @@ from aggbench.kernels import fill_unless, is_finite
 
 
 class DeMoAggregation(CompressedAggregation):
-    """Each rank keeps its own momentum, and sends its strongest frequencies.
+    """DeMo: each rank keeps its own momentum, and sends its strongest frequencies.
 
         residual = decay · residual + gradient
         message = the top k of each block's DCT of residual,  residual = residual − decode(message)
         result = sign(the inverse DCT of each coefficient's mean over the ranks that sent it)
 
-    The result is the whole update: give it to SGD with no momentum, and do not clip it.
+    The result is the whole update: −1, 0 or 1 for each element. A coefficient of exactly 0 does not
+    count as sent. The only op is `avg`.
+
+    - Use SGD with no momentum, at a rate that would suit Adam. Any other optimizer gets a warning,
+      and `aggbench train` sets this one up.
+    - Do not clip afterwards, since signs have a large norm; `Trainer` needs `max_grad_norm=0`. Pass
+      any `GradScaler` as `scaler=`. Signs that have shrunk at the first step get a warning.
+    - Under `attach`, accumulate inside `no_sync()`. Otherwise one pass's signs enter the next
+      pass's momentum, and nothing notices.
+    - At a constant rate the trajectory is that of `DeMo` in pytorch-optimizer. That one scales each
+      gradient by the rate before it enters the momentum, so under a schedule they differ.
+
+    From [Peng et al., 2024](https://arxiv.org/abs/2411.19870).
 
     Args:
-        k, chunk: the coefficients that are sent, from a block of up to chunk × chunk.
-        then: a codec, or its spec, for their values.
+        k: the coefficients that are sent from each block.
+        chunk: a block is at most chunk × chunk; see `aggbench.codecs.DCT`.
+        decay: of the momentum.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        then: a codec, or its spec, for the coefficients. `bf16` saves a third of the bytes.
+        group: the process group; by default all ranks.
 
-    Peng et al., "DeMo: Decoupled Momentum Optimization", 2024.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> model.weight.grad = torch.tensor([[3.0, 1.0, 0.5, -4.0]])
+        >>> aggbench.create("demo:k=1").agg_grad()(model)
+        >>> model.weight.grad  # The signs of one cosine.
+        tensor([[ 1.,  1., -1., -1.]])
     """
 
     ops = ("avg",)

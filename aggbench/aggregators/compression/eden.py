@@ -6,17 +6,35 @@ from aggbench import CompressedAggregation, codecs, exchanges
 
 
 class EDENAggregation(CompressedAggregation):
-    """Each rank rotates its gradient in its own way, so the ranks' errors average out.
+    """EDEN: each rank rotates its gradient in its own way and rounds it, so the errors average out.
 
         y = rotate(gradient),  c = the nearest centroids of a normal law to y · √d / ‖y‖
         result = the mean of all ranks' rotate⁻¹(c) · ‖y‖² / ⟨c, y⟩
 
+    It is unbiased with no residual. Messages are all-gathered, so bytes grow with the ranks. At 1,
+    2, 3 and 4 bits, the relative squared error of a mean of equal inputs is 0.571, 0.133, 0.036 and
+    0.0096, divided by the number of ranks.
+
+    The rotation is two rounds of random signs and a Hadamard transform, and is not uniformly
+    random. That leaves a bias in a block where only two or three elements are not zero: 0.5% of the
+    smaller of two, and 7% in a tensor of 64 elements.
+
+    From [Vargaftik et al., 2022](https://arxiv.org/abs/2108.08842).
+
     Args:
         bits: 1 to 4 for each element, with a scale for each block of 4,096.
-        error_feedback: scale for the least error instead, and keep that for later.
+        error_feedback: scale for the least error instead, and keep that error for later.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        decay: multiplies the residual in each exchange; below 1, old errors fade.
+        group: the process group; by default all ranks.
 
-    Vargaftik et al., "EDEN: Communication-Efficient and Robust Distributed Mean Estimation for
-    Federated Learning", 2022.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(256, 256, bias=False)
+        >>> model.weight.grad = torch.ones(256, 256)
+        >>> aggbench.create("eden:bits=2").agg_grad()(model)
+        >>> round((model.weight.grad - 1).square().mean().item(), 2)
+        0.13
     """
 
     def __init__(

@@ -15,20 +15,36 @@ from aggbench.kernels import fill_unless, is_finite
 
 
 class PowerAggregation(CompressedAggregation):
-    """One step of power iteration on each layer's matrix M, shared by all ranks.
+    """PowerSGD: send each layer's gradient M as two thin factors, in two all-reduces.
 
         P = orthonormalize(Σ M Q)        (all-reduce, with the layers that travel whole)
         Q = Σ Mᵀ P                       (all-reduce)
         result = P Qᵀ / ranks,  residual = M − P Pᵀ M
 
+    That is one step of power iteration, shared by all ranks. A layer's first dimension is its rows,
+    even when the model is packed. Vectors, and matrices that would not shrink, travel whole in
+    float32. The random Q has a generator of its own, and state is kept by parameter, so the result
+    is the same in any bucket.
+
+    From [Vogels et al., 2019](https://arxiv.org/abs/1905.13727).
+
     Args:
         model: not needed; state is made on the first call.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
         reuse_query: start from the last step's Q rather than from a random one.
         rank: the rank of the approximation.
         world_size: if given, it must be the group's.
+        error_feedback: keep what a message left out, and add it to the next gradient.
+        decay: multiplies the residual in each exchange; below 1, old errors fade.
+        group: the process group; by default all ranks.
 
-    Vogels et al., "PowerSGD: Practical Low-Rank Gradient Compression for Distributed
-    Optimization", 2019.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(8, 8, bias=False)
+        >>> model.weight.grad = torch.eye(8)
+        >>> aggbench.create("powersgd:rank=2").agg_grad()(model)
+        >>> torch.linalg.matrix_rank(model.weight.grad, atol=1e-3).item()
+        2
     """
 
     codec: codecs.LowRank

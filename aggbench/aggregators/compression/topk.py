@@ -11,24 +11,40 @@ from aggbench.feedback import ErrorFeedback, Feedback, MomentumCorrection
 
 
 class SparsifiedAggregation(CompressedAggregation):
-    """Send the largest magnitudes as values and indices, and keep the rest for later.
+    """Top-k: send the largest magnitudes as values and indices, and keep the rest for later.
 
         residual = decay · residual + gradient                (the feedback's `accumulate`)
         message = the top k of residual, which is cleared there       (its `encode`, by `TopK`)
         result = the mean of all ranks' messages              (the exchange `AllGather`)
 
+    An element takes 8 bytes, or 5 with `then=(qsgd:bits=8)`, and bytes grow with the ranks. Indices
+    have 32 bits, so a bucket must hold under 2³¹ elements. `sparsified` is an alias.
+
+    From [Stich et al., 2018](https://arxiv.org/abs/1809.07599); `momentum` and `warmup` are those
+    of Deep Gradient Compression, [Lin et al., 2018](https://arxiv.org/abs/1712.01887).
+
     Args:
         model: not needed; state is made on the first call.
-        ratio: the share of each bucket's elements to send, and at least one.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        ratio: the share of each bucket's elements to send, rounded. At least one is sent.
         momentum: a velocity takes the gradient's place, and is cleared where it was sent. It
             replaces the optimizer's momentum, which should then be zero.
         warmup: steps over which the share falls geometrically to `ratio`.
-        error_feedback, decay: whether the residual is kept, and what multiplies it in each call.
-        then: a codec, or its spec, for the values.
+        error_feedback: keep what a message left out, and add it to the next gradient.
+        decay: multiplies the residual in each exchange; below 1, old errors fade.
+        then: a codec, or its spec, that encodes the values again.
+        group: the process group; by default all ranks.
 
-    `CompressedAggregation._agg_bucket` joins those parts, and `AllGather.run` runs them.
-
-    Stich et al., "Sparsified SGD with Memory", 2018; Lin et al., "Deep Gradient Compression", 2018.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> aggregate = aggbench.create("topk:ratio=0.25").agg_grad()
+        >>> for _ in range(2):
+        ...     model.weight.grad = torch.tensor([[1.0, -4.0, 2.0, 3.0]])
+        ...     aggregate(model)
+        ...     print(model.weight.grad)
+        tensor([[ 0., -4.,  0.,  0.]])
+        tensor([[0., 0., 0., 6.]])
     """
 
     momentum = 0.0

@@ -45,21 +45,36 @@ def default_step_size(codec: Codec) -> float:
 
 
 class ChocoAggregation(Aggregation):
-    """Neighbours keep estimates x̂ of each other, and send only compressed corrections to them.
+    """CHOCO: gossip of weights in which neighbours send only compressed corrections.
+
+    Each rank's neighbours keep an estimate x̂ of its weights x:
 
         q[i] = encode(x[i] − x̂[i]),  x̂[i] = x̂[i] + decode(q[i])
         x[i] = x[i] + step_size · Σ W[i, j] · (x̂[j] − x̂[i])
 
-    A rank stores its own estimate and that sum, whatever its degree. The first call sends the
-    weights whole, so that the estimates start exact. Module buffers are mixed uncompressed.
+    A rank stores its own estimate and that sum: two copies of the model, whatever its degree. The
+    first call sends the weights whole, so that the estimates start exact. After it, a rank waits
+    for its neighbours only. Module buffers are mixed uncompressed. The only op is `avg`.
+
+    With `sign` the last digits of agreement take thousands of rounds. `powersgd` gets a small step
+    and is slow too. With `threshold` the ranks agree only to about its magnitude.
+
+    From [Koloskova et al., 2019](https://arxiv.org/abs/1902.00340).
 
     Args:
         codec: the spec of a compressor, or a `Codec`.
-        topology: as for gossip, but one that does not change.
-        step_size: the consensus step size. The default follows from how much the codec keeps.
+        topology: as for `gossip`, but one that does not change from step to step.
+        step_size: the consensus step size. The default is δ(1 + δ)/2, where δ is the share of a
+            fixed sample's energy that the codec keeps.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        group: the process group; by default all ranks.
 
-    Koloskova et al., "Decentralized Stochastic Optimization and Gossip Algorithms with Compressed
-    Communication", 2019.
+    Examples:
+        >>> import aggbench
+        >>> aggbench.create("choco:codec=(topk:ratio=0.1)").step_size
+        0.17
+        >>> aggbench.create("choco:codec=(qsgd:bits=8)").step_size
+        1.0
     """
 
     ops = ("avg",)

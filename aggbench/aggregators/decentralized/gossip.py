@@ -10,20 +10,32 @@ from aggbench.errors import whole_number
 
 
 class DecentralizedAggregation(Aggregation):
-    """Each rank takes a weighted mean of its neighbourhood, which keeps the mean of all ranks.
+    """Gossip: each rank takes a weighted mean of its neighbourhood, which keeps the global mean.
 
         x[i] = Σ W[i, j] · x[j]
 
-    With `min` and `max` it takes the extreme instead.
+    It takes weights or gradients. With the ops `min` and `max` it takes the neighbourhood's extreme
+    instead. After its first call, a rank waits for its neighbours only. The ranks' results differ,
+    so average the weights before you evaluate or export. `decentralized` is an alias.
+
+    From [Lian et al., 2017](https://arxiv.org/abs/1705.09056).
 
     Args:
-        rank: if given, it must be this process's rank in the group.
+        rank: if given, it must be this process's rank in the group. It is no option of a spec.
         neighbors: this rank's own neighbours, in place of a topology. They get Metropolis weights.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
         topology: anything that `aggbench.topology.create` accepts.
         rounds: rounds of mixing in each call.
         seed: for the topology `random`.
+        group: the process group; by default all ranks.
 
-    Lian et al., "Can Decentralized Algorithms Outperform Centralized Algorithms?", 2017.
+    Examples:
+        >>> import aggbench, torch
+        >>> aggbench.create("gossip:topology=ring,rounds=2").ops
+        ('avg', 'min', 'max')
+        >>> ring = aggbench.topology.create("ring", 4).matrix()
+        >>> (ring @ ring @ [9, 0, 0, 0]).round(6)  # What those two rounds do on four ranks.
+        array([3., 2., 2., 2.])
     """
 
     ops = ("avg", "min", "max")

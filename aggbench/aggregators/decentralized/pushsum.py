@@ -14,23 +14,34 @@ _WEIGHTS = "begun"
 
 
 class PushSumAggregation(Aggregation):
-    """Ranks push shares of a value x and of a weight w, whose ratio z tends to the mean.
+    """Push-sum: gossip of weights on a directed graph, whose links may go one way only.
+
+    Ranks push shares of a value x and of a weight w, whose ratio z tends to the mean:
 
         x = x + (z − last z)       the local update, added as it is
         x = W x,  w = W w
         z = x / w                  the model's weights
 
-    Rebuilding x as w · z would scale each rank's update by its w, and bias training. The state
-    is x − z. Every rank knows W, so w is worked out rather than sent. A 16-bit model's x travels
-    in float32.
+    Rebuilding x as w · z would scale each rank's update by its w, and bias training. The state is x
+    − z. Every rank knows W, so w is worked out rather than sent. A 16-bit model's x travels in
+    float32. After its first call, a rank waits for its neighbours only. The only op is `avg`.
+
+    From [Assran et al., 2019](https://arxiv.org/abs/1811.10792).
 
     Args:
-        topology: as for gossip, but an edge goes one way, a list names those that a rank sends
-            to, and a matrix need only be column-stochastic.
+        topology: anything that `aggbench.topology.create` accepts with `directed=True`.
         rounds: rounds of mixing in each call.
         seed: for the topology `random`.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        group: the process group; by default all ranks.
 
-    Assran et al., "Stochastic Gradient Push for Distributed Deep Learning", 2019.
+    Examples:
+        >>> import aggbench
+        >>> aggbench.create("pushsum:topology=one-peer,rounds=2").target
+        'weights'
+        >>> graph = aggbench.topology.create("one-peer", 4, directed=True)
+        >>> graph.matrix(1) @ graph.matrix(0) @ [8, 0, 0, 0]  # Those two rounds on four ranks.
+        array([2., 2., 2., 2.])
     """
 
     ops = ("avg",)

@@ -13,27 +13,61 @@ from aggbench.kernels import is_finite
 
 
 class DiLoCoAggregation(Aggregation):
-    """Ranks train on their own, and their mean change is the gradient of an outer SGD.
+    """DiLoCo: ranks train on their own, and their mean change is the gradient of an outer SGD.
 
         change = the ranks' mean of (anchor − weights)               (`delay` calls before its turn)
         velocity = outer_momentum · velocity + change
         anchor = anchor − outer_lr · (change + outer_momentum · velocity)
         weights = alpha · weights + (1 − alpha) · anchor
 
-    The first call averages exactly, and sets the anchor. Module buffers are always averaged
-    exactly. Weights that were loaded become the new anchor.
+    It exchanges in calls 0, `period`, 2 × `period` and so on. The first averages the whole model
+    exactly, and sets the anchor. Module buffers are always averaged exactly. Weights that were
+    loaded become the new anchor; see `aggbench.Anchor`. The only op is `avg`. State is the anchor,
+    the velocity unless `outer_momentum` is 0, and one fragment while it travels.
+
+    **Streaming.** With `fragments` or `delay`, training goes on while a part of the model travels.
+
+    - Numbered blocks, such as `layers.3`, are dealt out to the fragments in turn. Where that would
+      make the largest fragment a tenth larger, single layers are, each with its bias. No tensor is
+      cut. With those fragments, and the first call made before the first step, the trajectory is
+      torchft's.
+    - With `fragments` or `alpha` the ranks' weights stay apart. Before you evaluate or export,
+      average them with `create("allreduce").agg_model()`, as `train` and the integrations do.
+    - An `inner` that is exchanged in two rounds (`fp8`, `qsgd`, `sign`, `codebook`, `powersgd`)
+      gives each round half of the delay, so it needs `delay=2` to hide both. All ranks must then
+      save their state at the same step, and before the process group is destroyed.
+    - A collective of your own on the strategy's group waits for what is in flight there. If you
+      make one in every step, give the strategy `group=dist.new_group()`.
+
+    From [Douillard et al., 2023](https://arxiv.org/abs/2311.08105), and for streaming
+    [Douillard et al., 2025](https://arxiv.org/abs/2501.18512). `examples/muloco.py` puts it around
+    Muon, as [Thérien et al., 2025](https://arxiv.org/abs/2505.23725) do.
 
     Args:
         period: calls per exchange.
         inner: a gradient strategy, or its spec, that computes the mean change.
-        outer_lr, outer_momentum: of the outer optimizer, which has Nesterov's momentum.
-        fragments: parts of the model that take turns, period / fragments calls apart.
-        delay: the calls for which a fragment's change travels while training goes on.
-        alpha: the share of its own weights that a rank keeps.
-        offload: keep the anchor and the velocity in the host's memory.
+        outer_lr: the rate of the outer optimizer.
+        outer_momentum: its Nesterov momentum.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        fragments: parts of the model that take turns. It must divide `period`. Fragment i, from 1,
+            has its turn at call i × period / fragments of each period.
+        delay: a fragment's change is sent so many calls before its turn. It must be below period /
+            fragments.
+        alpha: the share of its own weights that a rank keeps at a turn. At 1 the ranks never mix.
+        offload: keep the anchor and the velocity in pinned host memory. They visit the GPU a bucket
+            at a time, so use `fragments` or `bucket_mb` to lower the peak. This has never run on a
+            GPU.
+        group: the process group; by default all ranks.
 
-    Douillard et al., "DiLoCo: Distributed Low-Communication Training of Language Models", 2023, and
-    "Streaming DiLoCo with overlapping communication: Towards a Distributed Free Lunch", 2025.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> aggregate = aggbench.create("diloco:period=2,outer_lr=1,outer_momentum=0.5").agg_model()
+        >>> for weight in (0.0, 1.0, 2.0):  # As local steps would move it.
+        ...     _ = model.weight.data.fill_(weight)
+        ...     aggregate(model)
+        >>> model.weight.item()  # The change of 2, and half of the velocity.
+        3.0
     """
 
     ops: Collection[str] = ("avg",)

@@ -13,21 +13,38 @@ from aggbench.kernels import is_finite
 
 
 class NoLoCoAggregation(Aggregation):
-    """Every `period` calls the ranks pair off at random, and each moves towards its pair's mean.
+    """NoLoCo: every `period` calls the ranks pair off at random, and move towards the pair's mean.
 
         velocity = outer_momentum · velocity + (anchor − the pair's mean of weights)
         anchor = anchor − outer_lr · velocity,  weights = anchor
 
+    The first call averages exactly, and sets the anchor. After it, a rank waits for one partner in
+    each period. Of an odd number of ranks, one steps alone. The ranks' weights differ, so average
+    them before you evaluate or export. A NaN spreads from partner to partner. The only op is `avg`.
+
     The paper adds the pair's mean change and a pull towards its mean anchor, at one rate. Their sum
-    is the term above, so only the weights travel. Of an odd number of ranks, one steps alone. The
-    first call averages exactly, and sets the anchor.
+    is the term above, so only the weights travel: half of what the reference code sends.
+
+    From [Kolehmainen et al., 2025](https://arxiv.org/abs/2506.10911).
 
     Args:
+        period: calls per exchange.
+        outer_lr: the rate of the outer step.
+        outer_momentum: its momentum.
         seed: of the pairs.
-        offload: keep the anchor and the velocity in the host's memory.
+        use_cuda: communicate CUDA tensors even if the model is on the CPU.
+        offload: keep the anchor and the velocity in the host's memory, as for `diloco`.
+        group: the process group; by default all ranks.
 
-    Kolehmainen et al., "NoLoCo: No-all-reduce Low Communication Training Method for Large
-    Models", 2025.
+    Examples:
+        >>> import aggbench, torch
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> aggregate = aggbench.create("noloco:period=2,outer_lr=0.5").agg_model()
+        >>> for weight in (0.0, 1.0, 2.0):  # As local steps would move it.
+        ...     _ = model.weight.data.fill_(weight)
+        ...     aggregate(model)
+        >>> model.weight.item()  # Half of the change.
+        1.0
     """
 
     ops = ("avg",)
