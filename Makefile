@@ -30,7 +30,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/pytest -q tests/benchmarks -o addopts= --benchmark-columns=median,iqr,rounds $(ARGS)

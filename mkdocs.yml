@@ -1,6 +1,7 @@
 site_name: aggbench
 site_dir: build/site
 use_directory_urls: false  # So that the pages open as files, with no server.
+extra_css: [site.css]
 hooks: [scripts/generate_pages.py]
 watch: [README.md, aggbench, cli]
 

@@ -56,8 +56,9 @@ def type_of(schema: dict[str, Any]) -> str:
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         return f"[{name}](#{name})"
-    if "anyOf" in schema:
-        return " or ".join(map(type_of, schema["anyOf"]))
+    for key, word in ("anyOf", " or "), ("allOf", " and "):
+        if key in schema:
+            return word.join(map(type_of, schema[key]))
     if "enum" in schema or "const" in schema:
         return ", ".join(
             f"`{json.dumps(each)}`" for each in schema.get("enum") or [schema["const"]]

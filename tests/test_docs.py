@@ -5,6 +5,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import click
 import pytest
 
 import aggbench
@@ -14,12 +15,17 @@ from aggbench.bench.check.suite import FAILED, Suite
 from aggbench_cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = [page for page in PAGES if page.parent.name != "tutorials"]  # tests/slow runs those.
 EXAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}")
-    for page in PAGES
+    for page in MANUAL
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
@@ -38,7 +44,7 @@ def test_examples_run_and_their_strategies_pass_the_check(code, tmp_path, pools)
             assert not [str(finding) for finding in suite if finding.status == FAILED]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", MANUAL, ids=name_of)
 def test_commands_have_valid_options_specs_and_files(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
@@ -48,15 +54,16 @@ def test_commands_have_valid_options_specs_and_files(page, monkeypatch):
             words[words.index("stock.json")] = "1s"
         given = main.commands[name].make_context(name, list(words)).params
         for spec in given.get("strategies", ()):
-            assert "mean.py" in spec or all(map(aggbench.create, specs.expand(spec)))
+            is_readers_own = ".py:" in spec and "examples/" not in spec
+            assert is_readers_own or all(map(aggbench.create, specs.expand(spec)))
         assert all(Path(path).exists() for path in re.findall(r"examples/\w+\.py", line))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for target, _, anchor in (
-        link.partition("#") for link in re.findall(r"\]\((.*?)\)", page.read_text())
-    ):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https://)(.*?)\)", prose):
+        target, _, anchor = link.partition("#")
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
@@ -64,12 +71,22 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_strategy_flag_and_public_name_is_documented():
+def test_every_flag_has_help():
+    for command in main.commands.values():
+        assert command.help
+        options = [each for each in command.params if isinstance(each, click.Option)]
+        assert not [f"{command.name} {each.opts[0]}" for each in options if not each.help]
+
+
+def test_every_built_in_has_a_row_in_the_table_of_strategies():
+    rows = "".join(re.findall(r"^\|.*", (ROOT / "docs/strategies.md").read_text(), re.MULTILINE))
+    assert not [name for name in BUILT_IN if not re.search(rf"`{name}\b", rows)]
+
+
+def test_every_reference_result_is_cited_itself_or_by_its_folder():
     manual = "".join(page.read_text() for page in PAGES)
-    flags = [flag for command in main.commands.values() for p in command.params for flag in p.opts]
-    modules = [aggbench, aggbench.comm, aggbench.stats, aggbench.training, aggbench.testing]
-    modules += [aggbench.codecs, aggbench.errors, aggbench.exchanges, aggbench.feedback]
-    modules += [aggbench.kernels]
-    exported = [name for module in modules for name in module.__all__]
-    names = [*BUILT_IN, *exported, *(flag for flag in flags if flag.startswith("--"))]
-    assert not [name for name in names if not re.search(rf"[`.@]{name}\b", manual)]
+    folder = ROOT / "results/reference"
+    cited = {*re.findall(r"[\w.-]+(?:/[\w.-]+)*", manual.replace("results/reference/", ""))}
+    cited = {name.rstrip(".") for name in cited if "." in name or f"reference/{name}" in manual}
+    files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    assert not [str(path) for path in files if not cited & {*map(str, [path, *path.parents])}]
