@@ -1,8 +1,8 @@
 """The `aggbench` process group, with its transports, its meter and its emulated link.
 
-Importing this registers the backend with torch.distributed. It sits below that interface, so DDP and
-a user's strategy get its speed, byte counts and emulation without knowing. Start with `group.py`
-and `shm/lockstep.py`.
+Importing this registers the backend with torch.distributed. It sits below that interface, so DDP
+and a user's strategy get its speed, byte counts and emulation without knowing. Start with
+`group.py` and `shm/lockstep.py`.
 
 Control messages are the ranks' agreement before a call, and the collectives of `aggbench.comm`.
 They have a group of their own: see `routes.control`.
