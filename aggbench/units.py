@@ -48,6 +48,17 @@ def parse_seconds(text: str, needs_unit: bool = True) -> float:
     return float(match[1]) / _TIME_UNITS[match[2] or ""]
 
 
+def parse_duration(text: str) -> float:
+    """Seconds in `90`, `150s`, `10min` or `1.5h`."""
+    match = re.fullmatch(
+        rf"({NUMBER})\s*(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:(?:ou)?rs?)?)?",
+        text.strip().lower(),
+    )
+    if not match:
+        raise InputError(f"cannot read the time {text!r}: write it like 150s, 10min or 1h")
+    return float(match[1]) * (60 if match[3] else 3600 if match[4] else 1)
+
+
 def size_name(size: int) -> str:
     """The shortest spelling that `parse_size` reads back as exactly `size`."""
     units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "kB": 10**3}

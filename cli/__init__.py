@@ -11,6 +11,7 @@ try:
     from aggbench import __version__
     from aggbench.analysis.text import printable
     from aggbench.errors import InputError, LostError
+    from aggbench_cli.advise import advise
     from aggbench_cli.check import check
     from aggbench_cli.compare import compare
     from aggbench_cli.listing import listing
@@ -72,5 +73,5 @@ def main() -> None:
     """
 
 
-for command in (run, listing, check, train, compare, predict, probe, report):
+for command in (advise, run, listing, check, train, compare, predict, probe, report):
     main.add_command(command)

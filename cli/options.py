@@ -1,5 +1,6 @@
 """Options and their types that several commands share."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
@@ -7,10 +8,14 @@ from typing import Any
 
 import click
 
+from aggbench import units
+from aggbench.analysis import reader
 from aggbench.analysis.formats import FORMATS
+from aggbench.analysis.predict import recordings
 from aggbench.analysis.text import printable
 from aggbench.errors import InputError, choose, number_in
 from aggbench.network import LOCAL, TRANSPORTS, Cluster, Link
+from aggbench.network.link import parse_rate
 
 
 class Name(click.ParamType):
@@ -71,6 +76,9 @@ WORLD_SIZE = click.IntRange(1, 1024)
 MOST_STEPS = 10**9
 SEED = click.IntRange(0, 2**32 - 1)
 
+PREDICTED_WORLD_SIZE = click.IntRange(2, 2**16)
+
+_GPU_BYTES_PER_S = 2e12
 _CLUSTER_KEYS = ("network", "ranks_per_host", "host_link", "stragglers")
 
 format_option = click.option(
@@ -85,7 +93,48 @@ timeout_option = click.option(
 )
 
 
-def _stacked(command: Callable[..., Any], options: list[Any]) -> Callable[..., Any]:
+memory_bandwidth_option = click.option(
+    "--memory-bandwidth",
+    "memory_bits_per_s",
+    type=Parsed("rate", parse_rate),
+    help="Of that GPU, such as 3.35TB/s. By default 2TB/s.",
+)
+target_loss_option = click.option(
+    "--target-loss",
+    type=Number("[-1e100, 1e100]"),
+    help="By default, 2% above allreduce's final loss with the same seed.",
+)
+
+
+def gpu_bytes_per_s(device: str | None, bits_per_s: float | None) -> float | None:
+    """The memory bandwidth of the GPU to estimate for, from `--device` and `--memory-bandwidth`."""
+    if bits_per_s is not None and not 8e9 <= bits_per_s <= 8e15:
+        raise click.BadParameter(
+            "give 1GB/s to 1000TB/s, such as 3.35TB/s.", param_hint="--memory-bandwidth"
+        )
+    if bits_per_s and device == "cpu":
+        raise click.UsageError("--memory-bandwidth is a GPU's: leave out --device cpu.")
+    return bits_per_s / 8 if bits_per_s else _GPU_BYTES_PER_S if device == "cuda" else None
+
+
+def _step_time_s(text: str) -> float:
+    if text.lower().endswith(".json") or os.path.isfile(text):  # noqa: PTH113 - It never raises.
+        return recordings.step_time_s(reader.read(Path(text)))
+    if not 1e-9 <= (seconds := units.parse_seconds(text, needs_unit=False)) <= 1e6:
+        raise InputError("it must be above 0, and at most 1e6 seconds")
+    return seconds
+
+
+step_time_option = click.option(
+    "--step-time",
+    "step_time_s",
+    type=Parsed("time|file", _step_time_s),
+    help="Your forward and backward pass, such as 0.2 or 200ms, or a file of training.record that "
+    "has measured it.",
+)
+
+
+def stacked(command: Callable[..., Any], options: list[Any]) -> Callable[..., Any]:
     for option in reversed(options):
         command = option(command)
     return command
@@ -106,7 +155,7 @@ def reading_results(command: Callable[..., Any]) -> Callable[..., Any]:
             "--model", "models", metavar="MODEL", multiple=True, help="* Keep only these."
         ),
     ]
-    return _stacked(command, options)
+    return stacked(command, options)
 
 
 def on_a_cluster(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,7 +196,19 @@ def on_a_cluster(command: Callable[..., Any]) -> Callable[..., Any]:
             help="How much the ranks' compute times vary from step to step, such as 10%.",
         ),
     ]
-    return _stacked(with_cluster, options)
+    return stacked(with_cluster, options)
+
+
+def saving(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options of the commands that save a result."""
+    options = [
+        click.option(
+            "--output", type=FILE, metavar="FILE", help="By default, a new file under results/."
+        ),
+        click.option("--force", is_flag=True, help="Replace the output file if it exists."),
+        format_option,
+    ]
+    return stacked(command, options)
 
 
 def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -191,13 +252,6 @@ def measuring(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         timeout_option,
         click.option("--no-baseline", is_flag=True, help="Do not add allreduce."),
-        click.option(
-            "--output",
-            type=FILE,
-            metavar="FILE",
-            help="By default, a new file under results/.",
-        ),
-        click.option("--force", is_flag=True, help="Replace the output file if it exists."),
-        format_option,
+        saving,
     ]
-    return _stacked(command, options)
+    return stacked(command, options)

@@ -1,32 +1,36 @@
 """`aggbench predict`."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from aggbench import units
 from aggbench.analysis import reader
-from aggbench.analysis.predict import forecast, output, recordings
+from aggbench.analysis.predict import forecast, output, recordings, to_target, to_target_output
 from aggbench.analysis.predict.prediction import Scenario
 from aggbench.analysis.text import printable
+from aggbench.errors import InputError
 from aggbench.network import LOCAL, TRANSPORTS, Cluster
-from aggbench.network.link import parse_rate
 from aggbench_cli.options import (
     FILE,
     LINK,
     NOT_NEGATIVE,
+    PREDICTED_WORLD_SIZE,
     Name,
-    Parsed,
     format_option,
+    gpu_bytes_per_s,
+    memory_bandwidth_option,
     on_a_cluster,
+    step_time_option,
+    target_loss_option,
 )
+
+Document = dict[str, Any]
 
 _MOST_RANKS = 2**16
 _LINKS = ("1gbit", "10gbit", "100gbit")
-_GPU_BYTES_PER_S = 2e12
 
 
 def _measured_sizes(cluster: Cluster, has_link: bool) -> list[int]:
@@ -35,28 +39,26 @@ def _measured_sizes(cluster: Cluster, has_link: bool) -> list[int]:
     return [min(max(2, count * cluster.ranks_per_host), _MOST_RANKS) for count in sorted(hosts)]
 
 
-def _gpu_bytes_per_s(device: str | None, bits_per_s: float | None) -> float | None:
-    if bits_per_s is not None and not 8e9 <= bits_per_s <= 8e15:
-        raise click.BadParameter(
-            "give 1GB/s to 1000TB/s, such as 3.35TB/s.", param_hint="--memory-bandwidth"
+def _by_kind(paths: Sequence[Path]) -> tuple[Document | None, Document | None, list[Document]]:
+    """The result of `run`, that of `train` or `advise`, and the recordings."""
+    documents = [*map(reader.read, paths)]
+    runs, trainings, recorded = (
+        [each for each in documents if each["kind"] == kind] for kind in ("run", "train", "record")
+    )
+    if runs[1:] or len(trainings) + bool(recorded) > 1:
+        raise InputError(
+            "predict takes the steps from one file of train or from recordings, and the cost of a "
+            "step from at most one file of run: leave out the others"
         )
-    if bits_per_s and device == "cpu":
-        raise click.UsageError("--memory-bandwidth is a GPU's: leave out --device cpu.")
-    return bits_per_s / 8 if bits_per_s else _GPU_BYTES_PER_S if device == "cuda" else None
-
-
-def _step_time_s(text: str) -> float:
-    if text.lower().endswith(".json") or os.path.isfile(text):  # noqa: PTH113 - It never raises.
-        return recordings.step_time_s(reader.read(Path(text)))
-    return units.parse_seconds(text, needs_unit=False)
+    return next(iter(runs), None), next(iter(trainings), None), recorded
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("file", type=FILE)
+@click.argument("file", metavar="FILE...", type=FILE, nargs=-1, required=True)
 @click.option(
     "--world-size",
     "world_sizes",
-    type=click.IntRange(2, _MOST_RANKS),
+    type=PREDICTED_WORLD_SIZE,
     metavar="N",
     multiple=True,
     help="* Ranks to predict for. By default, those of the --network files, or of the run.",
@@ -75,24 +77,14 @@ def _step_time_s(text: str) -> float:
     help="Whose algorithms carry the calls. By default that of the --network files, nccl for a "
     "GPU, or else the run's.",
 )
-@click.option(
-    "--step-time",
-    "step_time_s",
-    type=Parsed("time|file", _step_time_s),
-    help="Your forward and backward pass, such as 0.2 or 200ms, or a file of training.record that "
-    "has measured it, to rank end to end.",
-)
+@step_time_option
+@target_loss_option
 @click.option(
     "--device",
     type=Name(["cpu", "cuda"]),
     help="With cuda, compute times from a CPU become an estimate for a GPU. By default, the run's.",
 )
-@click.option(
-    "--memory-bandwidth",
-    "memory_bits_per_s",
-    type=Parsed("rate", parse_rate),
-    help="Of that GPU, such as 3.35TB/s. By default 2TB/s.",
-)
+@memory_bandwidth_option
 @click.option(
     "--compute-scale",
     type=NOT_NEGATIVE,
@@ -107,7 +99,7 @@ def _step_time_s(text: str) -> float:
 )
 @format_option
 def predict(
-    file: Path,
+    file: tuple[Path, ...],
     world_sizes: tuple[int, ...],
     links: tuple[str, ...],
     cluster: Cluster,
@@ -115,33 +107,74 @@ def predict(
     device: str | None,
     memory_bits_per_s: float | None,
     compute_from: Path | None,
+    target_loss: float | None,
     style: str,
     **circumstances: Any,
 ) -> None:
-    """Predict from a run which strategy wins on another cluster, and how sure that is.
+    """Predict for another cluster the time of a step, or the time to a loss, with its range.
 
-    The file may be one of training.record. Options marked * can be repeated, and the rankings are
-    their product.
+    It measures nothing. Options marked * can be repeated, and the rankings are their product.
+
+    \b
+    FILE...                    ranks by
+    a result of run            the time to aggregate; with --step-time, a whole step
+    one of train or advise     the time to the target: measured steps x predicted step
+    files of training.record   the same, by their training loss in 20 stretches
+    either, and one of run     their steps, with the bytes and encoding of that run
+
+    Two steps whose ranges overlap are a tie. By step time, the lead goes to the strategy with the
+    least error among those that are 10% ahead of allreduce and behind no other. It never goes to
+    one whose error is unknown on that many ranks, or was measured on random numbers.
+
+    JSON has predictions, recommendations, assumptions and warnings, and CSV has the predictions.
+    For a run or one recording, step_s, step_low_s and step_high_s are the time to aggregate, and
+    end_to_end_s is the whole step. Otherwise step_s is the whole step. steps and time_to_target_s
+    are null where the target was not reached.
     """
     if LOCAL in links:
         raise click.BadParameter(
             "local is no network: give one such as 1gbit.", param_hint="--link"
         )
-    if circumstances["step_time_s"] == 0:
-        raise click.BadParameter("it must be above 0.", param_hint="--step-time")
     scenario = Scenario(
         list(world_sizes) or _measured_sizes(cluster, bool(links)),
         cluster.with_links(links or _LINKS * (not cluster.curves)) or [cluster],
-        gpu_bytes_per_s=_gpu_bytes_per_s(device, memory_bits_per_s),
+        gpu_bytes_per_s=gpu_bytes_per_s(device, memory_bits_per_s),
         **circumstances,
     )
-    document, timed = reader.read(file), reader.read(compute_from) if compute_from else None
-    if document["kind"] == "record":
-        step_time_s = scenario.step_time_s or recordings.step_time_s(document)
-        document, scenario = recordings.as_run(document), replace(scenario, step_time_s=step_time_s)
-    if device == "cpu" and all(case["device"] != "cpu" for case in (timed or document)["cases"]):
+    run, training, recorded = _by_kind(file)
+    timed, keeps = (
+        reader.read(compute_from) if compute_from else None,
+        bool(transport or cluster.curves),
+    )
+    if timed and timed["kind"] != "run":
+        raise InputError(
+            f"--compute-from needs a result of run, and this is one of {timed['kind']}"
+        )
+    cases = (timed or run or training or recorded[0])["cases"]
+    if device == "cpu" and cases and all(case["device"] != "cpu" for case in cases):
         raise click.BadParameter("these times are a GPU's: run on the CPU.", param_hint="--device")
-    rankings = forecast.forecast(document, scenario, timed, bool(transport or cluster.curves))
-    click.echo(output.render(rankings, document, style), nl=False)
+    if target_loss is not None and not (training or recorded):
+        raise InputError("--target-loss needs losses: give a file of train or of training.record")
+    if target_loss is not None and training:
+        training["target_loss"] = target_loss
+
+    is_one_recording = len(recorded) == 1 and run is None
+    if is_one_recording:
+        scenario = replace(
+            scenario, step_time_s=scenario.step_time_s or recordings.step_time_s(recorded[0])
+        )
+        run = recordings.as_run(recorded[0])
+    if recorded and (
+        not is_one_recording or target_loss is not None or recordings.has_losses(recorded[0])
+    ):
+        training = recordings.as_training(recorded, target_loss)
+    learning = to_target.rankings(training, scenario, run, timed, keeps) if training else []
+    if run is None or (learning and not is_one_recording):
+        if scenario.max_error is not None:
+            raise InputError("--max-error is for a result of run: here the loss itself decides")
+        click.echo(to_target_output.render(learning, style), nl=False)
+        return
+    rankings = forecast.forecast(run, scenario, timed, keeps)
+    click.echo(output.render(rankings, run, style, learning), nl=False)
     for refusal in output.refusals(rankings) if style == "csv" else ():
         click.echo(printable(f"Warning: {refusal}"), err=True)

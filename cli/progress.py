@@ -14,7 +14,8 @@ _LINE_PERIOD_S = 5
 class Progress:
     """Counts `total` cases, each with a name and perhaps notes on how it is going."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, unit: str = "") -> None:
+        self._unit = unit
         self._total, self._begun, self._name, self._last_line = total, 0, "", 0.0
         self._bar: Any = None
 
@@ -26,7 +27,7 @@ class Progress:
             columns = (
                 bars.SpinnerColumn(),
                 bars.BarColumn(12),
-                bars.MofNCompleteColumn(),
+                bars.TextColumn(f"{{task.completed}}/{{task.total}}{self._unit}"),
                 bars.TimeElapsedColumn(),
                 bars.TextColumn("{task.description}", markup=False),
             )
@@ -43,20 +44,25 @@ class Progress:
         if self._bar is not None:
             self._bar.stop()
 
-    def begin(self, name: str, total: int) -> None:
-        """The total may have grown."""
-        self._begun, self._name, self._total = self._begun + 1, printable(name), total
+    def begin(self, name: str, total: int, done: int | None = None) -> None:
+        """The total may have grown. `done` is for a count of something other than cases."""
+        self._begun = self._begun + 1 if done is None else done
+        self._name, self._total = printable(name), total
         self._show(self._name)
 
-    def note(self, text: str) -> None:
+    def note(self, text: str, done: int | None = None) -> None:
+        self._begun = self._begun if done is None else done
         if self._bar is not None or time.monotonic() - self._last_line > _LINE_PERIOD_S:
             self._show(f"{self._name}: {text}")
 
     def _show(self, text: str) -> None:
         if self._bar is None:
-            click.echo(f"[{self._begun}/{self._total}] {text}", err=True)
+            click.echo(f"[{self._begun}/{self._total}{self._unit}] {text}", err=True)
             self._last_line = time.monotonic()
         else:
             self._bar.update(
-                self._task, completed=self._begun - 1, total=self._total, description=text
+                self._task,
+                completed=self._begun - (not self._unit),
+                total=self._total,
+                description=text,
             )

@@ -1,6 +1,5 @@
 """`aggbench train`."""
 
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from aggbench.launcher import server
 from aggbench.network import Cluster
 from aggbench_cli.options import DEVICE, MOST_STEPS, POSITIVE, SEED, Name, measuring
 from aggbench_cli.run_and_save import lists_and_settings, run_and_save
+from aggbench_cli.task_options import on_a_task
 
 
 @click.command(context_settings={"show_default": True})
@@ -21,52 +21,12 @@ from aggbench_cli.run_and_save import lists_and_settings, run_and_save
     multiple=True,
     help="* As for run. By default, four compressors.",
 )
-@click.option(
-    "--task",
-    default="text",
-    metavar="TASK",
-    help="text, images, hf:NAME for a causal language model, or file.py:factory for a "
-    "function that returns an aggbench.Task.",
-)
-@click.option(
-    "--data",
-    type=click.Path(path_type=Path),
-    help="A text file, by default Python's standard library; or a folder of IDX files.",
-)
-@click.option(
-    "--steps", type=click.IntRange(1, MOST_STEPS), metavar="N", help="By default, the task's."
-)
+@on_a_task
 @click.option(
     "--max-steps",
     type=click.IntRange(1, MOST_STEPS),
     metavar="N",
     help="A strategy that is short of the target trains again for longer, up to so many steps.",
-)
-@click.option(
-    "--batch-size",
-    type=click.IntRange(1, 2**20),
-    metavar="N",
-    help="Per rank. By default, the task's.",
-)
-@click.option(
-    "--accumulation-steps",
-    "--gradient-accumulation-steps",
-    "accumulation_steps",
-    type=click.IntRange(1, 2**16),
-    metavar="N",
-    default=1,
-    help="Batches in a step, whose gradients are averaged.",
-)
-@click.option(
-    "--dtype",
-    type=Name(["float32", "bfloat16"], {"fp32": "float32", "bf16": "bfloat16"}),
-    help="Of the weights and gradients. By default, the task's.",
-)
-@click.option(
-    "--lora-rank",
-    type=click.IntRange(1, 4096),
-    metavar="N",
-    help="For hf:NAME, train LoRA adapters on all linear layers, and not the weights.",
 )
 @click.option(
     "--lr",
@@ -83,12 +43,6 @@ from aggbench_cli.run_and_save import lists_and_settings, run_and_save
     help="Runs of each case, for a spread.",
 )
 @click.option("--seed", type=SEED, metavar="N", default=0, help="The first of them.")
-@click.option("--target-loss", type=float, help="By default, within 2% of allreduce's final loss.")
-@click.option(
-    "--skew",
-    is_flag=True,
-    help="Give the ranks shards that differ: by label, or by place in the data.",
-)
 @click.option(
     "--layout",
     type=Name(["layer", "packed"]),
@@ -111,10 +65,20 @@ def train(
     """Train one task from the same start with each strategy, and compare the time to a target.
 
     Options marked * can be repeated, and the runs are their product. The same command and
-    --output resume a comparison that was interrupted.
+    --output resume a comparison that was interrupted; it cannot tell if you have edited a strategy.
+
+    The learning rate rises over the first 5% of the steps, and then falls linearly to zero. Under
+    topk:momentum, SGD's own momentum is turned off. Under demo the optimizer becomes plain SGD,
+    and in place of SGD's own rate it gets 0.001.
+
+    The ranks' averaged model is evaluated on held-out data 21 times, with the clock stopped. Steps,
+    time and bytes to the target are interpolated. With --max-steps, a strategy that falls short
+    trains again from the start, at its best rate and 1.5 times as long. Two times that differ by
+    less than the sum of their standard deviations over the seeds are a tie. A run whose loss is not
+    finite, or 100 times the first, has diverged, and the exit status stays 0.
+
+    Steps and bytes do not depend on timing, so they can be measured on many more ranks than cores.
     """
-    if target_loss is not None and not math.isfinite(target_loss):
-        raise click.BadParameter("it must be a finite number.", param_hint="--target-loss")
     server.start()
     from aggbench.bench.train import cases, runner
 

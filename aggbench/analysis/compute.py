@@ -11,7 +11,7 @@ from aggbench.errors import InputError
 
 # How far a time may be off, as factors: from one run to the next, when scaled up from a sample,
 # when the ranks shared cores, and when it is estimated for a GPU.
-_BETWEEN_RUNS, _SAMPLED, _OVERSUBSCRIBED, _ESTIMATED = 1.15, 1.35, 2, 3
+BETWEEN_RUNS, _SAMPLED, _OVERSUBSCRIBED, _ESTIMATED = 1.15, 1.35, 2, 3
 # What is added or taken away for other ranks may be off by this share of itself.
 _EXTRAPOLATED = 0.5
 
@@ -56,7 +56,7 @@ def carried(runs: list[Measured], decoded_in: Callable[[Measured], float], there
     ]
     seconds = max(0, compute_s + sum(changes_s))
     doubt_s = _EXTRAPOLATED * sum(map(abs, changes_s))
-    noise = _BETWEEN_RUNS * (_SAMPLED if row["sample"] else 1)
+    noise = BETWEEN_RUNS * (_SAMPLED if row["sample"] else 1)
     time = Time(seconds, max(seconds * (1 - _EXTRAPOLATED), seconds - doubt_s), seconds + doubt_s)
     return time.widened(1 / noise / (_OVERSUBSCRIBED if row["oversubscribed"] else 1), noise)
 

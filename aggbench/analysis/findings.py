@@ -1,11 +1,17 @@
 """What a run shows, and what a reader should know about it, in sentences."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from aggbench.analysis.conditions import grouped
 from aggbench.analysis.rows import ROUNDING, Row
+from aggbench.network import Cluster
 
 NOT_RANKED = "not ranked"
+ONLY_AGGREGATION = (
+    "This ranks the time to aggregate, not to learn: a lossy strategy may need more steps, or "
+    "never arrive. aggbench advise measures which one reaches your loss soonest."
+)
 
 
 def format_error(error: float | None) -> str:
@@ -31,7 +37,8 @@ def error_kind(row: Row) -> str:
 
 def _with_error(row: Row) -> str:
     lossy = row.error is not None and row.error > ROUNDING and not row.is_baseline
-    return f", at {error_kind(row)} of {format_error(row.error)}" if lossy else ""
+    values = " on random numbers" * bool(row["synthetic"])
+    return f", at {error_kind(row)} of {format_error(row.error)}{values}" if lossy else ""
 
 
 def _saving(row: Row) -> float:
@@ -40,7 +47,7 @@ def _saving(row: Row) -> float:
 
 
 def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = True) -> str | None:
-    """What won among cases on the same workload."""
+    """What aggregated fastest among cases on the same workload."""
     sound = (row for row in rows if row.ok and not row.flaw)
     ranked = sorted(sound, key=lambda row: row["median_s"])
     if len(ranked) < 2:
@@ -52,10 +59,11 @@ def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = Tru
         ratio = times(rival["median_s"] / best["median_s"])
         per_step = f" per step, exchanging on one in {best['period']}" * (best["period"] > 1)
         sentence = (
-            f"{label(best)} won, {ratio} faster than {label(rival)}{per_step}{_with_error(best)}."
+            f"{label(best)} aggregated fastest, {ratio} faster than {label(rival)}{per_step}"
+            f"{_with_error(best)}."
         )
     else:
-        sentence = f"{label(best)} and {label(rival)} were about as fast."
+        sentence = f"{label(best)} and {label(rival)} aggregated about as fast."
     lightest = max(ranked, key=_saving)
     if with_bytes and _saving(lightest) > 1.15:
         sentence += (
@@ -63,6 +71,17 @@ def verdict(rows: list[Row], label: Callable[[Row], str], with_bytes: bool = Tru
             f"{times(_saving(lightest))} fewer than allreduce{_with_error(lightest)}."
         )
     return sentence
+
+
+def where(world_size: int, cluster: Cluster) -> dict[str, Any]:
+    """The keys of a prediction that say what it is for."""
+    return {
+        "world_size": world_size,
+        "ranks_per_host": cluster.ranks_per_host,
+        "link": cluster.name,
+        "cluster": cluster.in_words(),
+        "transport": cluster.transport,
+    }
 
 
 def listed(names: Iterable[object], most: int = 15) -> str:

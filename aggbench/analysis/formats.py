@@ -3,6 +3,7 @@
 from typing import Any
 
 from aggbench.analysis import tables, text, training
+from aggbench.analysis.advice import Advice
 from aggbench.analysis.results import to_json
 
 FORMATS = ("table", "markdown", "latex", "csv", "json")
@@ -10,6 +11,8 @@ FORMATS = ("table", "markdown", "latex", "csv", "json")
 
 def render(document: dict[str, Any], style: str) -> str:
     """The text ends in a newline."""
+    if "advice" in document:
+        return Advice(document).render(style)
     kind = training if document["kind"] == "train" else tables
     if style == "json":
         return to_json(document)

@@ -45,7 +45,7 @@ def _is_too_deep(document: Any) -> bool:
 def _parse(path: Path) -> dict[str, Any]:
     text, again = (
         read_text(path, MOST_BYTES),
-        "Pass a file that aggbench run, train or training.record saved",
+        "Pass a file that aggbench run, train, advise or training.record saved",
     )
     try:
         document = json.loads(text, parse_constant=_refuse)
@@ -83,20 +83,27 @@ def read(path: Path) -> dict[str, Any]:
         )
     try:
         _validator()(document)
-        for case in document["cases"]:
+        if document["kind"] != "train":
+            document.pop("advice", None)
+        if "advice" in document:
+            Cluster.from_json(document["advice"]["cluster"])
+        runs = document.get("aggregation", [])
+        for case in [*document["cases"], *runs]:
             cluster = cluster_of(case)
             case["link"] = cluster.name if cluster else LOCAL
-            if (
-                case.get("trace")
-                and Trace.from_json(case["trace"]).world_size != case["world_size"]
-            ):
-                raise ValueError("a trace must have the case's number of ranks")
+            own = case.get("aggregation") if document["kind"] == "train" else None
+            for trace in filter(None, [case.get("trace"), type(own) is dict and own.get("trace")]):
+                if Trace.from_json(trace).world_size != case["world_size"]:
+                    raise ValueError("a trace must have the case's number of ranks")
     except ValueError as error:
         cause = str(error).removeprefix("data").lstrip(".").strip()[:300]
         raise InputError(f"{path} is not a valid result file: {cause}. Run it again") from None
-    for case in document["cases"]:
+    for its_kind, case in [
+        *((document["kind"], case) for case in document["cases"]),
+        *(("run", case) for case in runs),
+    ]:
         for kind, key in (("train", "curve"), ("record", "history")):
-            if document["kind"] != kind:
+            if its_kind != kind:
                 case.pop(key, None)  # It is what tells a case of that kind.
         case |= {key: value for key, value in _DEFAULTS.items() if case.get(key) is None}
         case |= {key: int(case[key]) for key in ("world_size", "hosts", "period")}

@@ -153,6 +153,10 @@ class ResultFile:
     def put(self, index: int, case: dict[str, Any]) -> str | None:
         """Save a new case or a newer entry. If that fails, try elsewhere and return a warning."""
         self.document["cases"][index : index + 1] = [case]
+        return self.save()
+
+    def save(self) -> str | None:
+        """Save the document as it now is, likewise."""
         warning = None
         try:
             if _digest(self.path) not in (None, self._known):

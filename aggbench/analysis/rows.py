@@ -52,6 +52,13 @@ class Row:
         rest = replace(self.emulated_on, link=None, transport=Cluster.transport, seed=0)
         return None if rest == Cluster() else rest
 
+    @property
+    def ranks_per_host(self) -> int:
+        """On the hosts that it ran on, real or emulated."""
+        if self.emulated_on:
+            return self.emulated_on.ranks_per_host
+        return int(-(-self["world_size"] // (self["hosts"] or 1)))
+
     def pick(self, keys: Iterable[str]) -> dict[str, Any]:
         """Some keys for a record of JSON or CSV, in which the cluster is in words."""
         words = self["cluster"] and self.emulated_on and self.emulated_on.in_words()

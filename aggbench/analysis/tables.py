@@ -118,7 +118,7 @@ def blocks(document: dict[str, Any]) -> list[Table | str]:
         shown = not is_sweep or group[0]["size_bytes"] in (None, *ends)
         if shown and (sentence := findings.verdict(group, label)):
             found.append(conditions.prefixed(describe(group[0], around), sentence))
-    return found
+    return found + [findings.ONLY_AGGREGATION] * any(r.ok and not r.is_baseline for r in rows)
 
 
 def _record(row: Row) -> dict[str, Any]:

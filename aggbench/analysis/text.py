@@ -23,6 +23,10 @@ class Table:
     left: int = 1
 
 
+class Code(str):
+    """A line to copy, which is neither wrapped nor escaped."""
+
+
 def printable(text: str) -> str:
     """With control characters spelt out, so that none reaches a terminal."""
     if text.isprintable():
@@ -45,7 +49,7 @@ def _cells(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
 def plain(block: Table | str) -> str:
     """At most `WIDTH` wide. A first cell that is too long for that gets a line of its own."""
     if isinstance(block, str):
-        return paragraph(block)
+        return f"    {printable(block)}" if isinstance(block, Code) else paragraph(block)
     # Importing these would make `aggbench --help` a third slower.
     from tabulate import tabulate
     from wcwidth import wcswidth
@@ -74,7 +78,7 @@ def _escaped(text: str) -> str:
 
 def markdown(block: Table | str) -> str:
     if isinstance(block, str):
-        return _escaped(" ".join(block.split()))
+        return plain(block) if isinstance(block, Code) else _escaped(" ".join(block.split()))
     columns = len(block.header)
     header, *rows = _cells(block, _escaped)
     rule = ["---" if i < block.left else "---:" for i in range(columns)]
@@ -102,7 +106,7 @@ _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 def latex(block: Table | str) -> str:
     """A `tabular` that needs no package. Sentences and titles become comments."""
     if isinstance(block, str):
-        return paragraph(block, "% ", "% ")
+        return f"% {plain(block)}" if isinstance(block, Code) else paragraph(block, "% ", "% ")
     columns = len(block.header)
     cells = _cells(block, lambda cell: printable(cell).translate(str.maketrans(_LATEX)))
     header, *rows = (" & ".join(row) + r" \\" for row in cells)

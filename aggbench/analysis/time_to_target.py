@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +16,7 @@ Target = dict[int, float]
 Point = dict[str, Any]
 Test = Callable[[dict[str, Any]], bool]
 
-_MARGIN = 0.02
+MARGIN = 0.02
 _TOTALS = ("step", "seconds", "wire_bytes")
 PLACE = ("world_size", "hosts", "device", "backend", "link", "cluster", "layout")
 
@@ -24,7 +25,7 @@ def _is_plain(case: dict[str, Any]) -> bool:
     return Row(case).is_baseline
 
 
-def _crossing(curve: list[Point], loss: float) -> Point | None:
+def crossing(curve: list[Point], loss: float) -> Point | None:
     """Where a curve first falls to a loss, on the line between two evaluations."""
     if curve and curve[0]["loss"] <= loss:
         return curve[0]
@@ -66,7 +67,7 @@ class Runs:
 
     def first_at_target(self, target: Target) -> list[Point]:
         """The point at which it reached the target, for each seed that did."""
-        points = (_crossing(row["curve"], target.get(row["seed"], -math.inf)) for row in self.rows)
+        points = (crossing(row["curve"], target.get(row["seed"], -math.inf)) for row in self.rows)
         return [point for point in points if point]
 
     def ties_with(self, other: "Runs", target: Target) -> bool:
@@ -90,16 +91,39 @@ class Runs:
         return sum(parts) / whole if self.ok and whole and None not in parts else None
 
 
+def _soonest(rows: list[Row], target: Target) -> Runs:
+    """Of one strategy's runs in a search, those at the rate that needed the fewest steps.
+
+    Each seed has the length of run that got it there soonest. More seeds count for more.
+    """
+
+    def merit(runs: Runs) -> tuple[Any, ...]:
+        steps = runs.to_target(target, "step")
+        return not runs.ok, steps is None, -len(runs.rows), steps or 0, runs.loss
+
+    rates = tuple({row["lr"] for row in rows})
+    tried = [
+        Runs(
+            [min(same, key=lambda row: merit(Runs([row]))) for same in grouped(alike, ["seed"])],
+            rates,
+        )
+        for alike in grouped(rows, ["lr"])
+    ]
+    return min(tried, key=merit)
+
+
 @dataclass(frozen=True)
 class Comparison:
     """The strategies on one group of ranks, each at the rate with the lowest final loss.
 
-    One that was given more steps has its longest runs, unless those failed.
+    One that was given more steps has its longest runs, unless those failed. In a file of `advise`,
+    each has the runs that reached the target soonest, and the seeds' targets are stored.
     """
 
     best: list[Runs]
     given_target: float | None
     baseline: Runs | None
+    stored_target: Target
 
     @classmethod
     def all_in(cls, document: dict[str, Any], is_baseline: Test = _is_plain) -> list["Comparison"]:
@@ -112,11 +136,14 @@ class Comparison:
             first = [runs for runs in tried if not runs.rows[0]["base_steps"]] or tried
             return longer[-1] if longer else min(first, key=lambda runs: runs.loss)
 
-        found = []
+        given, found = document.get("target_loss"), []
+        stored = {int(seed): loss for seed, loss in document.get("advice", {}).get("targets", ())}
         for rows in grouped(map(Row, document["cases"]), PLACE):
-            best = [*map(best_of, grouped(rows, ["spec"]))]
+            target = stored if given is None else {row["seed"]: given for row in rows}
+            choose = partial(_soonest, target=target) if "advice" in document else best_of
+            best = [choose(alike) for alike in grouped(rows, ["spec"])]
             baselines = (runs for runs in best if runs.ok and is_baseline(runs.rows[0].case))
-            found.append(cls(best, document.get("target_loss"), next(baselines, None)))
+            found.append(cls(best, given, next(baselines, None), stored))
         return found
 
     @property
@@ -139,14 +166,16 @@ class Comparison:
         """By default each seed has its own, since a seed shifts all strategies' losses alike."""
         if self.given_target is not None:
             return {row["seed"]: self.given_target for runs in self.best for row in runs.rows}
+        if self.stored_target:
+            return self.stored_target
         rows = self.baseline.rows if self.baseline else []
         losses = {row["seed"]: row["curve"][-1]["loss"] for row in rows}
-        return {seed: loss + _MARGIN * abs(loss) for seed, loss in losses.items()}
+        return {seed: loss + MARGIN * abs(loss) for seed, loss in losses.items()}
 
     @property
     def progress(self) -> float | None:
         """How far the default target lies on the way from the baseline's first loss to its last."""
-        if self.given_target is not None or self.baseline is None:
+        if self.given_target is not None or self.stored_target or self.baseline is None:
             return None
         first = statistics.fmean(row["curve"][0]["loss"] for row in self.baseline.rows)
         way = first - self.baseline.loss

@@ -114,7 +114,8 @@ def _notes(comparisons: list[Comparison], max_steps: int | None) -> list[str]:
     longer = [runs.rows[0] for runs in best if runs.rows[0]["base_steps"]]
     if names := findings.listed(f"{row['spec']} ({row['steps']:,})" for row in longer):
         notes.append(f"Given more steps, on a schedule of that length: {names}.")
-    if (progress := min((each.progress or 1 for each in comparisons), default=1)) < _NEAR_THE_END:
+    known = [each.progress for each in comparisons if each.progress is not None]
+    if (progress := min(known, default=1)) < _NEAR_THE_END:
         notes.append(
             f"The target is only {progress:.0%} of the way from the first loss to the baseline's "
             "last, as is usual in fine-tuning: give a lower --target-loss."

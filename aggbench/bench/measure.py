@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from aggbench.aggregators import schedule
+from aggbench.aggregators.registry import claims_of
 from aggbench.backend import emulation, hosts
 from aggbench.bench import accuracy, choices, memory, sampling, timing
 from aggbench.bench.cases import Case
@@ -73,6 +74,14 @@ def _bytes_per_edge(case: Case) -> float:
     return (sent[1] - sent[0]) / (sum(sampling.OBLONG) - sum(sampling.SQUARE))
 
 
+def _for_scaling(subject: Subject, case: Case) -> dict[str, Any]:
+    """What carries a time to a GPU, and a sample's bytes to the whole model."""
+    found = {"copy_s": subject.time_one_pass()}
+    return found | (
+        {} if case.workload.sample is None else {"bytes_per_edge": _bytes_per_edge(case)}
+    )
+
+
 @contextmanager
 def _working_on(rank: int, case: Case) -> Iterator[Subject]:
     (subject,) = _subjects.values()
@@ -94,11 +103,17 @@ def measure(rank: int, case: Case) -> Measurement:
             shared = accuracy.errors(subject, case, judge)
             if shared.pop("neighbors_only") and case.settings.op == "avg":
                 shared["consensus"] = accuracy.consensus(subject, case, judge)
-            shared["copy_s"] = subject.time_one_pass()
-            if case.workload.sample is not None:
-                shared["bytes_per_edge"] = _bytes_per_edge(case)
-            _untimed[key] = shared, _peak_memory(subject, case)
+            _untimed[key] = shared | _for_scaling(subject, case), _peak_memory(subject, case)
         return Measurement(timing.time_steps(subject, case), *_untimed[key])
+
+
+def measure_time(rank: int, case: Case) -> Measurement:
+    """What a prediction needs, without the errors and the memory."""
+    with _working_on(rank, case) as subject:
+        timed = timing.time_steps(subject, case)
+        claims = sorted(claims_of(subject.strategy(case)[0]))
+        declared = {"period": timed.period, "claims": claims}
+        return Measurement(timed, declared | _for_scaling(subject, case), {})
 
 
 def time_again(rank: int, case: Case) -> timing.Timing:

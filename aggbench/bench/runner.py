@@ -37,9 +37,7 @@ def run(
             outcome: dict[str, Any] = {"status": "skipped", "error": case.skip}
             if case.skip is None:
                 outcome = _attempt(ranks, case, measure.measure, _judged, on_progress)
-            about = {key: getattr(case.workload, key) for key in _ABOUT_WORKLOAD}
-            about["seed"] = case.settings.seed
-            entries.append(ranks.entry(case) | about | dict.fromkeys(MEASURED_KEYS) | outcome)
+            entries.append(_entry(ranks, case) | outcome)
             yield entries[-1]
     timings = [[entry] for entry in entries]
     for _ in range(1, launches):
@@ -48,6 +46,21 @@ def run(
                 if outcomes[-1]["status"] == "ok":
                     outcomes.append(_attempt(ranks, case, measure.time_again, _timed, on_progress))
                 yield entry | _pooled(outcomes)
+
+
+def time_only(ranks: Ranks, case: Case, on_progress: Callable[[str], None]) -> dict[str, Any]:
+    """A case's entry with its times and calls, and with no errors."""
+
+    def judge(case: Case, found: list[measure.Measurement]) -> dict[str, Any]:
+        return _timed(case, [each.timing for each in found]) | found[0].shared
+
+    outcome = _attempt(ranks, case, measure.measure_time, judge, on_progress)
+    return _entry(ranks, case) | outcome
+
+
+def _entry(ranks: Ranks, case: Case) -> dict[str, Any]:
+    about = {key: getattr(case.workload, key) for key in _ABOUT_WORKLOAD}
+    return ranks.entry(case) | about | {"seed": case.settings.seed} | dict.fromkeys(MEASURED_KEYS)
 
 
 def _attempt(ranks: Ranks, case: Case, work: Any, judge: Any, on_progress: Any) -> dict[str, Any]:

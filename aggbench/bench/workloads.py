@@ -3,8 +3,8 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,19 +71,27 @@ class Workload:
         else:
             model, loss = _inspect(name)
             synthetic = loss is None
-        shapes = [tuple(p.shape) for p in model.parameters() if p.requires_grad and p.numel()]
+        named = dict(unwrap(model).named_parameters())
+        shapes = {key: tuple(p.shape) for key, p in named.items() if p.requires_grad and p.numel()}
         if not shapes:
             raise InputError(f"{name} has no parameters to train: give a model that has some")
-        size = name, len(shapes), sum(map(math.prod, shapes))
+        layers = cls.of_shapes(name, shapes, sample)
         if sample is not None:
-            stand_ins = sampling.representatives(shapes, sample)
-            names = tuple(f"layer{i}" for i in range(len(stand_ins)))
-            edges = sampling.edges(shapes)
-            return cls(*size, True, sample=sample, stand_ins=stand_ins, names=names, edges=edges)
+            return layers
         frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
-        return cls(
-            *size, synthetic, frozen=frozen, names=tuple(dict(unwrap(model).named_parameters()))
-        )
+        return replace(layers, synthetic=synthetic, frozen=frozen, stand_ins=(), names=tuple(named))
+
+    @classmethod
+    def of_shapes(
+        cls, name: str, named: Mapping[str, sampling.Shape], sample: float | None = None
+    ) -> "Workload":
+        """Random layers with these names and shapes, or a sample of them."""
+        shapes, names = tuple(named.values()), tuple(named)
+        size = name, len(shapes), sum(map(math.prod, shapes))
+        stand_ins = shapes if sample is None else sampling.representatives(shapes, sample)
+        names = names if sample is None else tuple(f"layer{i}" for i in range(len(stand_ins)))
+        edges = sampling.edges(shapes)
+        return cls(*size, True, sample=sample, stand_ins=stand_ins, names=names, edges=edges)
 
     def build(self) -> tuple[nn.Module, Loss | None]:
         if self.stand_ins:

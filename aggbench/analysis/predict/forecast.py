@@ -51,7 +51,7 @@ def predict(scaling: Scaling, size: int, cluster: Cluster, scenario: Scenario) -
         degree = sum(f.times for f in traffic.flows if f.kind == "send") / traffic.send_rounds
         met = min(size, traffic.host_size * (1 + round(degree)))
     slowdown = max(cluster.slowest(traffic.host_size), cluster.slowest(met, row["period"]))
-    step = replace(step, slowdown=slowdown)
+    step = replace(step, slowdown=slowdown, cover=step.cover * scenario.overlaps_backward)
     if row["deferred_bytes"] and row["deferred_steps"]:
         exposed = _exposed(carried.run, traffic, cluster)
         step = replace(step, cover=row["deferred_steps"], exposed=exposed)
@@ -140,22 +140,23 @@ def _case_key(row: Row) -> tuple[Any, ...]:
     return row.method, row["model"], row["target"], row["dtype"]
 
 
-def _in_place_of_one_host(rows: list[Row], everything: list[Row]) -> list[Row]:
-    """On one host `hierarchical` shows nothing, but a run of its `between` alone stands in.
+def between_hosts(flat: Row, hierarchical: dict[str, Any]) -> Row:
+    """A run of a strategy makes the calls that `hierarchical` makes with one rank on each host.
 
-    That run makes the calls which `hierarchical` makes with one rank on each host.
+    `hierarchical` has the keys `strategy`, `options` and `spec`.
     """
+    trace = flat["trace"] | {"hosts": [*range(flat["world_size"])]}
+    return Row(flat.case | hierarchical | {"stands_in": flat["spec"], "trace": trace})
+
+
+def _in_place_of_one_host(rows: list[Row], everything: list[Row]) -> list[Row]:
+    """On one host `hierarchical` shows nothing, but a run of its `between` alone stands in."""
     first = rows[0]
     if first["strategy"] != "hierarchical" or any(Measured(row).workers > 1 for row in rows):
         return []
     between, alike = str(first["options"].get("between")), [*WORKLOAD, "layout", "bucket_mb"]
     return [
-        Row(
-            row.case
-            | first.pick(["strategy", "options", "spec"])
-            | {"stands_in": row["spec"]}
-            | {"trace": row["trace"] | {"hosts": [*range(row["world_size"])]}}
-        )
+        between_hosts(row, first.pick(["strategy", "options", "spec"]))
         for row in everything
         if row["trace"] and row["spec"] == between and row.pick(alike) == first.pick(alike)
         if first["options"].get("ranks_per_host") is None
@@ -184,10 +185,6 @@ def scalings(document: dict[str, Any], timed: dict[str, Any] | None = None) -> l
 
 
 def _require_some(document: dict[str, Any], timed: dict[str, Any] | None) -> list[list[Scaling]]:
-    if document["kind"] != "run" or (timed and timed["kind"] != "run"):
-        raise InputError(
-            "predict needs the result of aggbench run, and this is one of train or record"
-        )
     if found := scalings(document, timed):
         return found
     raise InputError(
@@ -198,7 +195,8 @@ def _require_some(document: dict[str, Any], timed: dict[str, Any] | None) -> lis
     )
 
 
-def _transport(strategies: list[Scaling], scenario: Scenario) -> str:
+def transport_for(strategies: list[Scaling], scenario: Scenario) -> str:
+    """The one that suits the runs, for a cluster that names none."""
     timed = [row for each in strategies for row in each.timed or ()]
     if scenario.gpu_bytes_per_s or any(row["device"] == "cuda" for row in timed):
         return "nccl"
@@ -223,7 +221,8 @@ def forecast(
         sizes = sorted({row["world_size"] for each in strategies for row in each.rows})
         clusters = scenario.clusters
         if not keeps_transport:
-            clusters = [replace(c, transport=_transport(strategies, scenario)) for c in clusters]
+            transport = transport_for(strategies, scenario)
+            clusters = [replace(cluster, transport=transport) for cluster in clusters]
         for size, cluster in product(dict.fromkeys(scenario.world_sizes or sizes), clusters):
             cluster.require_joins(size)
             rankings.append(Ranking(strategies, size, cluster, scenario))

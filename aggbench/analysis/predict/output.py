@@ -1,14 +1,16 @@
 """The output of `aggbench predict`."""
 
 import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from aggbench.analysis import conditions, findings, text
 from aggbench.analysis.conditions import describe
-from aggbench.analysis.predict import advice, notes
+from aggbench.analysis.predict import notes, to_target_output, verdicts
 from aggbench.analysis.predict.forecast import WORKLOAD, Ranking
 from aggbench.analysis.predict.prediction import BUSY, Prediction
+from aggbench.analysis.predict.to_target import TargetRanking
 from aggbench.analysis.text import Table
 from aggbench.network import Link
 from aggbench.units import format_bytes, format_seconds
@@ -57,7 +59,7 @@ def _end_to_end(each: Prediction, ranking: Ranking) -> dict[str, str]:
     }
 
 
-def _tables(ranking: Ranking, title: str, label: advice.Label) -> list[Table]:
+def _tables(ranking: Ranking, title: str, label: verdicts.Label) -> list[Table]:
     parts = {title: _aggregating}
     if passes_s := ranking.scenario.step_time_s:
         passes = f"{format_seconds(passes_s)} for the forward and backward pass"
@@ -87,7 +89,7 @@ def _heading(rankings: list[Ranking], around: list[str]) -> str:
     return "; ".join(parts)
 
 
-def _blocks(rankings: list[Ranking], label: advice.Label) -> list[Table | str]:
+def _blocks(rankings: list[Ranking], label: verdicts.Label) -> list[Table | str]:
     around = conditions.varying([ranking.row for ranking in rankings], WORKLOAD)
     found: list[Table | str] = [_heading(rankings, around)]
     told = set[str | None]([None])
@@ -97,24 +99,14 @@ def _blocks(rankings: list[Ranking], label: advice.Label) -> list[Table | str]:
         found += _tables(
             ranking, "; ".join(filter(None, [place, describe(ranking.row, around)])), label
         )
-        found += advice.recommendation(ranking, label)
+        found += verdicts.recommendation(ranking, label)
         # The first of the two answers is the same for every size.
-        answers = advice.two_hosts(ranking), advice.busy(ranking, label)
+        answers = verdicts.two_hosts(ranking), verdicts.busy(ranking, label)
         found += [str(each) for each in answers if each not in told]
         told.add(answers[0])
     has_several = any((r.cluster.between or Link(1)).count > 1 for r in rankings)
     legend = _LEGEND + _END_TO_END * bool(rankings[0].scenario.step_time_s)
     return [*found, legend + " A bandwidth is that of each of a host's links." * has_several]
-
-
-def _place(ranking: Ranking) -> dict[str, Any]:
-    return {
-        "world_size": ranking.world_size,
-        "ranks_per_host": ranking.cluster.ranks_per_host,
-        "link": ranking.cluster.name,
-        "cluster": ranking.cluster.in_words(),
-        "transport": ranking.cluster.transport,
-    }
 
 
 def _record(each: Prediction, ranking: Ranking, is_recommended: bool) -> dict[str, Any]:
@@ -138,7 +130,7 @@ def _record(each: Prediction, ranking: Ranking, is_recommended: bool) -> dict[st
     return {
         **each.row.pick(["strategy", "options", "spec", "layout", *WORKLOAD]),
         "predicted": True,
-        **_place(ranking),
+        **findings.where(ranking.world_size, ranking.cluster),
         "step_s": cost.seconds,
         "step_low_s": cost.step.low_s,
         "step_high_s": cost.step.high_s,
@@ -159,18 +151,18 @@ def _record(each: Prediction, ranking: Ranking, is_recommended: bool) -> dict[st
     }
 
 
-def _recommendation(ranking: Ranking, label: advice.Label) -> dict[str, Any]:
-    best = advice.recommended(ranking)
-    ties = advice.tied_with(best.step if best else ranking.exact, ranking)
+def _recommendation(ranking: Ranking, label: verdicts.Label) -> dict[str, Any]:
+    best = verdicts.recommended(ranking)
+    ties = verdicts.tied_with(best.step if best else ranking.exact, ranking)
     return {
         **ranking.row.pick(["model", "target"]),
-        **_place(ranking),
+        **findings.where(ranking.world_size, ranking.cluster),
         "strategy": best.row["spec"] if best else "allreduce",
         "tied_with": [each.row["spec"] for each in ties if not each.objection],
-        "depends_on_device": advice.depends_on_device(ranking, label) is not None,
-        "text": " ".join(advice.recommendation(ranking, label)),
-        "two_hosts": advice.two_hosts(ranking),
-        "busy": advice.busy(ranking, label),
+        "depends_on_device": verdicts.depends_on_device(ranking, label) is not None,
+        "text": " ".join(verdicts.recommendation(ranking, label)),
+        "two_hosts": verdicts.two_hosts(ranking),
+        "busy": verdicts.busy(ranking, label),
     }
 
 
@@ -184,23 +176,40 @@ def refusals(rankings: list[Ranking]) -> list[str]:
     return list(dict.fromkeys(sentences))
 
 
-def render(rankings: list[Ranking], document: dict[str, Any], style: str) -> str:
+def _to_target(ranking: Ranking, learning: Sequence[TargetRanking]) -> dict[str, Any]:
+    keys = "target_loss", "steps", *(f"time_to_target{end}_s" for end in ("", "_low", "_high"))
+    for other in learning:
+        if (other.world_size, other.cluster) == (ranking.world_size, ranking.cluster):
+            record = to_target_output.record(other.estimates[0], other)
+            return {key: record[key] for key in keys}
+    return {}
+
+
+def render(
+    rankings: list[Ranking],
+    document: dict[str, Any],
+    style: str,
+    learning: Sequence[TargetRanking] = (),
+) -> str:
+    """`learning` has the times to a loss, if the document is one recording that has losses."""
     rows = [each.rows[0] for ranking in rankings for each in ranking.strategies]
     label = partial(conditions.label, conditions.varying(rows, ["layout", "bucket_mb"]))
     assumed, warned = notes.assumptions(rankings), notes.warnings(rankings, document)
     if style not in ("json", "csv"):
-        return text.lay_out([*_blocks(rankings, label), *assumed, *warned], style)
+        ending = to_target_output.blocks(learning) if learning else [findings.ONLY_AGGREGATION]
+        return text.lay_out([*_blocks(rankings, label), *assumed, *warned, *ending], style)
     records = []
     for ranking in rankings:
-        best = advice.recommended(ranking)
+        best = verdicts.recommended(ranking)
         chosen = best.step if best else ranking.exact
-        records += [_record(each, ranking, each.step is chosen) for each in ranking.predictions]
+        to_target = _to_target(ranking, learning)
+        records += [_record(p, ranking, p.step is chosen) | to_target for p in ranking.predictions]
     if style == "csv":
         return text.comma_separated(records)
     found = {
         "predictions": records,
         "recommendations": [_recommendation(ranking, label) for ranking in rankings],
-        "assumptions": assumed,
+        "assumptions": [*assumed, findings.ONLY_AGGREGATION],
         "warnings": warned + refusals(rankings),
     }
     return json.dumps(found, indent=2) + "\n"

@@ -12,6 +12,8 @@ from aggbench.network import Cluster
 #: The share of a step for which a GPU counts as kept busy.
 BUSY = 0.9
 
+RANDOM_NUMBERS = "since the error was measured on random numbers"
+
 BACKWARD_SHARE = 2 / 3
 DDP_BUCKET_MB = 25
 
@@ -23,6 +25,7 @@ class Scenario:
     Attributes:
         step_time_s: the forward and backward pass.
         gpu_bytes_per_s: the memory bandwidth of a GPU, for which compute times are estimated.
+        overlaps_backward: whether gradients leave during the backward pass, as under DDP.
     """
 
     world_sizes: list[int] = field(default_factory=list)
@@ -31,6 +34,7 @@ class Scenario:
     compute_scale: float = 1.0
     max_error: float | None = None
     gpu_bytes_per_s: float | None = None
+    overlaps_backward: bool = True
 
 
 @dataclass(frozen=True)
@@ -174,6 +178,8 @@ class Prediction:
             return None
         if self.row.flaw:
             return f"since {self.row.flaw}"
+        if self.row["synthetic"] and not self.scaling.is_exact:
+            return RANDOM_NUMBERS
         if error is None:
             return f"since the error on {self.world_size:,} ranks is unknown"
         return None if limit is None or error <= limit else "for a measured error above --max-error"

@@ -1,12 +1,19 @@
 """A file of `training.record` as the input of a prediction."""
 
+import statistics
 import warnings
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
+from aggbench.analysis.conditions import varying
 from aggbench.analysis.recordings import passes_s
 from aggbench.analysis.rows import Row
+from aggbench.analysis.time_to_target import MARGIN, PLACE
 from aggbench.errors import InputError
 from aggbench.network.trace import ROOTED, Call, Pattern, Trace
+
+_POINTS = 20
 
 
 def _timed_row(document: dict[str, Any]) -> Row:
@@ -77,3 +84,51 @@ def as_run(document: dict[str, Any]) -> dict[str, Any]:
     case = {key: value for key, value in row.case.items() if key != "history"}
     case |= {"compute_s": row["encoding_s"], "trace": Trace(patterns, hosts).to_json()}
     return document | {"kind": "run", "cases": [case]}
+
+
+def _curve(row: Row) -> list[dict[str, Any]]:
+    """The mean loss of each twentieth of the steps, since one batch's loss dips by chance."""
+    stretches: dict[int, list[tuple[float, float, float]]] = {}
+    for before, point in pairwise([{"step": 0}, *row["history"]]):
+        if point.get("loss") is not None and point["step"] > before["step"]:
+            middle, steps = (before["step"] + 1 + point["step"]) / 2, point["step"] - before["step"]
+            index = int(_POINTS * (middle - 1) / row["history"][-1]["step"])
+            stretches.setdefault(index, []).append((middle, point["loss"], steps))
+    curve = []
+    for middles, losses, weights in (zip(*each, strict=True) for each in stretches.values()):
+        step, loss = statistics.fmean(middles, weights), statistics.fmean(losses, weights)
+        curve.append({"step": step, "loss": loss, "seconds": None, "wire_bytes": 0})
+    return curve
+
+
+def has_losses(document: dict[str, Any]) -> bool:
+    return any(_curve(Row(case)) for case in document["cases"])
+
+
+def as_training(documents: list[dict[str, Any]], target_loss: float | None) -> dict[str, Any]:
+    """Recordings of one loop under different strategies, as `train` would have them.
+
+    By default the target is 2% above all-reduce's last loss, or else above the highest.
+    """
+    rows, cases = [*map(_timed_row, documents)], list[dict[str, Any]]()
+    if differing := varying(rows, ["model", "elements", "world_size"]):
+        raise InputError(f"the recordings differ in their {differing[0]}: give those of one job")
+    for document, row in zip(documents, rows, strict=True):
+        if not (curve := _curve(row)):
+            raise InputError(f"the recording of {row['spec']} has no loss: pass it to step(loss)")
+        case = row.case | {key: rows[0].case.get(key) for key in PLACE} | {"curve": curve}
+        case |= {
+            "seed": sum(each["spec"] == row["spec"] for each in cases),
+            "passes_s": passes_s(row),
+        }
+        if row["diverged"]:
+            case |= {"status": "diverged", "error": "its last loss is not finite"}
+        with suppress(InputError):
+            case["aggregation"] = as_run(document)["cases"][0]
+        cases.append(case)
+    ended = [case for case in cases if case["status"] == "ok"]
+    plain = [case for case in ended if Row(case).is_baseline] or ended
+    if target_loss is None and plain:
+        last = max(case["curve"][-1]["loss"] for case in plain)
+        target_loss = last + MARGIN * abs(last)
+    return {"kind": "train", "cases": cases, "target_loss": target_loss}

@@ -56,7 +56,7 @@ class Settings:
 class Case:
     """One training run. `about` has the keys of the result file that describe the task.
 
-    `cutoff` says from the curve so far whether to give the run up.
+    `cutoff` says from the curve so far whether to end the run there.
     """
 
     recipe: Recipe
@@ -164,18 +164,13 @@ def _made(settings: Settings) -> tuple[Task, str]:
         ) from error
 
 
-def _describe(
-    settings: Settings, recipes: list[Recipe], most_ranks: int, seed: int
-) -> tuple[dict[str, Any], list[float], int]:
-    """The keys that describe the task, each strategy's default rate, and the model's bytes."""
-    task, digest = build_task(settings, seed)
+def describe(task: Task, digest: str, settings: Settings, most_ranks: int) -> dict[str, Any]:
+    """The keys of the result file that describe the task."""
     if len(task.train_data) < most_ranks:
         raise InputError(
             f"the task has {len(task.train_data)} training samples: use at most as many ranks"
         )
-    named = dict(unwrap(task.model).named_parameters())
-    choices.require_names(recipes, most_ranks, settings.task, list(named))
-    parameters = list(named.values())
+    parameters = list(unwrap(task.model).parameters())
     try:
         lr = number_in("lr", float(task.optimizer(parameters).param_groups[0]["lr"]), "(0, inf)")
     except Exception as error:
@@ -191,7 +186,7 @@ def _describe(
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained:
         raise InputError(f"no parameter of {settings.task} requires a gradient: unfreeze some")
-    about = {
+    return {
         "model": settings.task
         if ":" in settings.task
         else choose("task", settings.task, _BUILT_IN),
@@ -205,8 +200,6 @@ def _describe(
         "lora_rank": settings.lora_rank,
         "lr": lr,
     }
-    rates = [optimizers.default_lr(task, recipe.preview(), lr) for recipe in recipes]
-    return about, rates, sum(parameter.nbytes for parameter in parameters)
 
 
 def plan(
@@ -220,8 +213,9 @@ def plan(
     settings: Settings,
     baseline: bool = True,
     cluster: Cluster | None = None,
+    built: tuple[Task, str] | None = None,
 ) -> list[Case]:
-    """The product of the lists, with the baseline first."""
+    """The product of the lists, with the baseline first. `built` is from `build_task`."""
     networks = clusters.listed(cluster or Cluster(), links)
     world_sizes = site.world_sizes(world_sizes)
     clusters.check_sizes(networks, world_sizes, warns=site.is_leader)
@@ -232,7 +226,12 @@ def plan(
             raise InputError(f"{recipe} cannot train: {skip}")
     choices.require_few(world_sizes, backends, networks, aimed, rates or [None], seeds)
     recipes = [each[0] for each in aimed]
-    about, lrs, model_bytes = _describe(settings, recipes, max(world_sizes), seeds[0])
+    task, digest = built or build_task(settings, seeds[0])
+    named = dict(unwrap(task.model).named_parameters())
+    about = describe(task, digest, settings, max(world_sizes))
+    choices.require_names(recipes, max(world_sizes), settings.task, list(named))
+    lrs = [optimizers.default_lr(task, recipe.preview(), about["lr"]) for recipe in recipes]
+    model_bytes = sum(parameter.nbytes for parameter in named.values())
     cases = {}
     for recipe, _, _ in aimed if site.is_leader else ():
         if (needed := choices.steps_to_settle(recipe.preview())) > about["steps"]:

@@ -145,7 +145,9 @@ class _Run:
     def _step(self) -> None:
         self.optimizer.zero_grad()
         for _ in range(passes := self._case.settings.accumulation_steps):
-            inputs, targets = batches.fetch(self._task.train_data, next(self._batches), self._device)
+            inputs, targets = batches.fetch(
+                self._task.train_data, next(self._batches), self._device
+            )
             loss = self._task.loss(batches.forward(self.model, inputs, targets), targets)
             (loss / passes).backward()
             report()
@@ -204,7 +206,7 @@ def _train(rank: int, case: Case) -> Outcome:
             return Outcome(shared | {"status": "diverged", "error": error})
         totals = {"step": stop, "seconds": run.seconds, "wire_bytes": traffic.busiest(sent)}
         curve.append(totals | scores)
-        if stop < steps and case.cutoff and comm.all_reduce(int(case.cutoff(curve)), "max"):
+        if 0 < stop < steps and case.cutoff and comm.all_reduce(int(case.cutoff(curve)), "max"):
             shared["cut_short"] = True
             break
     held = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None

@@ -1,4 +1,4 @@
-"""What to use, and why, in sentences."""
+"""What is predicted to aggregate fastest, and why, in sentences."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from aggbench.analysis import findings
 from aggbench.analysis.costs import Cost, Time, rounded_rate
 from aggbench.analysis.findings import listed
 from aggbench.analysis.predict.forecast import Ranking
-from aggbench.analysis.predict.prediction import BUSY, Prediction, Step
+from aggbench.analysis.predict.prediction import BUSY, RANDOM_NUMBERS, Prediction, Step
 from aggbench.analysis.rows import Row
 from aggbench.units import format_bytes, format_seconds
 
@@ -81,7 +81,7 @@ def _verdict(ranking: Ranking, label: Label) -> list[str]:
         return f"predicted {speed} faster than allreduce{whole}"
 
     if best is not None:
-        found = [f"Use {label(best.row)}: {lead(best)}, {_fidelity(best)}."]
+        found = [f"By step time alone, {label(best.row)} leads: {lead(best)}, {_fidelity(best)}."]
         if ties := [each for each in tied_with(best.step, ranking) if not each.objection]:
             names = listed(label(each.row) for each in ties)
             found.append(f"It is a tie with {names}, since the ranges overlap.")
@@ -91,6 +91,12 @@ def _verdict(ranking: Ranking, label: Label) -> list[str]:
         return [
             f"A tie: {label(fastest.row)} is {lead(fastest)}, but their ranges overlap. Keep "
             "allreduce, which is exact, or measure both on the cluster."
+        ]
+    unproved = (each for each in ranking.predictions if each.objection == RANDOM_NUMBERS)
+    if (quickest := next(unproved, None)) and _is_ahead(quickest.step.total, plain):
+        return [
+            f"{label(quickest.row)} is {lead(quickest)}, but an error on random numbers cannot "
+            "show that it would train."
         ]
     is_all = not ranking.refused and not any(each.objection for each in ranking.predictions)
     which = "nothing" if is_all else "no candidate"

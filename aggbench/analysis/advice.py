@@ -1,0 +1,195 @@
+"""What a file of `aggbench advise` concludes, and the line to paste."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+from aggbench.analysis import findings, text
+from aggbench.analysis.costs import Cost, Time
+from aggbench.analysis.flows import Flow, Traffic
+from aggbench.analysis.predict import to_target, to_target_output
+from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_MB, Scenario, Step
+from aggbench.analysis.predict.to_target import LEAD, Estimate, TargetRanking
+from aggbench.analysis.text import Code, Table
+from aggbench.network import Cluster
+from aggbench.units import format_bytes, format_seconds
+
+_WRAPPER = "optimizer = aggbench.training.AggregatingOptimizer(optimizer, model, {})"
+#: Each framework's line, with a place for the strategy.
+LINES = {
+    "ddp": "aggbench.training.attach(ddp_model, {})",
+    "fsdp": "aggbench.training.attach(model, {})",
+    "trainer": "aggbench.integrations.transformers.attach(trainer, {})",
+    "accelerate": "model, optimizer = "
+    "aggbench.integrations.accelerate.prepare(accelerator, model, optimizer, {})",
+    "lightning": "Trainer(strategy=aggbench.integrations.lightning.AggregationStrategy({}))",
+    "optimizer": _WRAPPER,
+}
+_OPTIMIZERS = {
+    "plain SGD": "with plain SGD in place of your optimizer and no clipping",
+    "no momentum": "with SGD's own momentum turned off",
+}
+
+
+def line_for(best: Estimate, framework: str) -> tuple[str, str]:
+    """The line to paste, and where it goes."""
+    row, where = best.row, f"Add, for {framework}"
+    strategy, line = repr(best.spec), LINES[framework]
+    if framework == "fsdp":
+        between = row["strategy"] == "hierarchical" and row["options"]["between"]
+        strategy = f"aggbench.create({between or best.spec!r}, group=replicas)"
+        where = "With FSDP2 sharding each host's replica, and replicas the group across hosts"
+    if framework in ("ddp", "fsdp") and row["target"] == "weights":
+        line, where = _WRAPPER, "In place of DDP" if framework == "ddp" else where
+    return line.format(strategy), where
+
+
+@dataclass(frozen=True)
+class Advice:
+    """`document` has the key `advice`."""
+
+    document: dict[str, Any]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.document["advice"].get(key)
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        return Scenario(
+            [int(self["world_size"])],
+            [Cluster.from_json(self["cluster"])],
+            self["step_time_s"],
+            gpu_bytes_per_s=self["gpu_bytes_per_s"],
+            overlaps_backward=self["framework"] != "optimizer",
+        )
+
+    @cached_property
+    def allreduce_step(self) -> Time:
+        """Worked out from the model's size alone."""
+        (size,), (cluster,) = self.scenario.world_sizes, self.scenario.clusters
+        traffic = Traffic((Flow("all_reduce", self["model_bytes"], 1),), size)
+        exposed = min(1, DDP_BUCKET_MB * 2**20 / self["model_bytes"])
+        cover = BACKWARD_SHARE * self.scenario.overlaps_backward
+        cost = Cost(cluster, Time(), cache(traffic.send))
+        return Step(cost, self["passes_s"], cluster.slowest(size), cover, exposed).total
+
+    @property
+    def could_gain(self) -> bool:
+        """Whether even free communication would be worth a change, at the slow end of the range."""
+        return bool(self.allreduce_step.high_s >= LEAD * self["passes_s"])
+
+    @cached_property
+    def ranking(self) -> TargetRanking | None:
+        if not self.document["cases"]:
+            return None
+        scenario = self.scenario
+        if not any(case.get("passes_s") for case in self.document["cases"]):
+            scenario = replace(scenario, step_time_s=self["passes_s"])
+        return to_target.rankings(self.document, scenario)[0]
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether the search was cut off before anything had beaten all-reduce."""
+        best = self.ranking and self.ranking.recommended
+        return self["untried"] != [] and (best is None or best.row.is_baseline)
+
+    @property
+    def recommended(self) -> str | None:
+        if not self["matters"]:
+            return "allreduce"
+        best = self.ranking and self.ranking.recommended
+        return best.spec if best and not self._is_open else None
+
+    def _share(self) -> str:
+        (size,), (cluster,) = self.scenario.world_sizes, self.scenario.clusters
+        step, passes_s = self.allreduce_step, self["passes_s"]
+        return (
+            f"on {size:,} ranks with {cluster.in_words()}, an all-reduce of "
+            f"{format_bytes(self['model_bytes'])} is predicted to lengthen a step of "
+            f"{format_seconds(passes_s)} to {format_seconds(step.seconds)} (at most "
+            f"{format_seconds(step.high_s)})"
+        )
+
+    @property
+    def verdict(self) -> str:
+        """One sentence."""
+        if not self["matters"]:
+            return f"Change nothing: {self._share()}, so communication does not matter."
+        if self._is_open and self["untried"] is None:
+            return "No advice: the search was interrupted before it could conclude anything."
+        if self.ranking is None or self._is_open:
+            return "No advice: the budget was too small to conclude anything. Raise --budget."
+        return to_target_output.verdict(self.ranking)
+
+    @property
+    def line(self) -> tuple[str, str] | None:
+        """The code to paste, and a sentence that leads to it."""
+        best = self.ranking and self.ranking.recommended
+        if not (self.ranking and best and self.recommended) or best.row.is_baseline:
+            return None
+        code, where = line_for(best, self["framework"])
+        steps = max(row["steps"] or 0 for row in best.runs.rows)
+        how = [f"at a peak learning rate of {best.row['lr']:g} on a schedule of {steps:,} steps"]
+        if (plain := self.ranking.baseline) and plain.runs.ok:
+            how[0] += f" (allreduce: {plain.row['lr']:g} and {plain.row['steps'] or 0:,})"
+        how += filter(None, [_OPTIMIZERS.get(best.row["optimizer_change"])])
+        return code, f"Train {', '.join(how)}. {where}:"
+
+    @property
+    def notes(self) -> list[str]:
+        """What was measured and assumed, and how the search went."""
+        if not self["matters"]:
+            origin = "was given" if self["step_time_s"] else "was measured here, on one rank"
+            said = (
+                f"Nothing was trained. The time of the forward and backward pass {origin}, and the "
+                f"bytes are those of {self['model']}. Traffic is assumed to overlap the backward "
+                "pass as it does under DDP."
+            )
+            return [said, *self.scenario.clusters[0].caveats(), *(self["notes"] or ())]
+        found = [f"Communication matters: {self._share()}."]
+        found += to_target_output.basis(self.ranking) if self.ranking else []
+        found += self["notes"] or ()
+        if self["untried"]:
+            found.append(
+                f"With a larger --budget, these might win: {findings.listed(self['untried'], 3)}."
+            )
+        if self["untried"] is None and not self._is_open:
+            found.append("The search was interrupted, so others might have won.")
+        return found
+
+    def blocks(self) -> list[Table | str]:
+        """The conclusion comes last, where a terminal shows it."""
+        found: list[Table | str] = [*self.notes]
+        if self.ranking:
+            found += [to_target_output.table(self.ranking), to_target_output.LEGEND, *self.remarks]
+        found.append(self.verdict)
+        return [*found, self.line[1], Code(self.line[0])] if self.line else found
+
+    @property
+    def remarks(self) -> list[str]:
+        return to_target_output.remarks(self.ranking) if self.ranking else []
+
+    def records(self) -> list[dict[str, Any]]:
+        if self.ranking is None:
+            times = {"steps": None, "step_s": self.allreduce_step.seconds, "time_to_target_s": None}
+            return [{"spec": "allreduce", **times, "recommended": not self["matters"]}]
+        return [
+            to_target_output.record(each, self.ranking)
+            | {"recommended": each.spec == self.recommended}
+            for each in self.ranking.estimates
+        ]
+
+    def render(self, style: str) -> str:
+        if style == "csv":
+            return text.comma_separated(self.records())
+        if style != "json":
+            return text.lay_out(self.blocks(), style)
+        found = {
+            "recommended": self.recommended,
+            "text": self.verdict,
+            "line": self.line and self.line[0],
+            "ranking": self.records(),
+            "notes": [*self.notes, *self.remarks],
+        }
+        return json.dumps(found, indent=2) + "\n"

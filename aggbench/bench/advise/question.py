@@ -1,0 +1,196 @@
+"""What `advise` was asked, with the defaults filled in and all that is wrong refused at once."""
+
+import copy
+import statistics
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+
+from aggbench.analysis.rows import ITEM_BYTES
+from aggbench.backend.meter import Meter
+from aggbench.bench import choices
+from aggbench.bench.site import Site
+from aggbench.bench.train import batches, cases
+from aggbench.bench.train.task import Task
+from aggbench.bench.workloads import Workload
+from aggbench.errors import InputError, summarize
+from aggbench.launcher import job, resources
+from aggbench.network import Cluster, Link
+from aggbench.packing.model import unwrap
+
+_NO_DELAY = Link(1e12)
+_TIMING_S, _FEWEST_STEPS = 0.5, 3
+# The elements on which the steps of all the candidates can be timed, for each second of budget.
+_ELEMENTS_PER_S, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 40_000, 2_000_000, 50_000_000
+
+
+def _time_passes(
+    task: Task, about: dict[str, Any], settings: cases.Settings, threads: int
+) -> float:
+    """The median seconds of a step on one rank, with no aggregation."""
+    device, before = torch.device(settings.device), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        model = copy.deepcopy(task.model).to(device).train()
+        optimizer, now = task.optimizer(list(model.parameters())), Meter(device).now
+        indices = [index % len(task.train_data) for index in range(about["batch_size"])]
+        samples: list[float] = []
+        while len(samples) < _FEWEST_STEPS or sum(samples[1:]) < _TIMING_S:
+            start = now()
+            optimizer.zero_grad()
+            for _ in range(settings.accumulation_steps):
+                inputs, targets = batches.fetch(task.train_data, indices, device)
+                task.loss(batches.forward(model, inputs, targets), targets).backward()
+            optimizer.step()
+            samples.append(now() - start)
+    except Exception as error:
+        raise InputError(f"a training step of {settings.task} fails: {summarize(error)}") from error
+    finally:
+        torch.set_num_threads(before)
+    return statistics.median(samples[1:])
+
+
+def _workload(
+    task: Task, name: str, model: str | None, sample: float | None, budget_s: float
+) -> Workload:
+    """What steps are timed on: the `--model`, or else layers with the shapes of the task's."""
+    named = unwrap(task.model).named_parameters()
+    shapes = {key: tuple(p.shape) for key, p in named if p.requires_grad and p.numel()}
+    whole = Workload.of_model(model) if model else Workload.of_shapes(name, shapes)
+    affordable = min(_MOST_ELEMENTS, max(_FEWEST_ELEMENTS, _ELEMENTS_PER_S * budget_s))
+    share = sample or float(f"{affordable / whole.elements:.2g}")
+    if share >= 1:
+        return whole
+    return Workload.of_model(model, share) if model else Workload.of_shapes(name, shapes, share)
+
+
+def _world_size(cluster: Cluster) -> int:
+    hosts = max([2 if cluster.between else 1, *(curve.layout.hosts for curve in cluster.curves)])
+    return min(2**16, max(2, hosts * cluster.ranks_per_host))
+
+
+@dataclass(frozen=True)
+class Question:
+    """The user's cluster and model, and how to train here.
+
+    Attributes:
+        hosts_here, ranks_per_host_here: how the ranks that train here are grouped.
+        built: the task, and a hash of its data.
+        about: the keys of the result file that describe the task.
+        passes_here_s: a step of the task on one of those ranks.
+    """
+
+    world_size: int
+    cluster: Cluster
+    workload: Workload
+    step_time_s: float | None
+    gpu_bytes_per_s: float | None
+    framework: str
+    strategies: list[str]
+    target_loss: float | None
+    budget_s: float
+    seed: int
+    settings: cases.Settings
+    built: tuple[Task, str]
+    about: dict[str, Any]
+    hosts_here: int
+    ranks_per_host_here: int
+    passes_here_s: float
+
+    @classmethod
+    def of(
+        cls,
+        cluster: Cluster,
+        gpu_bytes_per_s: float | None,
+        *,
+        world_size: int | None,
+        train_world_size: int | None,
+        model: str | None,
+        sample: float | None,
+        step_time_s: float | None,
+        device: str | None,
+        framework: str | None,
+        timeout_s: float | None,
+        **rest: Any,
+    ) -> "Question":
+        """From the command's options."""
+        if (found := job.find()) and found.world_size > 1:
+            raise InputError(
+                f"advise starts its own ranks on one machine: run it without {found.launcher}, "
+                "and give it as --network what aggbench probe --output saves on the cluster"
+            )
+        world_size = world_size or _world_size(cluster)
+        cluster.require_joins(world_size)
+        has_gpu = device == "cuda" and torch.cuda.is_available()
+        if step_time_s is None and (model or (gpu_bytes_per_s and not has_gpu)):
+            why = f"{model} is not trained here" if model else "there is no GPU here"
+            raise InputError(f"{why}: give its forward and backward pass as --step-time")
+        if gpu_bytes_per_s and not cluster.is_transport_given:
+            cluster = replace(cluster, transport="nccl")
+
+        most = train_world_size or max(
+            2, torch.cuda.device_count() if has_gpu else int(resources.local_cores_per_rank(1))
+        )
+        per_host = min(world_size, cluster.ranks_per_host)
+        hosts = min(most, -(-world_size // per_host))
+        per_host = max(1, min(per_host, min(most, world_size) // hosts))
+        known = {field.name for field in fields(cases.Settings)}
+        settings = cases.Settings(**{key: rest.pop(key) for key in known & rest.keys()})
+        settings = replace(settings, device="cuda" if has_gpu else "cpu")
+        strategies = list(rest.pop("strategies"))
+        for recipe, _, skip in choices.aim(strategies, [hosts * per_host], None, "avg"):
+            if skip is not None:
+                raise InputError(f"{recipe} cannot train: {skip}")
+
+        task, digest = cases.build_task(settings, rest["seed"])
+        about = cases.describe(task, digest, settings, hosts * per_host)
+        passes_s = _time_passes(task, about, settings, Site().threads(None, hosts * per_host))
+        usual_s = max(min(120, max(10, rest["budget_s"] / 20)), 10 * hosts * per_host * passes_s)
+        return cls(
+            world_size=world_size,
+            cluster=cluster,
+            workload=_workload(task, about["model"], model, sample, rest["budget_s"]),
+            step_time_s=step_time_s,
+            gpu_bytes_per_s=gpu_bytes_per_s,
+            framework=framework or ("trainer" if settings.task.startswith("hf:") else "ddp"),
+            strategies=strategies,
+            settings=replace(settings, timeout_s=timeout_s or usual_s),
+            built=(task, digest),
+            about=about,
+            hosts_here=hosts,
+            ranks_per_host_here=per_host,
+            passes_here_s=passes_s,
+            **rest,
+        )
+
+    @property
+    def ranks_here(self) -> int:
+        return self.hosts_here * self.ranks_per_host_here
+
+    @property
+    def cluster_here(self) -> Cluster:
+        """Ranks count as hosts of one only if a link joins them, so they get one that is no delay."""
+        is_needed = self.cluster.ranks_per_host > 1 or any(
+            "hierarchical" in s.lower() for s in self.strategies
+        )
+        link = _NO_DELAY if is_needed and self.ranks_per_host_here == 1 else None
+        return Cluster(link, self.ranks_per_host_here)
+
+    @property
+    def has_two_levels(self) -> bool:
+        return 1 < self.cluster.ranks_per_host < self.world_size
+
+    def to_json(self) -> dict[str, Any]:
+        """The start of the result file's `advice`."""
+        return {
+            "world_size": self.world_size,
+            "cluster": self.cluster.to_json(),
+            "framework": self.framework,
+            "model": self.workload.name,
+            "model_bytes": self.workload.elements * ITEM_BYTES[self.about["dtype"]],
+            "step_time_s": self.step_time_s,
+            "passes_s": self.step_time_s or self.passes_here_s,
+            "gpu_bytes_per_s": self.gpu_bytes_per_s,
+            "budget_s": self.budget_s,
+        }

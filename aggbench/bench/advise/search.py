@@ -1,0 +1,196 @@
+"""Which run is worth making next. It only reads the results so far, and runs nothing."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from aggbench.analysis.predict.to_target import TIE, Estimate, TargetRanking
+from aggbench.analysis.rows import Row
+from aggbench.analysis.time_to_target import crossing
+from aggbench.bench.advise.candidates import GROWTH, Candidate
+
+Curve = list[dict[str, Any]]
+
+#: A run is at most so many times as long as the task's own.
+LONGEST = 5
+# A run of the right length reaches the target by this share of its steps.
+_ARRIVAL = 0.8
+# Another rate, or a run of another length, is expected to save 5% and may save a quarter.
+_EXPECTED, _AT_BEST = 0.95, 0.75
+# A loser is given up only after a third of its run, and if it lags by half as much again as the
+# most that it can afford, since error feedback and local steps start slowly.
+_PATIENCE, _SLACK = 1 / 3, 1.5
+_LEAST_EXTRA = 0.02
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run to make, with the time to the target that it is expected to show, and may at best."""
+
+    spec: str
+    lr: float
+    steps: int
+    expected_s: float
+    at_best_s: float
+
+
+def steps_needed(curve: Curve, plain: Curve, plain_steps: float) -> float:
+    """A guess from a curve that is short of the target, by how far it lags behind all-reduce's."""
+    point = crossing(plain, min(each["loss"] for each in curve))
+    reached = point["step"] if point else plain_steps
+    return (
+        float(curve[-1]["step"] * plain_steps / min(plain_steps, reached)) if reached else math.inf
+    )
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """Says of a curve whether it is at the target, or can no longer get there in `most_steps`."""
+
+    target: float
+    most_steps: float
+    length: int
+    plain: Curve
+    plain_steps: float
+
+    def __call__(self, curve: Curve) -> bool:
+        if crossing(curve, self.target):
+            return True
+        step = curve[-1]["step"]
+        if step < _PATIENCE * self.length:
+            return bool(step >= self.most_steps)
+        needed = steps_needed(curve, self.plain, self.plain_steps)
+        return bool(step >= self.most_steps or needed > _SLACK * self.most_steps)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The state of a search in which all-reduce has reached the target.
+
+    Attributes:
+        step_s: each candidate's predicted step, from its timing alone.
+        rates: each candidate's rate to start from.
+        rows: all the runs so far.
+        base_steps: the length of all-reduce's best run.
+        tunes: whether all-reduce's rate was tuned, so that it is fair to tune the others'.
+    """
+
+    ranking: TargetRanking
+    candidates: list[Candidate]
+    step_s: dict[str, float]
+    rates: dict[str, float]
+    rows: list[Row]
+    base_steps: int
+    tunes: bool
+
+    @cached_property
+    def _plain(self) -> tuple[Curve, float]:
+        plain = self.ranking.baseline
+        assert plain is not None
+        return plain.row["curve"], plain.steps or 0
+
+    @cached_property
+    def _trained(self) -> dict[str, Estimate]:
+        return {each.spec: each for each in self.ranking.estimates}
+
+    @property
+    def best_s(self) -> float:
+        return self.ranking.estimates[0].seconds
+
+    def _step_s(self, spec: str) -> float:
+        step = self._trained[spec].step if spec in self._trained else None
+        return step.seconds if step else self.step_s.get(spec, math.inf)
+
+    def _needed(self, each: Estimate) -> float:
+        """Its steps to the target, as measured or else as guessed."""
+        if not each.runs.ok:
+            return math.inf
+        return each.steps or 1.1 * steps_needed(each.row["curve"], *self._plain)
+
+    def _length(self, needed: float) -> int:
+        """Of a run that should arrive after so many steps."""
+        arrival = min(_ARRIVAL, max(0.5, self._plain[1] / self.base_steps))
+        steps = min(needed / arrival, LONGEST * self.base_steps)
+        return self.base_steps if steps < 1.15 * self.base_steps else round(steps)
+
+    def cutoff(self, trial: Trial) -> Cutoff:
+        """A run may go on for as long as it could still tie with the leader."""
+        target = self.ranking.comparison.target[self.rows[0]["seed"]]
+        most = TIE * self.best_s / self._step_s(trial.spec)
+        return Cutoff(target, most, trial.steps, *self._plain)
+
+    def _first_run(self, candidate: Candidate) -> Trial:
+        """What its method did at other values of the option replaces the guess."""
+        plain_steps = self._plain[1]
+        kin = [
+            (other.rung, self._trained[other.spec])
+            for other in self.candidates
+            if other.method == candidate.method and other.spec in self._trained
+        ]
+        extra, lr = candidate.extra_steps, self.rates[candidate.spec]
+        if kin:
+            rung, nearest = min(
+                kin, key=lambda pair: (not pair[1].runs.ok, abs(pair[0] - candidate.rung))
+            )
+            seen = min(LONGEST, max(_LEAST_EXTRA, self._needed(nearest) / plain_steps - 1))
+            extra, lr = seen * GROWTH ** (candidate.rung - rung), nearest.row["lr"]
+        milder = [_AT_BEST * self._needed(each) for rung, each in kin if rung < candidate.rung]
+        fewest, step_s = max([plain_steps, *milder]), self._step_s(candidate.spec)
+        if fewest > LONGEST * self.base_steps:
+            fewest = math.inf
+        needed = (1 + extra) * plain_steps
+        length = self._length(min(needed, TIE * self.best_s / step_s))
+        if candidate.is_required:
+            return Trial(candidate.spec, lr, self.base_steps, 0, 0)
+        return Trial(candidate.spec, lr, length, needed * step_s, fewest * step_s)
+
+    def _further_runs(self, each: Estimate) -> Iterator[Trial]:
+        spec, lr, length = each.spec, each.row["lr"], each.row["steps"]
+        own = [row for row in self.rows if row["spec"] == spec]
+        rates, step_s = {row["lr"] for row in own}, self._step_s(spec)
+        if not each.runs.ok:
+            if len(own) == 1 and each.row["status"] == "diverged":
+                least_s = self._plain[1] * step_s
+                yield Trial(spec, lr / 4, length, 2 * least_s, least_s)
+            return
+        needed = self._needed(each)
+        if each.step is None or _AT_BEST * needed > LONGEST * self.base_steps:
+            return
+        time_s, lengths = needed * step_s, {row["steps"] for row in own if row["lr"] == lr}
+        if each.steps is None and not each.row["cut_short"]:
+            longer = min(
+                LONGEST * self.base_steps, max(self._length(needed), round(1.5 * max(lengths)))
+            )
+            least_s = max(_AT_BEST * time_s, each.least_s)
+            yield Trial(spec, lr, longer, max(time_s, least_s), least_s)
+        elif each.steps and len(lengths) == 1 and 1.25 * self._length(needed) < length:
+            yield Trial(spec, lr, self._length(needed), _EXPECTED * time_s, _AT_BEST * time_s)
+        for other in (2 * lr, lr / 2) if self.tunes and len(rates) < 4 else ():
+            if not any(math.isclose(other, rate) for rate in rates):
+                steps = length if each.steps else self._length(_EXPECTED * needed)
+                yield Trial(spec, other, steps, _EXPECTED * time_s, _AT_BEST * time_s)
+
+    def trials(self) -> list[Trial]:
+        """Those that could beat the leader, with the most promising first."""
+        found = [self._first_run(c) for c in self.candidates if c.spec not in self._trained]
+        for each in self._trained.values():
+            found += (
+                self._further_runs(each)
+                if each.spec in self.step_s and not each.row.is_baseline
+                else ()
+            )
+        done = {(row["spec"], row["lr"], row["steps"]) for row in self.rows}
+        worth = [
+            t
+            for t in found
+            if TIE * t.at_best_s < self.best_s and (t.spec, t.lr, t.steps) not in done
+        ]
+        return sorted(worth, key=lambda trial: trial.expected_s)
+
+    def finalists(self) -> list[Estimate]:
+        """Those other than all-reduce whose place another seed could change."""
+        near = [each for each in self.ranking.estimates[:3] if each.seconds < 1.15 * self.best_s]
+        chosen = filter(None, [self.ranking.recommended, *near])
+        return [*{each.spec: each for each in chosen if not each.row.is_baseline}.values()]
