@@ -11,7 +11,7 @@ import click
 
 from aggbench import units
 from aggbench.analysis import formats, results
-from aggbench.analysis.advice import LINES
+from aggbench.analysis.advice import LINES, Advice
 from aggbench.analysis.text import printable
 from aggbench.errors import InputError
 from aggbench.launcher import server
@@ -60,6 +60,12 @@ def _joined(cluster: Cluster, link: str | None) -> tuple[Cluster, list[str]]:
     return joined, [assumed] * (not link)
 
 
+def _conclude(file: results.ResultFile, style: str) -> None:
+    click.echo(formats.render(file.document, style), nl=False)
+    is_saved = not file.is_behind and (file.saved or "untried" in file.document["advice"])
+    click.echo(printable(f"Saved {file.path}") if is_saved else "Nothing was saved.", err=True)
+
+
 @click.command(context_settings={"show_default": True})
 @on_a_task
 @click.option(
@@ -104,8 +110,8 @@ def _joined(cluster: Cluster, link: str | None) -> tuple[Cluster, list[str]]:
 @click.option(
     "--device",
     type=DEVICE,
-    help="What your cluster trains on; by default cpu. If cuda and there is no GPU here, encoding "
-    "times are an estimate, and it needs --step-time.",
+    help="What your cluster trains on; by default cpu, or cuda with a log of NCCL and a "
+    "--step-time. With no GPU here, cuda needs --step-time, and encoding times are an estimate.",
 )
 @memory_bandwidth_option
 @click.option(
@@ -159,15 +165,18 @@ def advise(
 
     JSON has recommended, which is allreduce for "change nothing" and null if nothing could be
     concluded, and ranking. A row of that has spec, steps, step_s and time_to_target_s, which is
-    null if the target was not reached. The file that is saved is one of train, for predict, report
-    and compare. The exit status is 0 even if some strategy fails.
+    null if the target was not reached. The file that is saved is one of train, for predict and
+    report. The exit status is 0 even if some strategy fails.
     """
     began = time.monotonic()
     cluster, notes = _joined(cluster, link)
+    if options["step_time_s"] and cluster.curves and cluster.transport == "nccl":
+        options["device"] = options["device"] or "cuda"
     estimate = gpu_bytes_per_s(options["device"], memory_bits_per_s)
     results.check_output(output, force)
     server.start()
     from aggbench.bench.advise.advisor import Advisor
+    from aggbench.bench.advise.budget import Budget
     from aggbench.bench.advise.question import Question
     from aggbench.launcher import machine
 
@@ -182,24 +191,21 @@ def advise(
             target_loss=question.target_loss,
             advice=question.to_json() | {"notes": notes},
         )
+        document["advice"]["matters"] = Advice(document).could_gain
         with closing(results.ResultFile(output, document, force)) as file:
 
             def save() -> None:
                 if warning := file.save():
                     click.echo(f"Warning: {warning}", err=True)
 
+            progress = Progress(round(question.budget_s), " s")
+            budget = Budget(question.budget_s, began, progress)
             try:
-                with (
-                    Progress(round(question.budget_s), " s") as progress,
-                    redirect_stdout(sys.stderr),
-                ):
-                    Advisor(question, document, began, progress, save).advise()
+                with progress, redirect_stdout(sys.stderr):
+                    Advisor(question, document, budget, save).advise()
             except KeyboardInterrupt:
-                click.echo(formats.render(document, style), nl=False)
+                _conclude(file, style)
                 raise
-            click.echo(formats.render(document, style), nl=False)
-            click.echo(
-                printable(f"Saved {file.path}") if not file.is_behind else "Not saved.", err=True
-            )
+            _conclude(file, style)
     if file.is_behind:
         sys.exit(1)

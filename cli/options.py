@@ -129,8 +129,8 @@ step_time_option = click.option(
     "--step-time",
     "step_time_s",
     type=Parsed("time|file", _step_time_s),
-    help="Your forward and backward pass, such as 0.2 or 200ms, or a file of training.record that "
-    "has measured it.",
+    help="Your step without communication, with all its forward and backward passes: 0.2, 200ms, "
+    "or a file of training.record that has measured it.",
 )
 
 

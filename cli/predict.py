@@ -1,5 +1,6 @@
 """`aggbench predict`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import click
 
 from aggbench.analysis import reader
+from aggbench.analysis.advice import Advice
 from aggbench.analysis.predict import forecast, output, recordings, to_target, to_target_output
 from aggbench.analysis.predict.prediction import Scenario
 from aggbench.analysis.text import printable
@@ -51,6 +53,26 @@ def _by_kind(paths: Sequence[Path]) -> tuple[Document | None, Document | None, l
             "step from at most one file of run: leave out the others"
         )
     return next(iter(runs), None), next(iter(trainings), None), recorded
+
+
+def _as_advised(
+    advice: Advice, asked: Scenario, links: Sequence[str] | None, device: str | None
+) -> Scenario:
+    """What was not asked for stays as it was for the advice. `links` go on its cluster."""
+    if advice.recommended is None:
+        warnings.warn("that search concluded nothing, so its ranking is incomplete", stacklevel=1)
+    known, clusters = advice.scenario, asked.clusters
+    if links is not None:
+        (own,) = known.clusters
+        clusters = [own.with_links([link])[-1] for link in dict.fromkeys(links)] or [own]
+    return replace(
+        asked,
+        world_sizes=asked.world_sizes or known.world_sizes,
+        clusters=clusters,
+        step_time_s=asked.step_time_s or known.step_time_s,
+        gpu_bytes_per_s=asked.gpu_bytes_per_s or (None if device else known.gpu_bytes_per_s),
+        overlap=known.overlap,
+    )
 
 
 @click.command(context_settings={"show_default": True})
@@ -113,7 +135,8 @@ def predict(
 ) -> None:
     """Predict for another cluster the time of a step, or the time to a loss, with its range.
 
-    It measures nothing. Options marked * can be repeated, and the rankings are their product.
+    It measures nothing. Options marked * can be repeated, and the rankings are their product. For
+    a file of advise, the defaults are what advise was given.
 
     \b
     FILE...                    ranks by
@@ -135,17 +158,19 @@ def predict(
         raise click.BadParameter(
             "local is no network: give one such as 1gbit.", param_hint="--link"
         )
+    run, training, recorded = _by_kind(file)
+    timed = reader.read(compute_from) if compute_from else None
+    keeps = bool(transport or cluster.curves)
     scenario = Scenario(
         list(world_sizes) or _measured_sizes(cluster, bool(links)),
         cluster.with_links(links or _LINKS * (not cluster.curves)) or [cluster],
         gpu_bytes_per_s=gpu_bytes_per_s(device, memory_bits_per_s),
         **circumstances,
     )
-    run, training, recorded = _by_kind(file)
-    timed, keeps = (
-        reader.read(compute_from) if compute_from else None,
-        bool(transport or cluster.curves),
-    )
+    if training and "advice" in training:
+        is_described = cluster != Cluster() or bool(transport)
+        scenario = _as_advised(Advice(training), scenario, None if is_described else links, device)
+        keeps |= not is_described
     if timed and timed["kind"] != "run":
         raise InputError(
             f"--compute-from needs a result of run, and this is one of {timed['kind']}"

@@ -50,7 +50,7 @@ def _shards(text: str) -> int | str:
     "sizes",
     metavar="SIZE",
     multiple=True,
-    help="* In place of a model, one flat tensor: 1MiB, or the sweep 4KiB..64MiB.",
+    help="* In place of a model, one flat tensor: 1MiB, 100MB, or the fourfold sweep 4KiB..64MiB.",
 )
 @click.option(
     "--layout",
@@ -77,7 +77,7 @@ def _shards(text: str) -> int | str:
     help="* Where they are.",
 )
 @click.option(
-    "--target", type=Name(["grads", "weights"]), help="By default, what each strategy is made for."
+    "--target", type=Name(["grads", "weights"]), help="By default, what each is made for."
 )
 @click.option("--op", type=_OPS, default="avg", help="custom_avg divides by twice the ranks.")
 @click.option(
@@ -138,9 +138,23 @@ def run(
     cluster: Cluster,
     **options: Any,
 ) -> None:
-    """Measure strategies on real processes, print a table and save a result file.
+    """Time the aggregation of strategies on real processes, print a table and save a result file.
 
-    Options marked * can be repeated, and the cases are their product.
+    Options marked * can be repeated, and the cases are their product, of at most 10,000. With
+    --link local, --host-link and --stragglers still hold. Memory is in the CSV and the JSON only.
+
+    The file is saved after each case. A case that raises, dies or hangs is recorded as failed, and
+    the rest go on. So is one whose result is not finite, or that claims to be exact and is not. One
+    that cannot do the op or the target is skipped. Refused are a workload that would not fit in
+    memory, and a strategy whose own warm-up and period take over 100,000 steps.
+
+    A built-in model has random weights and a seeded batch. hf:NAME has its pretrained weights, and
+    English text or random images; it needs the extra hf, and runs no code from the hub. A
+    checkpoint is read with weights_only, and may be nested under state_dict or model. Its integer
+    tensors and BatchNorm statistics are left out.
+
+    With --sample, bytes that follow the layers' shapes, as powersgd's do, are corrected where that
+    is possible, and warned of. Times are scaled by the elements.
     """
     server.start()
     from aggbench.bench import cases, runner

@@ -1,6 +1,5 @@
 """The tasks of `make study` and `make advice`, small enough to train hundreds of times."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,8 +21,7 @@ def language_model() -> Task:
         for data in (task.train_data, task.validation_data)
     )
     model = GPT(vocabulary=256, context=_CONTEXT, width=64, heads=4, depth=2)
-    data = {"train_data": train, "validation_data": validation}
-    return replace(task, model=model, **data, steps=300, batch_size=8)
+    return Task(model, train, validation, task.loss, task.optimizer, steps=300, batch_size=8)
 
 
 def _teacher_labels(count: int, seed: int) -> TensorDataset:

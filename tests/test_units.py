@@ -44,3 +44,11 @@ def test_figures_have_three_digits():
         "75.0 s",
     ]
     assert [*map(units.format_bytes, [0, 999, 102_228_128])] == ["0 B", "999 B", "102 MB"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("150s", 150), ("10m", 600), ("2 Minutes", 120), ("1.5h", 5400)],
+)
+def test_durations(text, seconds):
+    assert units.parse_duration(text) == seconds

@@ -9,22 +9,32 @@ from aggbench.analysis import findings, text
 from aggbench.analysis.costs import Cost, Time
 from aggbench.analysis.flows import Flow, Traffic
 from aggbench.analysis.predict import to_target, to_target_output
-from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_MB, Scenario, Step
-from aggbench.analysis.predict.to_target import LEAD, Estimate, TargetRanking
+from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_MB, LEAD, Scenario, Step
+from aggbench.analysis.predict.to_target import Estimate, TargetRanking
+from aggbench.analysis.rows import Row
 from aggbench.analysis.text import Code, Table
 from aggbench.network import Cluster
 from aggbench.units import format_bytes, format_seconds
 
 _WRAPPER = "optimizer = aggbench.training.AggregatingOptimizer(optimizer, model, {})"
-#: Each framework's line, with a place for the strategy.
+#: Where each framework's line goes, and the line with a place for the strategy.
 LINES = {
-    "ddp": "aggbench.training.attach(ddp_model, {})",
-    "fsdp": "aggbench.training.attach(model, {})",
-    "trainer": "aggbench.integrations.transformers.attach(trainer, {})",
-    "accelerate": "model, optimizer = "
-    "aggbench.integrations.accelerate.prepare(accelerator, model, optimizer, {})",
-    "lightning": "Trainer(strategy=aggbench.integrations.lightning.AggregationStrategy({}))",
-    "optimizer": _WRAPPER,
+    "ddp": ("After wrapping the model in DDP", "aggbench.training.attach(ddp_model, {})"),
+    "fsdp": (
+        'With fully_shard on mesh["shard"] within each host, and mesh["replicate"] across hosts',
+        "aggbench.training.attach(model, {})",
+    ),
+    "trainer": ("Before trainer.train()", "aggbench.integrations.transformers.attach(trainer, {})"),
+    "accelerate": (
+        "In place of accelerator.prepare for the model and the optimizer",
+        "model, optimizer = "
+        "aggbench.integrations.accelerate.prepare(accelerator, model, optimizer, {})",
+    ),
+    "lightning": (
+        "Among the Trainer's arguments",
+        "Trainer(strategy=aggbench.integrations.lightning.AggregationStrategy({}))",
+    ),
+    "optimizer": ("With a model that is not in DDP", _WRAPPER),
 }
 _OPTIMIZERS = {
     "plain SGD": "with plain SGD in place of your optimizer and no clipping",
@@ -32,17 +42,34 @@ _OPTIMIZERS = {
 }
 
 
-def line_for(best: Estimate, framework: str) -> tuple[str, str]:
+def _line(row: Row, framework: str) -> tuple[str, str]:
     """The line to paste, and where it goes."""
-    row, where = best.row, f"Add, for {framework}"
-    strategy, line = repr(best.spec), LINES[framework]
+    spec, (where, line) = row["typed"] or row["spec"], LINES[framework]
+    strategy = repr(spec)
     if framework == "fsdp":
-        between = row["strategy"] == "hierarchical" and row["options"]["between"]
-        strategy = f"aggbench.create({between or best.spec!r}, group=replicas)"
-        where = "With FSDP2 sharding each host's replica, and replicas the group across hosts"
+        between = row["strategy"] == "hierarchical" and row["options"].get("between")
+        strategy = f'aggbench.create({between or spec!r}, group=mesh["replicate"].get_group())'
     if framework in ("ddp", "fsdp") and row["target"] == "weights":
         line, where = _WRAPPER, "In place of DDP" if framework == "ddp" else where
     return line.format(strategy), where
+
+
+def _how_to_train(best: Estimate, plain: Estimate | None, is_stand_in: bool) -> str:
+    """A stand-in's own rate and length mean nothing for the real model, but their ratios may."""
+    lr, steps = best.row["sgd_lr"] or best.row["lr"], _length(best)
+    how = f"at a peak learning rate of {lr:g} on a schedule of {steps:,} steps"
+    if plain and plain.runs.ok and plain.row["lr"]:
+        how += f" (allreduce: {plain.row['lr']:g} and {_length(plain):,})"
+        if is_stand_in:
+            how = (
+                f"at {lr / plain.row['lr']:.2g} times the learning rate of allreduce, on a "
+                f"schedule {steps / _length(plain):.2g} times as long"
+            )
+    return ", ".join(filter(None, [f"Train {how}", _OPTIMIZERS.get(best.row["optimizer_change"])]))
+
+
+def _length(each: Estimate) -> int:
+    return int(max(row["steps"] or 1 for row in each.runs.rows))
 
 
 @dataclass(frozen=True)
@@ -61,7 +88,7 @@ class Advice:
             [Cluster.from_json(self["cluster"])],
             self["step_time_s"],
             gpu_bytes_per_s=self["gpu_bytes_per_s"],
-            overlaps_backward=self["framework"] != "optimizer",
+            overlap=(self["framework"] != "optimizer") / (self["accumulation_steps"] or 1),
         )
 
     @cached_property
@@ -70,7 +97,7 @@ class Advice:
         (size,), (cluster,) = self.scenario.world_sizes, self.scenario.clusters
         traffic = Traffic((Flow("all_reduce", self["model_bytes"], 1),), size)
         exposed = min(1, DDP_BUCKET_MB * 2**20 / self["model_bytes"])
-        cover = BACKWARD_SHARE * self.scenario.overlaps_backward
+        cover = BACKWARD_SHARE * self.scenario.overlap
         cost = Cost(cluster, Time(), cache(traffic.send))
         return Step(cost, self["passes_s"], cluster.slowest(size), cover, exposed).total
 
@@ -89,17 +116,19 @@ class Advice:
         return to_target.rankings(self.document, scenario)[0]
 
     @property
-    def _is_open(self) -> bool:
+    def _best(self) -> Estimate | None:
+        return self.ranking.recommended if self.ranking else None
+
+    @property
+    def _was_cut_off(self) -> bool:
         """Whether the search was cut off before anything had beaten all-reduce."""
-        best = self.ranking and self.ranking.recommended
-        return self["untried"] != [] and (best is None or best.row.is_baseline)
+        return self["untried"] != [] and (self._best is None or self._best.row.is_baseline)
 
     @property
     def recommended(self) -> str | None:
         if not self["matters"]:
             return "allreduce"
-        best = self.ranking and self.ranking.recommended
-        return best.spec if best and not self._is_open else None
+        return self._best.spec if self._best and not self._was_cut_off else None
 
     def _share(self) -> str:
         (size,), (cluster,) = self.scenario.world_sizes, self.scenario.clusters
@@ -116,25 +145,20 @@ class Advice:
         """One sentence."""
         if not self["matters"]:
             return f"Change nothing: {self._share()}, so communication does not matter."
-        if self._is_open and self["untried"] is None:
+        if self._was_cut_off and self["untried"] is None:
             return "No advice: the search was interrupted before it could conclude anything."
-        if self.ranking is None or self._is_open:
+        if self.ranking is None or self._was_cut_off:
             return "No advice: the budget was too small to conclude anything. Raise --budget."
         return to_target_output.verdict(self.ranking)
 
     @property
     def line(self) -> tuple[str, str] | None:
         """The code to paste, and a sentence that leads to it."""
-        best = self.ranking and self.ranking.recommended
-        if not (self.ranking and best and self.recommended) or best.row.is_baseline:
+        if not (self.ranking and (best := self._best) and self.recommended) or best.row.is_baseline:
             return None
-        code, where = line_for(best, self["framework"])
-        steps = max(row["steps"] or 0 for row in best.runs.rows)
-        how = [f"at a peak learning rate of {best.row['lr']:g} on a schedule of {steps:,} steps"]
-        if (plain := self.ranking.baseline) and plain.runs.ok:
-            how[0] += f" (allreduce: {plain.row['lr']:g} and {plain.row['steps'] or 0:,})"
-        how += filter(None, [_OPTIMIZERS.get(best.row["optimizer_change"])])
-        return code, f"Train {', '.join(how)}. {where}:"
+        code, where = _line(best.row, self["framework"])
+        how = _how_to_train(best, self.ranking.baseline, self["model"] != best.row["model"])
+        return code, f"{how}. {where}:"
 
     @property
     def notes(self) -> list[str]:
@@ -143,18 +167,22 @@ class Advice:
             origin = "was given" if self["step_time_s"] else "was measured here, on one rank"
             said = (
                 f"Nothing was trained. The time of the forward and backward pass {origin}, and the "
-                f"bytes are those of {self['model']}. Traffic is assumed to overlap the backward "
-                "pass as it does under DDP."
+                f"bytes are those of {self['model']}."
             )
+            said += " Traffic is assumed to overlap a backward pass." * bool(self.scenario.overlap)
             return [said, *self.scenario.clusters[0].caveats(), *(self["notes"] or ())]
         found = [f"Communication matters: {self._share()}."]
         found += to_target_output.basis(self.ranking) if self.ranking else []
+        if self["framework"] == "fsdp":
+            found.append(
+                "FSDP2's own calls within a host are taken to be a part of your step time."
+            )
         found += self["notes"] or ()
         if self["untried"]:
             found.append(
                 f"With a larger --budget, these might win: {findings.listed(self['untried'], 3)}."
             )
-        if self["untried"] is None and not self._is_open:
+        if self["untried"] is None and not self._was_cut_off:
             found.append("The search was interrupted, so others might have won.")
         return found
 
@@ -168,7 +196,10 @@ class Advice:
 
     @property
     def remarks(self) -> list[str]:
-        return to_target_output.remarks(self.ranking) if self.ranking else []
+        if self.ranking is None:
+            return []
+        found = to_target_output.close_calls(self.ranking) if self.recommended else []
+        return found + to_target_output.troubles(self.ranking)
 
     def records(self) -> list[dict[str, Any]]:
         if self.ranking is None:

@@ -92,7 +92,8 @@ def read(path: Path) -> dict[str, Any]:
             cluster = cluster_of(case)
             case["link"] = cluster.name if cluster else LOCAL
             own = case.get("aggregation") if document["kind"] == "train" else None
-            for trace in filter(None, [case.get("trace"), type(own) is dict and own.get("trace")]):
+            parts = [case, own] if isinstance(own, dict) else [case]
+            for trace in filter(None, (part.get("trace") for part in parts)):
                 if Trace.from_json(trace).world_size != case["world_size"]:
                     raise ValueError("a trace must have the case's number of ranks")
     except ValueError as error:
@@ -107,5 +108,6 @@ def read(path: Path) -> dict[str, Any]:
                 case.pop(key, None)  # It is what tells a case of that kind.
         case |= {key: value for key, value in _DEFAULTS.items() if case.get(key) is None}
         case |= {key: int(case[key]) for key in ("world_size", "hosts", "period")}
+        case.pop("typed", None)  # `sources.labelled` sets it.
         case["spec"] = case.get("spec") or specs.compose(case["strategy"], case["options"])
     return document

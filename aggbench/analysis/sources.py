@@ -30,6 +30,10 @@ def _began(document: dict[str, Any]) -> float:
         return 0
 
 
+def _has_result(document: dict[str, Any]) -> bool:
+    return bool(document["cases"] or "untried" in document.get("advice", {}))
+
+
 def load(paths: Sequence[Path]) -> list[Source]:
     """A folder stands for its JSON files, oldest run first."""
     found: list[tuple[Path, dict[str, Any]]] = []
@@ -39,11 +43,11 @@ def load(paths: Sequence[Path]) -> list[Source]:
             raise InputError(f"{path} holds no .json file: name a result file, or their folder")
         read = [(each, reader.read(each)) for each in inside]
         # A run that is under way, or was killed early, has a file with no case.
-        if any(document["cases"] for _, document in read):
+        if any(map(_has_result, (document for _, document in read))):
             for each, document in read:
-                if not document["cases"]:
+                if not _has_result(document):
                     warnings.warn(f"{each} has no case yet, and is left out", stacklevel=1)
-            read = [(each, document) for each, document in read if document["cases"]]
+            read = [(each, document) for each, document in read if _has_result(document)]
         found += sorted(read, key=lambda pair: _began(pair[1]))
     names = [path.name for path, _ in found]
     names = names if len(set(names)) == len(names) else [str(path) for path, _ in found]
@@ -91,7 +95,36 @@ def selection(
 
 
 def narrowed(sources: list[Source], keep: Callable[[Case], bool]) -> list[Source]:
+    """A file of `advise` stays whole, since a part of it would give other advice."""
     return [
-        replace(each, document=each.document | {"cases": [*filter(keep, each.document["cases"])]})
+        each
+        if "advice" in each.document
+        else replace(
+            each, document=each.document | {"cases": [*filter(keep, each.document["cases"])]}
+        )
+        for each in sources
+    ]
+
+
+def labelled(sources: list[Source], labels: Sequence[str]) -> list[Source]:
+    """Each `LABEL=SPEC` takes the place of that `spec`, which is kept as `typed`."""
+    cases = [case for source in sources for case in source.document["cases"]]
+    names = {case["spec"]: case["spec"] for case in cases}
+    for text in labels:
+        label, _, wanted = (part.strip() for part in text.partition("="))
+        if not (label and wanted):
+            raise InputError(f"cannot read the label {text!r}: write it like 'Top-k 1%=topk'")
+        matching = {case["spec"] for case in filter(require_some("strategy", wanted, cases), cases)}
+        if len(matching) > 1 and wanted not in matching:
+            raise InputError(f"{wanted} is any of {', '.join(sorted(matching))}: label one of them")
+        names[wanted if wanted in matching else matching.pop()] = label
+    if len({*names.values()}) < len(names):
+        raise InputError("two strategies would have one label: give each its own")
+
+    def renamed(case: Case) -> Case:
+        return case | {"spec": names[case["spec"]], "typed": case["spec"]}
+
+    return [
+        replace(each, document=each.document | {"cases": [*map(renamed, each.document["cases"])]})
         for each in sources
     ]

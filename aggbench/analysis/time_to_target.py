@@ -16,13 +16,21 @@ Target = dict[int, float]
 Point = dict[str, Any]
 Test = Callable[[dict[str, Any]], bool]
 
-MARGIN = 0.02
+MARGIN, _SHARE_OF_THE_WAY = 0.02, 0.05
 _TOTALS = ("step", "seconds", "wire_bytes")
 PLACE = ("world_size", "hosts", "device", "backend", "link", "cluster", "layout")
 
 
 def _is_plain(case: dict[str, Any]) -> bool:
     return Row(case).is_baseline
+
+
+def search_margin(first: float, last: float) -> float:
+    """How far the target of `advise` is above all-reduce's last loss.
+
+    In fine-tuning, 2% of the loss can be most of the way back to the first.
+    """
+    return min(MARGIN * abs(last), _SHARE_OF_THE_WAY * abs(first - last))
 
 
 def crossing(curve: list[Point], loss: float) -> Point | None:
@@ -124,6 +132,7 @@ class Comparison:
     given_target: float | None
     baseline: Runs | None
     stored_target: Target
+    is_search: bool
 
     @classmethod
     def all_in(cls, document: dict[str, Any], is_baseline: Test = _is_plain) -> list["Comparison"]:
@@ -143,7 +152,7 @@ class Comparison:
             choose = partial(_soonest, target=target) if "advice" in document else best_of
             best = [choose(alike) for alike in grouped(rows, ["spec"])]
             baselines = (runs for runs in best if runs.ok and is_baseline(runs.rows[0].case))
-            found.append(cls(best, given, next(baselines, None), stored))
+            found.append(cls(best, given, next(baselines, None), stored, "advice" in document))
         return found
 
     @property
@@ -186,6 +195,18 @@ class Comparison:
         """Those that finished without reaching it with every seed."""
         finished = [runs for runs in self.best if runs.ok and self.target]
         return [runs for runs in finished if runs.to_target(self.target, "step") is None]
+
+    @property
+    def helped_by_schedule(self) -> list[Runs]:
+        """Those that were given a longer run than the baseline, and arrived before it."""
+        if self.baseline is None or not (theirs := self.baseline.to_target(self.target, "step")):
+            return []
+        longer = [
+            r
+            for r in self.best
+            if (r.rows[0]["steps"] or 0) > (self.baseline.rows[0]["steps"] or 0)
+        ]
+        return [r for r in longer if (r.to_target(self.target, "step") or math.inf) < theirs]
 
     def speedup(self, runs: Runs) -> float | None:
         ours = runs.to_target(self.target, "seconds")

@@ -103,7 +103,7 @@ def _verdict(comparison: Comparison) -> str:
     return f"{sentence}."
 
 
-def _notes(comparisons: list[Comparison], max_steps: int | None) -> list[str]:
+def cautions(comparisons: list[Comparison]) -> list[str]:
     """What may have been unfair to a strategy."""
     best, notes = [runs for each in comparisons for runs in each.best], []
     for edge, beyond in (("lowest", "lower"), ("highest", "higher")):
@@ -114,14 +114,19 @@ def _notes(comparisons: list[Comparison], max_steps: int | None) -> list[str]:
     longer = [runs.rows[0] for runs in best if runs.rows[0]["base_steps"]]
     if names := findings.listed(f"{row['spec']} ({row['steps']:,})" for row in longer):
         notes.append(f"Given more steps, on a schedule of that length: {names}.")
+    if names := findings.listed(
+        runs.rows[0]["spec"] for each in comparisons for runs in each.helped_by_schedule
+    ):
+        notes.append(
+            f"{names} needed fewer steps than the baseline only on a longer schedule, which may "
+            "help the baseline too: give all the same --steps and a --target-loss."
+        )
     known = [each.progress for each in comparisons if each.progress is not None]
     if (progress := min(known, default=1)) < _NEAR_THE_END:
         notes.append(
             f"The target is only {progress:.0%} of the way from the first loss to the baseline's "
             "last, as is usual in fine-tuning: give a lower --target-loss."
         )
-    if not max_steps and any(each.short_of_target for each in comparisons):
-        notes.append("With --max-steps, a strategy that needs more steps gets them.")
     return notes
 
 
@@ -190,7 +195,9 @@ def blocks(
         found.append(
             "Each strategy is shown at the learning rate that gave it the lowest final loss."
         )
-    found += _notes(comparisons, document.get("max_steps"))
+    found += cautions(comparisons)
+    if not document.get("max_steps") and any(each.short_of_target for each in comparisons):
+        found.append("With --max-steps, a strategy that needs more steps gets them.")
     for row in rows:
         if not row.ok:
             where = ", ".join(

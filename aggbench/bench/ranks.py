@@ -31,10 +31,10 @@ def _explained(summary: str) -> str:
 
 
 class Ranks:
-    """Runs the cases of `run` and of `train` alike."""
+    """Runs the cases of `run` and of `train` alike. `watchdog` is as for a `Pool`."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Site, watchdog: Callable[[], None] | None = None) -> None:
+        self._site, self._watchdog = site, watchdog
         self._pool: Pool | None = None
         self._place: tuple[int, str] | None = None
         self._backends: dict[tuple[int, str], str] = {}
@@ -49,6 +49,7 @@ class Ranks:
                 *place, timeout_s, case.threads, quiet_stdout=True, use_gpus=gpus
             )
             self._backends[place] = self._pool.run(_backend)[0]
+            self._pool.watchdog = self._watchdog
         return self._pool
 
     def attempt(

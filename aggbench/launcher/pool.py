@@ -81,6 +81,9 @@ class Pool:
     `auto` is never NCCL.
     """
 
+    #: Called several times a second while a task runs. What it raises ends the task.
+    watchdog: Callable[[], None] | None = None
+
     def __init__(
         self,
         world_size: int,
@@ -135,6 +138,8 @@ class Pool:
 
     def _look_around(self) -> None:
         """Called while a task runs, to end it by raising."""
+        if self.watchdog is not None:
+            self.watchdog()
 
     def _spawn(self, index: int, setup: worker.Setup) -> None:
         context = server.start()

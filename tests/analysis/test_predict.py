@@ -77,12 +77,21 @@ def test_hosts_step_time_and_compute_scale(cli):
 
 def test_recommendations(cli):
     cases = EXACT, HALF, SPARSE
-    assert "Use topk: predicted 11× faster" in flowing(cli, "--link 100mbit", *cases)
-    assert "Use fp16" in flowing(cli, "--link 100mbit --max-error 0.01", *cases)
+    assert "alone, topk leads: predicted 11× faster" in flowing(cli, "--link 100mbit", *cases)
+    assert "fp16 leads" in flowing(cli, "--link 100mbit --max-error 0.01", *cases)
     fast = flowing(cli, "--link 100gbit", *cases)
     assert "Don't compress" in fast
     assert "depends on the device: with free encoding, topk wins" in fast
     assert "was 0.3 on 2 ranks" in flowing(cli, "--link 100mbit --world-size 4", *cases)
+
+
+def test_an_error_on_random_numbers_recommends_nothing_lossy(cli):
+    cases = [each | {"synthetic": True} for each in (EXACT, HALF, SPARSE)]
+    found = predicted(cli, "--link 100mbit", *cases)
+    assert [each["spec"] for each in found["predictions"] if each["recommended"]] == ["allreduce"]
+    text = flowing(cli, "--link 100mbit", *cases)
+    assert "topk is predicted 11× faster than allreduce, but an error on random numbers" in text
+    assert "aggbench advise" in text
 
 
 def test_gossip_is_not_recommended_for_being_exact_on_two_ranks(cli):

@@ -43,7 +43,7 @@ def test_a_flawed_strategy_wins_in_no_command(cli, reason):
         Path("page.html").read_text(),
     ):
         assert reason in words(shown)
-        for claim in ("odd won", "fewest bytes", "largest lead", "Use odd", "odd wins"):
+        for claim in ("odd aggregated", "fewest bytes", "largest lead", "odd leads", "odd wins"):
             assert claim not in words(shown)
     ranked = json.loads(cli("compare in.json --format json").stdout)["comparisons"]
     assert [each["verdict"] for each in ranked] == ["baseline", "not ranked"]
@@ -51,12 +51,14 @@ def test_a_flawed_strategy_wins_in_no_command(cli, reason):
 
 def test_a_late_or_lossy_result_can_still_win():
     late = counted("late", 1, ("all_reduce", 4e4), relative_error=1, accumulated_error=0.03)
-    assert "late won" in formats.render(document(EXACT, late | FAST), "table")
+    assert "late aggregated fastest" in formats.render(document(EXACT, late | FAST), "table")
 
 
 def test_low_rank_on_random_values_is_not_taken_for_zeros():
     rough = counted("powersgd", 1, ("all_reduce", 4e4), accumulated_error=0.997, synthetic=True)
-    assert "powersgd won" in formats.render(document(EXACT, rough | FAST), "table")
+    table = words(formats.render(document(EXACT, rough | FAST), "table"))
+    assert "powersgd aggregated fastest" in table
+    assert "error of 1 on random numbers" in table
 
 
 def test_on_hosts_of_several_ranks_the_bytes_are_those_between_hosts(cli):
@@ -122,8 +124,8 @@ def test_cases_on_different_clusters_are_never_mixed_up(cli):
     plain = counted("allreduce", 2, ("all_reduce", 4e6), world_size=4)
     cases = plain | SLOW | apart, plain | FAST | shared, odd | shared
     table = words(formats.render(document(*cases), "table"))
-    assert "2 ranks on a host: allreduce and odd were about as fast" in table
-    assert "won" not in table
+    assert "2 ranks on a host: allreduce and odd aggregated about as fast" in table
+    assert "fastest" not in table
     assert "Nothing is clearly faster" in cli(f"compare {save('in.json', *cases)}").stdout
     files = save("a.json", cases[0]), save("b.json", cases[1])
     assert "--across link" in cli(f"compare {' '.join(files)}", status=2).stderr

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from aggbench import trees
 from aggbench.analysis import reader, sources
-from aggbench.analysis.report import charts, export, page
+from aggbench.analysis.report import makers, page
 from aggbench.errors import InputError
 from aggbench_cli import main
 
@@ -117,6 +117,6 @@ def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path_factory, data):
             return
     if result.exit_code == 0 or "train" in result.stderr:
         found = sources.load([path])
-        rows = export.drawable(found)
+        rows = makers.drawable(found)
         assert page.findings_of(found, rows)
-        assert all(p.records() for maker in charts.MAKERS.values() for p in maker.panels(rows))
+        assert all(p.records() for maker in makers.MAKERS.values() for p in maker.panels(found))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from aggbench.aggregators.registry import BUILT_IN
-from aggbench.analysis.report import charts
+from aggbench.analysis.report import charts, makers
 from aggbench.analysis.report.palette import palette_for
 from aggbench.analysis.rows import Row
 from tests.analysis.cases import counted, save
@@ -91,15 +91,21 @@ def test_one_chart_for_a_paper(cli, suffix, start):
 
 
 def test_each_strategy_has_a_look_of_its_own_in_every_report():
-    palette = palette_for(["mine", *BUILT_IN])
+    def palette_of(*specs):
+        return palette_for(
+            Row({"spec": s, "strategy": s.split(":")[0], "options": {}}) for s in specs
+        )
+
+    palette = palette_of("mine", *BUILT_IN, "topk:ratio=0.1")
     colours, markers = zip(*palette.values(), strict=True)
-    assert len({*colours}) == len({*markers}) == len(BUILT_IN) + 2
-    assert palette_for(["sign"])["sign"] == palette["sign"]
+    assert len({*colours}) == len({*markers}) == len(BUILT_IN) + 3
+    assert palette_of("sign")["sign"] == palette["sign"]
+    assert len({*palette_of(*(f"topk:{n}" for n in range(100))).values()}) == 101
 
 
 def test_bad_usage(cli):
     assert (
-        "support: loss-time"
+        "support: loss-steps"
         in cli(f"report {FILES}/train-1.json --chart size --output a.svg", 2).stderr
     )
     assert ".html" in cli(f"report {FILES} --output a.pdf", 2).stderr
@@ -121,9 +127,13 @@ def test_the_page_in_a_browser(cli, tmp_path):
     )
     cli(f"report {FILES} {more}")
     page = Path("report.html").read_text()
-    of_runs = [name for name in charts.MAKERS if not name.startswith("recorded-")]
+    of_runs = [
+        name for name in makers.MAKERS if not name.startswith(("recorded-", "winner", "sweep"))
+    ]
     assert re.findall(r'<section id="(.*?)"', page) == of_runs
-    assert re.search(r"<h1>For .*emulated.* faster than", page)
+    assert re.search(
+        r"<h1>For .* reached the target first.*<li>For .*emulated.* faster than", page, re.DOTALL
+    )
     assert "http" not in page.replace("http-equiv", "")
     assert HOSTILE not in page
     assert f">{HOSTILE}</td>" in html.unescape(page)

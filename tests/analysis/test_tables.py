@@ -24,9 +24,10 @@ def test_figures_and_the_closing_sentence():
     text = flowing(exact, lossy)
     assert "topk 10.0 ms ±5% 3.1× ? ? 60.0 kB 0.8 0.25 ?" in text
     assert text.endswith(
-        "topk won, 3.1× faster than allreduce, at an accumulated error of 0.25. topk sent the "
-        "fewest bytes, "
-        "100× fewer than allreduce, at an accumulated error of 0.25."
+        "topk aggregated fastest, 3.1× faster than allreduce, at an accumulated error of 0.25. "
+        "topk sent the fewest bytes, 100× fewer than allreduce, at an accumulated error of 0.25. "
+        "This ranks the time to aggregate, not to learn: a lossy strategy may need more steps, or "
+        "never arrive. aggbench advise measures which one reaches your loss soonest."
     )
 
 

@@ -50,3 +50,10 @@ def test_a_default_target_that_asks_for_little_is_flagged():
     for losses, is_flagged in (([2.6, 2.5], True), ([5, 2.5], False)):
         text = formats.render(document(run("allreduce", 1, losses), kind="train"), "table")
         assert ("The target is only 50% of the way" in text) == is_flagged
+
+
+def test_arriving_sooner_only_on_a_longer_schedule_is_flagged():
+    exact, short = run("allreduce", 1, [4, 3, 1]), run("topk", 1, [4, 3, 2.1])
+    for losses, is_flagged in (([4, 1.9, 1, 1], True), ([4, 3, 2.5, 1], False)):
+        text = shown(exact, short, run("topk", 1, losses, base_steps=20))
+        assert ("only on a longer schedule" in text) == is_flagged

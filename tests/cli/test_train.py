@@ -293,3 +293,14 @@ def test_a_billion_steps_start_at_once(cli, monkeypatch):
 def test_a_warm_up_that_outlasts_the_run_is_warned_of(cli):
     result = cli("train --task mine.py:task --strategy topk:warmup=1000000000 --no-baseline")
     assert "Warning: topk:warmup=1000000000 takes 1,000,000,001 steps" in result.stderr
+
+
+def test_the_trace_of_a_training_run_has_its_bytes(cli):
+    specs = "topk:ratio=0.1", "localsgd:period=4", "diloco:period=4,fragments=2,delay=1"
+    options = " ".join(f"--strategy {spec}" for spec in specs)
+    result = cli(f"train {SPIRALS} {options} --steps 40 --world-size 3 --target-loss 10")
+    (path,) = Path("results").glob("*.json")
+    found = json.loads(cli(f"predict {path} --link 8kbit --transport ring --format json").stdout)
+    step_s = {each["spec"]: each["step_s"] for each in found["predictions"]}
+    sent = {case["spec"]: case["curve"][-1]["wire_bytes"] / 40 for case in result.cases}
+    assert step_s == pytest.approx({spec: size / 1000 for spec, size in sent.items()}, rel=0.07)

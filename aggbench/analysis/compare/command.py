@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from aggbench.analysis import sources, text, training
+from aggbench.analysis import formats, sources, text, training
 from aggbench.analysis.compare import differences, gate, matching
 from aggbench.analysis.compare import recordings as recorded
 from aggbench.analysis.compare.entries import ORDERS, Entry
@@ -66,6 +66,8 @@ def _rank(source: sources.Source, keep: Test, request: Request) -> Answer:
     is_baseline: Test = partial(sources.is_strategy, wanted="allreduce")
     if request.baseline:
         is_baseline = sources.require_some("strategy", request.baseline, cases)
+    if "advice" in source.document:  # Its runs' own times are not those of its cluster.
+        return Answer(formats.render(source.document, request.style))
     if source.document["kind"] == "train":
         if request.sort == "memory":
             raise InputError("train does not compare memory: sort by time, bytes, error or name")

@@ -51,7 +51,7 @@ def predict(scaling: Scaling, size: int, cluster: Cluster, scenario: Scenario) -
         degree = sum(f.times for f in traffic.flows if f.kind == "send") / traffic.send_rounds
         met = min(size, traffic.host_size * (1 + round(degree)))
     slowdown = max(cluster.slowest(traffic.host_size), cluster.slowest(met, row["period"]))
-    step = replace(step, slowdown=slowdown, cover=step.cover * scenario.overlaps_backward)
+    step = replace(step, slowdown=slowdown, cover=step.cover * scenario.overlap)
     if row["deferred_bytes"] and row["deferred_steps"]:
         exposed = _exposed(carried.run, traffic, cluster)
         step = replace(step, cover=row["deferred_steps"], exposed=exposed)

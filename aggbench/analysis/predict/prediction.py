@@ -9,6 +9,8 @@ from aggbench.analysis.rows import Row
 from aggbench.analysis.scaling import Carried, Scaling
 from aggbench.network import Cluster
 
+#: A strategy must be so much quicker than all-reduce to be worth a change.
+LEAD = 1.1
 #: The share of a step for which a GPU counts as kept busy.
 BUSY = 0.9
 
@@ -25,7 +27,8 @@ class Scenario:
     Attributes:
         step_time_s: the forward and backward pass.
         gpu_bytes_per_s: the memory bandwidth of a GPU, for which compute times are estimated.
-        overlaps_backward: whether gradients leave during the backward pass, as under DDP.
+        overlap: the share of the backward passes during which gradients can leave. Under DDP,
+            that is the last of a step.
     """
 
     world_sizes: list[int] = field(default_factory=list)
@@ -34,7 +37,7 @@ class Scenario:
     compute_scale: float = 1.0
     max_error: float | None = None
     gpu_bytes_per_s: float | None = None
-    overlaps_backward: bool = True
+    overlap: float = 1
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def as_training(documents: list[dict[str, Any]], target_loss: float | None) -> d
         raise InputError(f"the recordings differ in their {differing[0]}: give those of one job")
     for document, row in zip(documents, rows, strict=True):
         if not (curve := _curve(row)):
-            raise InputError(f"the recording of {row['spec']} has no loss: pass it to step(loss)")
+            raise InputError(f"the recording of {row['spec']} has no loss: pass yours to add_loss")
         case = row.case | {key: rows[0].case.get(key) for key in PLACE} | {"curve": curve}
         case |= {
             "seed": sum(each["spec"] == row["spec"] for each in cases),

@@ -12,7 +12,7 @@ from aggbench.analysis.carrying import NotCarriedError
 from aggbench.analysis.costs import Time
 from aggbench.analysis.measured import Measured
 from aggbench.analysis.predict import forecast
-from aggbench.analysis.predict.prediction import Prediction, Scenario
+from aggbench.analysis.predict.prediction import LEAD, Prediction, Scenario
 from aggbench.analysis.rows import Row
 from aggbench.analysis.scaling import Scaling
 from aggbench.analysis.time_to_target import Comparison, Runs
@@ -21,8 +21,6 @@ from aggbench.network import Cluster
 
 Document = dict[str, Any]
 
-#: A strategy must be so much quicker than all-reduce to be worth a change.
-LEAD = 1.1
 #: Times this close are a tie even if the seeds agree, or if there is only one.
 TIE = 1.05
 # How far the steps may be off, as a factor, at the least.
@@ -112,18 +110,22 @@ class Estimate:
         return self.row.is_half or self.row["options"].get("between") in ("fp16", "bf16")
 
     def ties_with(self, other: "Estimate") -> bool:
-        """Whether their times are very near, or differ by less than their spreads over seeds."""
+        """Whether their times are very near, or differ by less than that does between seeds.
+
+        A seed shifts the steps of all strategies alike, so they are compared seed by seed.
+        """
         if not (self.time and other.time):
             return False
+        ours, theirs = self._seconds_by_seed, other._seconds_by_seed
+        gaps_s = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
         quick_s, slow_s = sorted([self.seconds, other.seconds])
-        spreads_s = [
-            statistics.stdev(each.seeds_steps) * each.step.seconds
-            for each in (self, other)
-            if each.step and each.seeds_steps[1:]
-        ]
-        return slow_s <= TIE * quick_s or (
-            len(spreads_s) == 2 and slow_s - quick_s <= sum(spreads_s)
-        )
+        is_noise = len(gaps_s) > 1 and abs(statistics.fmean(gaps_s)) <= statistics.stdev(gaps_s)
+        return is_noise or slow_s <= TIE * quick_s
+
+    @property
+    def _seconds_by_seed(self) -> dict[int, float]:
+        pairs = zip(self.runs.rows, self.seeds_steps, strict=True)
+        return {row["seed"]: steps * self.step.seconds for row, steps in pairs if self.step}
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,9 @@ class TargetRanking:
                 else "the cost of its step is unknown. Measure that with aggbench run on two "
                 "ranks or more, and give predict that file too"
             )
-        scenario = replace(self.scenario, step_time_s=self.passes_s)
+        passes = row["accumulation_steps"] or row["backward_passes"] or 1
+        overlap = min(self.scenario.overlap, 1 / passes)
+        scenario = replace(self.scenario, step_time_s=self.passes_s, overlap=overlap)
         return forecast.predict(scaling, self.world_size, self.cluster, scenario)
 
     def _require_steps_hold(self, row: Row, prediction: Prediction) -> None:
@@ -197,10 +201,12 @@ class TargetRanking:
     def half(self) -> Estimate | None:
         return next((each for each in self.estimates if each.is_half), None)
 
-    def _complexity(self, each: Estimate) -> tuple[Any, ...]:
+    def complexity(self, each: Estimate) -> tuple[Any, ...]:
         """How much of a user's training it changes."""
         row, plain = each.row, self.baseline
         return (
+            not row.is_baseline,
+            not (each.prediction and each.prediction.scaling.is_exact),
             not each.is_half,
             row["optimizer_change"] is not None,
             row["target"] == "weights",
@@ -224,7 +230,7 @@ class TargetRanking:
             if not ahead or plain.step is None:
                 return plain if plain.time else None
             arrived = ahead
-        return min((each for each in arrived if each.ties_with(arrived[0])), key=self._complexity)
+        return min((each for each in arrived if each.ties_with(arrived[0])), key=self.complexity)
 
 
 def _passes_s(comparison: Comparison, costs: dict[tuple[Any, ...], Scaling]) -> float:

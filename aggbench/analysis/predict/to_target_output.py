@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from aggbench.analysis import findings, text
+from aggbench.analysis import findings, text, training
 from aggbench.analysis.conditions import describe, grouped
 from aggbench.analysis.findings import listed
-from aggbench.analysis.predict.to_target import LEAD, Estimate, TargetRanking
+from aggbench.analysis.predict.prediction import LEAD
+from aggbench.analysis.predict.to_target import Estimate, TargetRanking
 from aggbench.analysis.text import Table
 from aggbench.network import TRANSPORTS
 from aggbench.units import format_bytes, format_seconds
@@ -65,6 +66,8 @@ def table(ranking: TargetRanking) -> Table:
 
 def _why_nothing(ranking: TargetRanking) -> str:
     estimates = ranking.estimates
+    if ranking.baseline and not ranking.baseline.runs.ok:
+        return "allreduce itself did not finish. Mend that first"
     if not ranking.comparison.target:
         return "there is no target without a finished run of allreduce. Give a --target-loss"
     if any(each.steps == 0 for each in estimates):
@@ -101,14 +104,23 @@ def ties(ranking: TargetRanking) -> list[str]:
     return [e.spec for e in ranking.estimates if best and e is not best and e.ties_with(best)]
 
 
-def remarks(ranking: TargetRanking) -> list[str]:
-    """How close the call is, and why some rows have no time."""
+def close_calls(ranking: TargetRanking) -> list[str]:
+    """What the recommended strategy is not clearly ahead of."""
     best, plain, found = ranking.recommended, ranking.baseline, []
-    if names := listed(ties(ranking)):
-        found.append(f"{best and best.spec} ties with {names}, and is preferred as the simpler.")
+    if best and (names := listed(ties(ranking))):
+        tied = [each for each in ranking.estimates if each.ties_with(best)]
+        is_simplest = min(tied, key=ranking.complexity) is best
+        why = ", and is the simplest" if is_simplest else ", of which the simpler gain too little"
+        found.append(f"{best.spec} ties with {names}{why}.")
     ours, theirs = (each and each.time for each in (best, plain))
     if best and ours and theirs and best is not plain and ours.overlaps(theirs):
         found.append(f"The ranges of {best.spec} and allreduce overlap: time both on the cluster.")
+    return found
+
+
+def troubles(ranking: TargetRanking) -> list[str]:
+    """Why some rows have no time."""
+    found = []
     for each in ranking.estimates:
         if failed := next((row for row in each.runs.rows if not row.ok), None):
             found.append(f"{failed['status'].capitalize()}: {each.spec}: {failed.reason}")
@@ -130,7 +142,7 @@ def _measured(ranking: TargetRanking) -> str:
     costs = [each.prediction.row for each in ranking.estimates if each.prediction]
     parts = [f"the steps to the {'training ' * row.is_recording}loss, of {what}"]
     if other := next((cost for cost in costs if cost["model"] != row["model"]), None):
-        parts.append(f"bytes and encoding, of {describe(other, ['model', 'sample', 'world_size'])}")
+        parts.append(f"bytes and encoding, of {describe(other, ['model', 'sample', 'dtype'])}")
     else:
         parts.append(f"the bytes and the encoding time of a step, on {row['device']}")
     if ranking.scenario.step_time_s is None:
@@ -148,7 +160,7 @@ def _assumed(ranking: TargetRanking) -> list[str]:
             "the global batch is another, and a message keeps its size unless it is a shard"
         )
     if other := next((p.row["model"] for p in predictions if p.row["model"] != row["model"]), None):
-        found.append(f"{other} needs as many steps as its stand-in")
+        found.append(f"{other} needs as many steps as its stand-in, whose loss and rates these are")
     if scenario.step_time_s:
         found.append(f"the forward and backward pass take {format_seconds(scenario.step_time_s)}")
     if any(each.is_estimated for each in predictions):
@@ -204,14 +216,21 @@ def record(each: Estimate, ranking: TargetRanking) -> dict[str, Any]:
 
 def _paragraph(ranking: TargetRanking) -> list[str]:
     has_rival = len(ranking.estimates) > 1 or ranking.recommended is None
-    sentences = [verdict(ranking)] * has_rival + remarks(ranking)
+    sentences = [verdict(ranking)] * has_rival + close_calls(ranking) + troubles(ranking)
     if names := listed(could_yet_win(ranking)):
         sentences.append(f"With more steps {names} could still be sooner: see train --max-steps.")
-    return sentences
+    if ranking.comparison.is_search:
+        return [
+            *sentences,
+            "These are only the strategies that advise trained for its own cluster.",
+        ]
+    return sentences + training.cautions([ranking.comparison])
 
 
 def blocks(rankings: Sequence[TargetRanking]) -> list[Table | str]:
-    found = [block for each in rankings for block in (table(each), *_paragraph(each))]
+    found: list[Table | str] = []
+    for each in rankings:
+        found += [table(each), *_paragraph(each)]
     return [*found, LEGEND, *dict.fromkeys(said for each in rankings for said in basis(each))]
 
 

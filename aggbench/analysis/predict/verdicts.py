@@ -8,7 +8,7 @@ from aggbench.analysis import findings
 from aggbench.analysis.costs import Cost, Time, rounded_rate
 from aggbench.analysis.findings import listed
 from aggbench.analysis.predict.forecast import Ranking
-from aggbench.analysis.predict.prediction import BUSY, RANDOM_NUMBERS, Prediction, Step
+from aggbench.analysis.predict.prediction import BUSY, LEAD, RANDOM_NUMBERS, Prediction, Step
 from aggbench.analysis.rows import Row
 from aggbench.units import format_bytes, format_seconds
 
@@ -16,12 +16,9 @@ Label = Callable[[Row], str]
 #: A way to look at a step, such as with free encoding.
 Variant = Callable[[Step], Step]
 
-# A lead smaller than this is not worth a loss of accuracy.
-_LEAD = 1.1
-
 
 def _is_ahead(time: Time, other: Time) -> bool:
-    return _LEAD * time.seconds < other.seconds and not time.overlaps(other)
+    return LEAD * time.seconds < other.seconds and not time.overlaps(other)
 
 
 def _candidates(ranking: Ranking) -> list[Prediction]:
@@ -87,7 +84,7 @@ def _verdict(ranking: Ranking, label: Label) -> list[str]:
             found.append(f"It is a tie with {names}, since the ranges overlap.")
         return found
     fastest = next(iter(_candidates(ranking)), None)
-    if fastest and _LEAD * fastest.step.total.seconds < plain.seconds:
+    if fastest and LEAD * fastest.step.total.seconds < plain.seconds:
         return [
             f"A tie: {label(fastest.row)} is {lead(fastest)}, but their ranges overlap. Keep "
             "allreduce, which is exact, or measure both on the cluster."

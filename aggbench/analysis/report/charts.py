@@ -1,9 +1,7 @@
-"""Which charts some results support, and their points."""
+"""The points of the charts of runs and recordings."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from aggbench.analysis import conditions, recordings
@@ -15,7 +13,6 @@ from aggbench.analysis.predict.prediction import Scenario
 from aggbench.analysis.report.panels import Axis, Panel, Point, Series
 from aggbench.analysis.rows import CONDITIONS, Row
 from aggbench.analysis.scaling import Scaling, own_cluster
-from aggbench.analysis.time_to_target import Comparison
 from aggbench.network import Link
 from aggbench.units import format_rate
 
@@ -58,7 +55,7 @@ def times(rows: list[Row]) -> Iterator[Panel]:
         bars = [
             Series(
                 label(row) + " (not ranked)" * bool(row.flaw),
-                row["strategy"],
+                row["spec"],
                 "bar",
                 [Point(row["compute_s"], row["median_s"], "", *row.quartiles_s)],
             )
@@ -99,7 +96,7 @@ def errors(rows: list[Row]) -> Iterator[Panel]:
             name = label(
                 Row(first.case | {"spec": _without_options(first)}) if sweep[1:] else first
             )
-            series.append(Series(name, first["strategy"], "points", sorted(points)))
+            series.append(Series(name, first["spec"], "points", sorted(points)))
         if len(group) > 1:
             sound = {row["spec"] for row in group if not row.flaw}
             front = pareto_front([p for each in series for p in each.points if p.note in sound])
@@ -121,7 +118,7 @@ def _throughput(rows: list[Row], key: str, apart_from: list[str], x: Axis) -> It
             for runs in grouped(group, lambda row: row.method):
                 notes = ["oversubscribed" if row["oversubscribed"] else "" for row in runs]
                 points = [Point(r[key], r.bytes_per_s, n) for r, n in zip(runs, notes, strict=True)]
-                series.append(Series(label(runs[0]), runs[0]["strategy"], "points", sorted(points)))
+                series.append(Series(label(runs[0]), runs[0]["spec"], "points", sorted(points)))
             crowded = "; partly oversubscribed" * any(row["oversubscribed"] for row in group)
             yield Panel(title + crowded, x, _THROUGHPUT, series)
 
@@ -137,7 +134,7 @@ def ranks(rows: list[Row]) -> Iterator[Panel]:
 
 def _against_bandwidth(runs: list[Row], name: str, cost: Cost, exact: Cost) -> list[Series]:
     """One strategy's predicted line, its emulated times, and its break-even."""
-    strategy, shape = runs[0]["strategy"], at_bandwidth(cost.cluster, 1)
+    spec, shape = runs[0]["spec"], at_bandwidth(cost.cluster, 1)
     seen = [
         Point(link.bits_per_s, row["median_s"])
         for row in runs
@@ -150,7 +147,7 @@ def _against_bandwidth(runs: list[Row], name: str, cost: Cost, exact: Cost) -> l
     if rate and rates[0] <= rate <= rates[-1]:
         crossing = [Point(rate, cost.at(rate).seconds, format_rate(rate))]
     kinds = {"predicted": line, "emulated": seen, "break-even": crossing}
-    return [Series(name, strategy, kind, points) for kind, points in kinds.items() if points]
+    return [Series(name, spec, kind, points) for kind, points in kinds.items() if points]
 
 
 def bandwidths(rows: list[Row]) -> Iterator[Panel]:
@@ -187,37 +184,6 @@ def _apart_from_bandwidth(link: Link | None) -> str:
     )
 
 
-def _losses(key: str, x: Axis, rows: list[Row]) -> Iterator[Panel]:
-    same = ["model", "dtype", "batch_size", "accumulation_steps", "lora_rank", "skew"]
-    for group in grouped(
-        (row for row in rows if row.is_training),
-        lambda row: (row["base_steps"] or row["steps"], *row.pick(same).values()),
-    ):
-        for comparison in Comparison.all_in({"cases": [row.case for row in group]}):
-            series = []
-            for runs in comparison.best:
-                steps = zip(*(row["curve"] for row in runs.rows), strict=False)
-                points = [
-                    Point(
-                        statistics.fmean(p[key] for p in seeds),
-                        statistics.fmean(losses),
-                        "",
-                        min(losses),
-                        max(losses),
-                    )
-                    for seeds in steps
-                    if all(p[key] for p in seeds) and (losses := [p["loss"] for p in seeds])
-                ]
-                series += [
-                    Series(runs.rows[0]["spec"], runs.rows[0]["strategy"], "curve", points)
-                ] * bool(points)
-            if series:
-                title = describe(
-                    comparison.best[0].rows[0], ["model", "world_size", "hosts", "link", "cluster"]
-                )
-                yield Panel(title, x, Axis("validation loss", is_log=False), series)
-
-
 def consensus(rows: list[Row]) -> Iterator[Panel]:
     mixing = [row for row in without_sweeps(rows) if not row.is_training and row["consensus"]]
     for title, group, label in _settings(mixing, ["link", "hosts"]):
@@ -227,7 +193,7 @@ def consensus(rows: list[Row]) -> Iterator[Panel]:
             pairs = zip(curve["rounds"], curve["disagreement"], strict=False)
             start = curve["disagreement"][0] or math.inf
             points = [Point(rounds, max(value / start, 1e-4)) for rounds, value in pairs]
-            series.append(Series(label(row), row["strategy"], "curve", points))
+            series.append(Series(label(row), row["spec"], "curve", points))
         yield Panel(
             title, Axis("rounds", is_log=False), Axis("disagreement, relative to the start"), series
         )
@@ -243,7 +209,7 @@ def recorded_steps(rows: list[Row]) -> Iterator[Panel]:
         bars = []
         for row in sorted(group, key=lambda row: row["median_s"]):
             point = Point(recordings.passes_s(row), row["median_s"], "", *row.quartiles_s)
-            bars.append(Series(row["spec"], row["strategy"], "bar", [point]))
+            bars.append(Series(row["spec"], row["spec"], "bar", [point]))
         yield Panel(
             title, Axis("time not waiting", "s", False), Axis("step time", "s", False), bars
         )
@@ -255,83 +221,7 @@ def recorded_losses(rows: list[Row]) -> Iterator[Panel]:
         for row in group:
             known = [each for each in row["history"] if each.get("loss") is not None]
             points = [Point(each["seconds"], each["loss"]) for each in known]
-            series += [Series(row["spec"], row["strategy"], "curve", points)] * bool(points)
+            series += [Series(row["spec"], row["spec"], "curve", points)] * bool(points)
         if series:
             axes = Axis("training time", "s", False), Axis("training loss", is_log=False)
             yield Panel(title, *axes, series)
-
-
-@dataclass(frozen=True)
-class Maker:
-    """`panels(rows)` takes the rows that succeeded. `needs` says what to run if there are none."""
-
-    heading: str
-    caption: str
-    needs: str
-    panels: Callable[[list[Row]], Iterator[Panel]]
-
-
-MAKERS = {
-    "time": Maker(
-        "Time per step",
-        "The median on the slowest rank. The whisker spans the middle half of the samples.",
-        "aggbench run",
-        times,
-    ),
-    "error": Maker(
-        "Error against bytes",
-        "Lower and further left is better. A sweep is one curve. Exact results are drawn at 1e-7.",
-        "aggbench run with two strategies or more",
-        errors,
-    ),
-    "bandwidth": Maker(
-        "Step time against bandwidth",
-        "Dashed lines are predicted, with their ranges as bands, and solid marks were measured on "
-        "an emulated link. A ring marks the predicted break-even against allreduce, and the legend "
-        "gives its bandwidth.",
-        "aggbench run on two ranks or more",
-        bandwidths,
-    ),
-    "size": Maker(
-        "Throughput against message size",
-        "Uncompressed bytes over the time of a step.",
-        "aggbench run --size 4KiB..64MiB",
-        sizes,
-    ),
-    "ranks": Maker(
-        "Throughput against ranks",
-        "One rank's uncompressed bytes over the time of a step.",
-        "aggbench run with more than one --world-size",
-        ranks,
-    ),
-    "loss-time": Maker(
-        "Loss against time",
-        "From the first evaluation after the start. A band spans the seeds.",
-        "aggbench train",
-        partial(_losses, "seconds", Axis("training time", "s")),
-    ),
-    "loss-bytes": Maker(
-        "Loss against bytes",
-        "What the busiest rank, or emulated host, has sent so far. A band spans the seeds.",
-        "aggbench train",
-        partial(_losses, "wire_bytes", Axis("sent", "B")),
-    ),
-    "recorded-time": Maker(
-        "Recorded time per step",
-        "The median of a whole training step on rank 0. Its pale part is the wait for aggregation.",
-        "training.record",
-        recorded_steps,
-    ),
-    "recorded-loss": Maker(
-        "Recorded loss against time",
-        "Rank 0's training loss. A point is the mean of the steps since the one before.",
-        "training.record with a loss",
-        recorded_losses,
-    ),
-    "consensus": Maker(
-        "Disagreement against gossip rounds",
-        "With no training between the rounds. Anything below 1e-4 is drawn at that.",
-        "aggbench run --strategy gossip",
-        consensus,
-    ),
-}

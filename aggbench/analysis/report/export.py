@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from aggbench.analysis import text
-from aggbench.analysis.compare.entries import Entry
-from aggbench.analysis.report.charts import MAKERS
+from aggbench.analysis.report.makers import MAKERS
 from aggbench.analysis.report.palette import palette_for
-from aggbench.analysis.rows import Row, rows_of
+from aggbench.analysis.rows import Row
 from aggbench.analysis.sources import Source
 from aggbench.errors import InputError
 from aggbench.files import replace_whole
@@ -15,19 +14,10 @@ _PAGES, _CHARTS = ("html", "htm"), ("pdf", "svg", "png", "csv")
 _MOST_SERIES = 400
 
 
-def drawable(sources: list[Source]) -> list[Row]:
-    """Those that succeeded, with a time that covers their traffic. Of like cases, the last."""
-    rows = (row for source in sources for row in rows_of(source.document) if row.ok)
-    rows = (row for row in rows if not row.escaped_the_link)
-    keyed = {(Entry([r]).key(), r.is_training and r["seed"], r.is_recording): r for r in rows}
-    return list(keyed.values())
-
-
 def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:
-    rows = drawable(sources)
-    panels = list(MAKERS[chart].panels(rows)) if chart else []
+    panels = list(MAKERS[chart].panels(sources)) if chart else []
     if chart and not panels:
-        others = [name for name, maker in MAKERS.items() if any(maker.panels(rows))]
+        others = [name for name, maker in MAKERS.items() if any(maker.panels(sources))]
         raise InputError(
             f"the chart {chart} needs a result of {MAKERS[chart].needs}. These files support: "
             f"{', '.join(others) or 'none'}"
@@ -38,12 +28,8 @@ def _content(sources: list[Source], chart: str | None, suffix: str) -> bytes:
         raise InputError("that is too much for one figure: narrow it with --model or --strategy")
     from aggbench.analysis.report import page, plots  # matplotlib is slow to import.
 
-    palette = palette_for(c["strategy"] for each in sources for c in each.document["cases"])
-    return (
-        plots.draw(panels, palette, suffix)
-        if chart
-        else page.render(sources, rows, palette).encode()
-    )
+    palette = palette_for(Row(c) for each in sources for c in each.document["cases"])
+    return plots.draw(panels, palette, suffix) if chart else page.render(sources, palette).encode()
 
 
 def save(sources: list[Source], chart: str | None, output: Path) -> None:
@@ -53,7 +39,7 @@ def save(sources: list[Source], chart: str | None, output: Path) -> None:
             f"cannot save {'a chart' if chart else 'the page'} as {output}: the page needs an "
             f"--output that ends in .html, and a --chart one that ends in .{', .'.join(_CHARTS)}"
         )
-    if not any(source.document["cases"] for source in sources):
+    if not any(each.document["cases"] or "advice" in each.document for each in sources):
         raise InputError("there is no case to report: pass another file or filter")
     content = _content(sources, chart, suffix)
     try:

@@ -1,7 +1,9 @@
 """Each strategy's colour and marker."""
 
 from collections.abc import Iterable
-from itertools import cycle
+from itertools import count
+
+from aggbench.analysis.rows import Row
 
 #: A name of matplotlib's, or a star's points, 1 and its angle.
 Marker = str | tuple[int, int, int]
@@ -21,7 +23,7 @@ _BUILT_IN: dict[str, tuple[str, Marker]] = {
     "threshold": ("#999933", ">"),
     "pushsum": ("#44AA99", "h"),
     "choco": ("#AA4499", "*"),
-    "localsgd": ("#888888", "d"),
+    "localsgd": ("#7744DD", "d"),
     "diloco": ("#117733", "8"),
     "hierarchical": ("#004488", (4, 1, 0)),
     "partition": ("#661100", (6, 1, 0)),
@@ -33,19 +35,31 @@ _BUILT_IN: dict[str, tuple[str, Marker]] = {
 }
 _SPARE: list[tuple[str, Marker]] = [
     ("#663300", "H"),
-    ("#EE3377", "s"),
-    ("#6699CC", "^"),
-    ("#997700", "D"),
+    ("#EE3377", (7, 1, 0)),
+    ("#6699CC", (5, 0, 180)),
+    ("#997700", (3, 1, 90)),
 ]
 
-
+#: By spec.
 Palette = dict[str, tuple[str, Marker]]
 
 
-def palette_for(strategies: Iterable[str]) -> Palette:
-    """A built-in strategy has its colour and marker in every report. Others take what is free."""
-    names = list(dict.fromkeys(strategies))
-    free = cycle(
-        _SPARE + [style for name, style in _BUILT_IN.items() if name not in (*names, "allreduce")]
+def _family(row: Row) -> str:
+    between = row["strategy"] == "hierarchical" and row["options"].get("between")
+    return str(between if between and between != "allreduce" else row["strategy"]).partition(":")[0]
+
+
+def palette_for(rows: Iterable[Row]) -> Palette:
+    """The first spec of each built-in has its colour and marker. The others take what is free."""
+    families = {row["spec"]: _family(row) for row in sorted(rows, key=lambda r: not r.is_baseline)}
+    firsts = {name: spec for spec, name in reversed(families.items()) if name in _BUILT_IN}
+    palette = {spec: _BUILT_IN[name] for name, spec in firsts.items()}
+    unused = _SPARE + [
+        style for name, style in _BUILT_IN.items() if name not in (*firsts, "allreduce")
+    ]
+    # Past those, the same colours go with other markers.
+    colours, markers = zip(*unused, strict=True)
+    free = (
+        (colours[i % len(unused)], markers[(i + i // len(unused)) % len(unused)]) for i in count()
     )
-    return {name: _BUILT_IN.get(name) or next(free) for name in names} | {"": ("#bbbbbb", "")}
+    return {spec: palette.get(spec) or next(free) for spec in families} | {"": ("#bbbbbb", "")}

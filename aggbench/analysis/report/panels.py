@@ -28,13 +28,14 @@ class Axis:
 
 @dataclass(frozen=True)
 class Series:
-    """`strategy` chooses the colour, and `kind` the marks.
+    """`spec` chooses the colour, and `kind` the marks.
 
-    The kinds are `bar`, `curve`, `points`, `emulated`, `predicted`, `break-even` and `front`.
+    The kinds are `bar`, `curve`, `points`, `emulated`, `predicted`, `break-even`, `front`, `target`
+    and, on a map, `cell`.
     """
 
     label: str
-    strategy: str
+    spec: str
     kind: str
     points: list[Point]
 

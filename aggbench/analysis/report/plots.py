@@ -6,13 +6,13 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 from matplotlib import ticker
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 
 from aggbench import units
 from aggbench.analysis.report.palette import Marker, Palette
@@ -27,6 +27,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "predicted": {"marker": "", "ms": 5, "lw": 1.2},
     "emulated": {"ls": "", "ms": 6, "zorder": 4},
     "break-even": _RING | {"ls": "", "zorder": 5},
+    "target": {"ls": ":", "marker": "", "lw": 1.4, "color": "#444444"},
     "front": {"lw": 5, "alpha": 0.5, "drawstyle": "steps-post", "marker": "o", "ms": 13, "mew": 0},
 }
 _MEANINGS = {
@@ -55,7 +56,7 @@ _UNITS: dict[str, Callable[[float], str]] = {
     "B": units.format_bytes,
     "B/s": lambda rate: f"{units.format_bytes(rate)}/s",
     "bit/s": units.format_rate,
-    "": lambda value: f"{value:.3g}".replace("e-0", "e-"),
+    "": lambda value: f"{value:.5g}".replace("e-0", "e-"),
 }
 
 
@@ -85,13 +86,13 @@ def _scale(axis: Any, about: Axis) -> None:
         axis.set_major_locator(spaced)
         axis.set_minor_locator(ticker.NullLocator())
     else:
-        axis.set_major_locator(ticker.MaxNLocator(5, integer=about.label == "rounds"))
+        axis.set_major_locator(ticker.MaxNLocator(5, integer=about.label in ("rounds", "steps")))
     axis.set_major_formatter(ticker.FuncFormatter(tick))
 
 
 def _bars(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
     for place, series in enumerate(panel.series):
-        (compute, whole, _, low, high), colour = series.points[0], palette[series.strategy][0]
+        (compute, whole, _, low, high), colour = series.points[0], palette[series.spec][0]
         hatch = "///" if compute is None else None
         axes.barh(place, whole, 0.7, color=(colour, 0.3), hatch=hatch, edgecolor=colour, lw=0.5)
         axes.barh(place, compute or 0, 0.7, color=colour)
@@ -122,7 +123,7 @@ def _marks(series: Series, colour: str, marker: Marker, dashes: Any) -> dict[str
     """A strategy's later variants have other dashes, and markers that are filled otherwise."""
     marks = {"color": colour, "marker": marker, "ls": dashes}
     marks["mfc"] = (colour, "white", "#F0E442", "#999999")[_VARIANTS.index(dashes)]
-    if (series.strategy, series.kind) == ("allreduce", "points"):
+    if (series.spec, series.kind, len(series.points)) == ("allreduce", "points", 1):
         return marks | _RING  # Other exact strategies lie on top of it.
     dashed = {"ls": "--"} if (series.kind, dashes) == ("predicted", "-") else {}
     return marks | _KINDS[series.kind] | dashed
@@ -146,7 +147,7 @@ def _lines(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
     for series in panel.series:
-        seen, (colour, marker) = variants.setdefault(series.strategy, {}), palette[series.strategy]
+        seen, (colour, marker) = variants.setdefault(series.spec, {}), palette[series.spec]
         dashes = seen.setdefault(series.label, _VARIANTS[len(seen) % len(_VARIANTS)])
         _line(axes, series, marks := _marks(series, colour, marker, dashes))
         crossing = crossings.get(series.label)
@@ -161,8 +162,33 @@ def _lines(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
     axes.grid()
     _scale(axes.xaxis, panel.x)
     _scale(axes.yaxis, panel.y)
-    if panel.x.label == "ranks":
+    if panel.x.label == "ranks" or panel.y.label == "final loss":
         axes.set_xticks(sorted({point.x or 1 for each in panel.series for point in each.points}))
+    return keys
+
+
+def _map(axes: Any, panel: Panel, palette: Palette) -> dict[str, Any]:
+    """Cells on a grid of the values that occur."""
+    points = [point for each in panel.series for point in each.points]
+    xs, ys = sorted({p.x or 0 for p in points}), sorted({p.y for p in points})
+    keys = {}
+    for series in panel.series:
+        colour, marker = cast(tuple[str, Any], palette[series.spec])
+        for point in series.points:
+            x, y = xs.index(point.x or 0), ys.index(point.y)
+            fill = colour, 0.1 if colour == "#000000" else 0.35
+            axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, fc=fill, ec="white", lw=1.5))
+            axes.plot(x, y + 0.17 * bool(point.note), color=colour, marker=marker, ms=6)
+            axes.text(x, y - 0.22, point.note, ha="center", va="center", size=8)
+        keys[series.label] = Line2D(
+            [], [], ls="", color=colour, marker=marker, label=_short(series.label, 62)
+        )
+    rates = [units.format_rate(x).replace(" ", "\n") for x in xs]
+    axes.set_xticks(range(len(xs)), rates)
+    axes.set_yticks(range(len(ys)), [f"{y:g}" for y in ys])
+    axes.set(xlim=(-0.5, len(xs) - 0.5), ylim=(-0.5, len(ys) - 0.5))
+    axes.set(xlabel=panel.x.label, ylabel=panel.y.label, frame_on=False)
+    axes.tick_params(length=0)
     return keys
 
 
@@ -173,6 +199,8 @@ def _is_bars(panel: Panel) -> bool:
 def _height_in(panel: Panel) -> float:
     if _is_bars(panel):
         return 1.3 + 0.25 * len(panel.series)
+    if panel.series[0].kind == "cell":
+        return _PLOT_IN + _LINE_IN * (len(panel.series) + 2)
     return _PLOT_IN + _LINE_IN * (len({series.label for series in panel.series}) + 3) / 2
 
 
@@ -190,10 +218,12 @@ def draw(panels: list[Panel], palette: Palette, suffix: str) -> bytes:
         figure = Figure((_WIDTH_IN, sum(heights)), layout="constrained")
         parts: Any = figure.subfigures(len(panels), height_ratios=heights, squeeze=False)
         for panel, part in zip(panels, parts.flat, strict=True):
-            keys = (_bars if _is_bars(panel) else _lines)(part.subplots(), panel, palette)
-            part.suptitle(textwrap.fill(_short(panel.title, 120), 62), size=10)
+            plot = {"bar": _bars, "cell": _map}.get(panel.series[0].kind, _lines)
+            keys = plot(part.subplots(), panel, palette)
+            part.suptitle(textwrap.fill(_short(panel.title, 180), 62), size=10)
             labels = [artist.get_label() or key for key, artist in keys.items()]
-            columns = 3 if max(map(len, labels)) <= 16 else 2
+            longest = max(map(len, labels))
+            columns = 3 if longest <= 16 else 2 if longest <= 36 else 1
             part.legend(keys.values(), labels, loc="outside lower center", ncols=columns)
         undated = {
             "svg": dict.fromkeys(["Date", "Creator", "Format", "Type"]),

@@ -1,49 +1,35 @@
 """Spending a budget on the runs that tell most about which strategy reaches a loss soonest."""
 
 import math
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any, Protocol
+from typing import Any
 
 from aggbench.analysis.advice import Advice
-from aggbench.analysis.predict.to_target import LEAD, Estimate, TargetRanking
+from aggbench.analysis.findings import listed
+from aggbench.analysis.predict.prediction import LEAD
+from aggbench.analysis.predict.to_target import Estimate, TargetRanking
 from aggbench.analysis.rows import Row
-from aggbench.analysis.time_to_target import MARGIN, crossing
+from aggbench.analysis.time_to_target import crossing, search_margin
 from aggbench.bench.advise import shortlist
-from aggbench.bench.advise.candidates import Candidate
+from aggbench.bench.advise.budget import Budget, OutOfTimeError
 from aggbench.bench.advise.question import Question
 from aggbench.bench.advise.search import LONGEST, Curve, Search
-from aggbench.bench.choices import BASELINE
+from aggbench.bench.choices import BASELINE, aim
 from aggbench.bench.ranks import Ranks
 from aggbench.bench.site import Site
 from aggbench.bench.train import cases, runner
-from aggbench.launcher.pool import RankError
 from aggbench.units import format_seconds
 
 # So many runs must fit the budget: for any advice, for a second seed, for tuning the rates, and
 # for a third seed.
 _FEWEST_RUNS, _SECOND_SEED, _TUNING, _THIRD_SEED = 2, 9, 16, 30
-# The share of what is left after the first run that may go to timing the candidates' steps.
-_TIMING_SHARE = 0.3
 # A run that takes so many times as long as expected is stopped.
 _OVERRUN = 4
-# The target leaves at most this share of the way from the first loss to all-reduce's last.
-_SHORTFALL = 0.05
-
-
-class Progress(Protocol):
-    def begin(self, name: str, total: int, done: int | None = None) -> None: ...
-
-    def note(self, text: str, done: int | None = None) -> None: ...
-
-
-class _OutOfTimeError(Exception):
-    """The budget ended during a run."""
 
 
 def _is_at(target: float, curve: Curve) -> bool:
@@ -54,23 +40,14 @@ class Advisor:
     """Fills a result file's `cases`, `aggregation` and `advice`, and calls `save` as it goes."""
 
     def __init__(
-        self,
-        question: Question,
-        document: dict[str, Any],
-        began: float,
-        progress: Progress,
-        save: Callable[[], None],
+        self, question: Question, document: dict[str, Any], budget: Budget, save: Callable[[], None]
     ) -> None:
-        self._question, self._document, self._began = question, document, began
-        self._progress, self._save, self._ranks = progress, save, Ranks(Site())
-        self._candidates: list[Candidate] = []
-        self._step_s: dict[str, float] = {}
+        self._question, self._document, self._budget, self._save = question, document, budget, save
+        self._ranks, self._shortlist = Ranks(Site(), budget.check), shortlist.Shortlist()
         self._cases: dict[str, cases.Case] = {}
-        # What a step takes here: of all-reduce with its evaluations, and what others add.
-        sharing = max(1, 1 / Site().cores_per_rank(question.ranks_here))
-        self._sharing, self._wall_step_s = sharing, sharing * question.passes_here_s
-        self._encoding_s: dict[str, float] = {}
-        self._untimed: list[str] = []
+        self._ranks_per_core = max(1, 1 / Site().cores_per_rank(question.ranks_here))
+        # What a step of all-reduce takes here, with its share of the evaluations.
+        self._wall_step_s: float | None = None
         self._tunes, self._seeds = False, 1
 
     @property
@@ -78,58 +55,32 @@ class Advisor:
         advice: dict[str, Any] = self._document["advice"]
         return advice
 
-    @property
-    def _spent_s(self) -> float:
-        return time.monotonic() - self._began
-
-    @property
-    def _left_s(self) -> float:
-        return self._question.budget_s - self._spent_s
+    def _note(self, sentence: str) -> None:
+        self._advice["notes"].append(sentence)
 
     def _cost_s(self, spec: str, steps: int) -> float:
         """What a run is expected to take from the budget."""
-        return steps * (self._wall_step_s + self._sharing * self._encoding_s.get(spec, 0))
+        plain_s = self._wall_step_s or self._ranks_per_core * self._question.passes_here_s
+        return steps * (plain_s + self._ranks_per_core * self._shortlist.encoding_s.get(spec, 0))
 
     def _ranking(self) -> TargetRanking:
         ranking = Advice(self._document).ranking
         assert ranking is not None
         return ranking
 
-    def _watch(self, name: str, limit_s: float) -> Callable[[str], None]:
-        """It shows a piece of work, and ends it at the limit or with the budget."""
-        self._progress.begin(name, round(self._question.budget_s), round(self._spent_s))
-        first: list[float] = []
-
-        def on_progress(text: str) -> None:
-            first[:] = first or [self._spent_s]  # Starting the ranks is not held against it.
-            if self._left_s < 0:
-                raise _OutOfTimeError
-            if self._spent_s - first[0] > limit_s:
-                raise RankError(f"it was stopped after {format_seconds(limit_s)}, as too slow here")
-            self._progress.note(text, round(self._spent_s))
-
-        return on_progress
-
-    def _plan(self, specs: list[str]) -> None:
-        question, hosts = self._question, self._question.cluster_here
+    def _plan(self, spec: str) -> None:
+        question = self._question
+        lists = [spec], [question.ranks_here], ["auto"], list[str](), list[float]()
+        seeds = range(question.seed, question.seed + 1)
         with warnings.catch_warnings(action="ignore"):  # They speak of train's options.
-            planned = cases.plan(
-                Site(),
-                specs,
-                [question.ranks_here],
-                ["auto"],
-                [],
-                [],
-                range(question.seed, question.seed + 1),
-                question.settings,
-                baseline=False,
-                built=question.built,
+            (case,) = cases.plan(
+                Site(), *lists, seeds, question.settings, False, built=question.built
             )
-        self._cases |= {str(case.recipe): replace(case, cluster=hosts) for case in planned}
+        self._cases[spec] = replace(case, cluster=question.cluster_here)
 
     def _keep(self, entry: dict[str, Any]) -> Row:
         self._document["cases"].append(entry)
-        self._advice["elapsed_s"] = self._spent_s
+        self._advice["elapsed_s"] = self._budget.spent_s
         self._save()
         return Row(entry)
 
@@ -148,17 +99,15 @@ class Advisor:
         case = replace(case, lr=lr, seed=case.seed + seed, about=about, cutoff=cutoff)
         limit_s = _OVERRUN * self._cost_s(spec, steps) + case.settings.timeout_s
         name = f"{spec}, lr {lr:g}, seed {case.seed}, {steps:,} steps"
-        watch = self._watch(name, math.inf if spec == BASELINE else limit_s)
-        start = self._spent_s
-        row = self._keep(runner.train_once(self._ranks, case, watch))
-        if spec == BASELINE and row.ok:
-            # The first run's time includes starting the ranks, and perhaps compiling.
-            own_s = min(self._spent_s - start, 1.3 * row["curve"][-1]["seconds"] + 0.2)
-            self._wall_step_s = own_s / row["curve"][-1]["step"]
-        return row
+        self._budget.begin(name, math.inf if spec == BASELINE else limit_s)
+        entry = runner.train_once(self._ranks, case, self._budget.note)
+        if spec == BASELINE and entry["status"] == "ok":
+            last = entry["curve"][-1]
+            self._wall_step_s = 1.1 * max(last["seconds"], self._budget.worked_s) / last["step"]
+        return self._keep(entry)
 
     def _fits(self, spec: str, steps: int, reserve_s: float = 0) -> bool:
-        return self._cost_s(spec, steps) + reserve_s < self._left_s
+        return self._cost_s(spec, steps) + reserve_s < self._budget.left_s
 
     def _best_plain(self) -> Estimate:
         plain = self._ranking().baseline
@@ -178,15 +127,15 @@ class Advisor:
         )
 
     def _set_target(self, row: Row) -> None:
-        """From a whole run of all-reduce. In fine-tuning, 2% of the loss can be most of the way."""
+        """From a whole run of all-reduce."""
         if self._question.target_loss is not None or not row.ok:
             return
         first, last = row["curve"][0]["loss"], row["curve"][-1]["loss"]
-        margin = min(MARGIN * abs(last), _SHORTFALL * abs(first - last))
+        margin = search_margin(first, last)
         if not self._advice.setdefault("targets", []):
-            self._advice["notes"].append(
-                f"The target is {100 * margin / abs(last or 1):.2g}% above the loss of allreduce after "
-                f"{row['steps']:,} steps with the same seed."
+            self._note(
+                f"The target is {100 * margin / abs(last or 1):.2g}% above the loss of allreduce "
+                f"after {row['steps']:,} steps with the same seed."
             )
         self._advice["targets"].append([row["seed"], last + margin])
 
@@ -199,19 +148,19 @@ class Advisor:
 
     def _baseline(self) -> bool:
         """Give all-reduce all that its rivals will get. It says whether there is a time to beat."""
-        self._plan([BASELINE])
+        self._plan(BASELINE)
         lr, steps = self._cases[BASELINE].lr, self._question.about["steps"]
         if not self._fits(BASELINE, _FEWEST_RUNS * steps):
-            raise _OutOfTimeError
+            raise OutOfTimeError
         if self._to_target(BASELINE, lr, steps)["status"] == "failed":
             return False
-        runs = self._left_s / self._cost_s(BASELINE, steps)
+        runs = self._budget.left_s / self._cost_s(BASELINE, steps)
         self._tunes = runs >= _TUNING
         self._seeds = 1 + (runs >= _SECOND_SEED) + (runs >= _THIRD_SEED)
         if self._tunes or not self._best_plain().runs.ok:
             self._tune_baseline(lr, steps)
         if not self._tunes:
-            self._advice["notes"].append("The budget left no room to tune learning rates.")
+            self._note("The budget left no room to tune learning rates.")
         self._set_target(self._best_plain().row)
         plain, length = self._best_plain(), steps
         # A rate that stays high for longer can arrive sooner, and rivals get longer schedules.
@@ -222,34 +171,15 @@ class Advisor:
             plain = self._best_plain()
         return bool(plain.steps)
 
-    def _shortlist(self) -> None:
-        """Time each candidate's step, and keep the form of it that is predicted to be quickest."""
-        question, failures = self._question, []
-        scenario = replace(Advice(self._document).scenario, step_time_s=self._ranking().passes_s)
-        until_s = self._spent_s + _TIMING_SHARE * self._left_s
-        for candidate in shortlist.considered(question):
-            if self._spent_s > until_s and not (
-                candidate.is_required or candidate.spec == BASELINE
-            ):
-                self._untimed.append(candidate.spec)
-                continue
-            watch = self._watch(f"a step of {candidate.spec}", 2 * question.settings.timeout_s)
-            row = Row(shortlist.time_step(question, candidate.spec, self._ranks, watch))
-            if not row.ok:
-                failures.append(row)
-                continue
-            share = min(1, question.about["elements"] / question.workload.elements)
-            for form, timed, step_s in shortlist.forms(question, candidate, row, scenario):
-                self._document.setdefault("aggregation", []).append(timed.case)
-                if form.spec != BASELINE and (form.is_required or step_s < math.inf):
-                    self._candidates.append(form)
-                    self._step_s[form.spec], self._encoding_s[form.spec] = (
-                        step_s,
-                        share * row["median_s"],
-                    )
-        self._plan([BASELINE, *self._step_s, *(row["spec"] for row in failures)])
-        for row in failures:
-            failure = row.pick(["status", "error", "traceback"]) | {"curve": []}
+    def _make_shortlist(self) -> None:
+        found, scenario = self._shortlist, Advice(self._document).scenario
+        self._document["aggregation"] = found.timed
+        scenario = replace(scenario, step_time_s=self._ranking().passes_s)
+        found.fill(self._question, scenario, self._ranks, self._budget)
+        for spec in [*found.step_s, *(row["spec"] for row in found.failures)]:
+            self._plan(spec)
+        for row in found.failures:
+            failure: dict[str, Any] = row.pick(["status", "error", "traceback"]) | {"curve": []}
             self._keep(self._ranks.entry(self._cases[row["spec"]]) | failure)
 
     def _search(self) -> Search:
@@ -259,16 +189,24 @@ class Advisor:
         rates = {spec: scale * case.lr for spec, case in self._cases.items()}
         rows = [*map(Row, self._document["cases"])]
         steps = ranking.baseline.row["steps"]
-        return Search(ranking, self._candidates, self._step_s, rates, rows, steps, self._tunes)
+        return Search(
+            ranking,
+            self._shortlist.candidates,
+            self._shortlist.step_s,
+            rates,
+            rows,
+            steps,
+            self._tunes,
+        )
 
     def _explore(self) -> None:
-        """Make the most promising run that leaves time to repeat the leaders, while there is one."""
+        """Keep making the most promising run that leaves time to repeat the leaders."""
         while True:
             search = self._search()
             leaders = [(e.spec, e.row["steps"]) for e in search.finalists()[:2]]
             leaders += [(BASELINE, search.base_steps)] * bool(leaders)
             reserve_s = (self._seeds - 1) * sum(self._cost_s(*each) for each in leaders)
-            required = {each.spec for each in self._candidates if each.is_required}
+            required = {each.spec for each in self._shortlist.candidates if each.is_required}
             for trial in search.trials():
                 is_first = trial.spec in required and not trial.expected_s
                 if self._fits(trial.spec, trial.steps, 0 if is_first else reserve_s):
@@ -283,10 +221,14 @@ class Advisor:
                 return
 
     def _repeat(self, seed: int) -> None:
-        """The leaders again with another seed, since the best of many runs had some luck."""
-        done: set[str] = set()
+        """The leaders again with another seed, since the best of many runs had luck."""
+        done: set[tuple[str, float]] = set()
         while self._best_plain().steps and (
-            waiting := [each for each in self._search().finalists() if each.spec not in done]
+            waiting := [
+                each
+                for each in self._search().finalists()
+                if (each.spec, each.row["lr"]) not in done
+            ]
         ):
             each = waiting[0] if done else self._best_plain()
             lr, steps = each.row["lr"], max(row["steps"] for row in each.runs.rows)
@@ -294,47 +236,69 @@ class Advisor:
             reserve_s = self._cost_s(waiting[0].spec, waiting[0].row["steps"]) * (1 if done else 2)
             if not self._fits(each.spec, steps, reserve_s):
                 return
-            done.add(each.spec)
+            done.add((each.spec, lr))
             if self._target(seed) is None:
                 self._set_target(self._train(BASELINE, lr, self._question.about["steps"], seed))
                 if self._target(seed) is not None and steps == self._question.about["steps"]:
                     continue
             if (target := self._target(seed)) is None:
+                self._note(f"allreduce did not finish at lr {lr:g} with another seed.")
                 return
             for length in (steps, math.ceil(1.5 * steps)):
                 row = self._to_target(each.spec, lr, length, seed)
                 if not row.ok or _is_at(target, row["curve"]):
                     break
+            if not (row.ok and _is_at(target, row["curve"])):
+                outcome = "fell short" if row.ok else row["status"]
+                self._note(f"At lr {lr:g}, {each.spec} {outcome} with seed {row['seed']}.")
 
     def _untried(self) -> list[str]:
-        """What is expected to beat the leader clearly, or was never looked at."""
+        """What is expected to beat the leader clearly, or was never looked at, or broke down."""
+        found = self._shortlist
+        own = [str(recipe) for recipe, _, _ in aim(self._question.strategies, [], None, "avg")]
+        if not found.step_s or not found.step_s.keys() <= self._cases.keys():
+            return [each.spec for each in shortlist.considered(self._question)[1:]]
         if not self._best_plain().steps:
             return []
         search = self._search()
         promising = [t.spec for t in search.trials() if LEAD * t.expected_s < search.best_s]
-        return [*dict.fromkeys([*promising, *self._untimed])]
+        failed = [e.spec for e in search.ranking.estimates if e.row["status"] == "failed"]
+        broken = [spec for spec in failed if not any(each in spec for each in own)]
+        return [*dict.fromkeys([*promising, *found.untimed, *broken])]
 
-    def _everything(self) -> list[str]:
-        steps = self._question.about["steps"]
-        run, enough = (format_seconds(n * self._cost_s(BASELINE, steps)) for n in (1, _SECOND_SEED))
-        self._advice["notes"].append(
-            f"One run of {steps:,} steps takes about {run} here, and a useful search {enough}."
-        )
-        return [each.spec for each in shortlist.considered(self._question) if each.spec != BASELINE]
+    def _account(self) -> None:
+        """Say what became of the candidates that have no row."""
+        found, steps = self._shortlist, self._question.about["steps"]
+        trained = {case["spec"] for case in self._document["cases"]}
+        if found.step_s and (rest := len(found.step_s.keys() - trained)):
+            self._note(
+                f"Steps of {len(found.timed)} strategies were timed. {rest} of them were not "
+                "trained, since they could not win or others looked better."
+            )
+        if names := listed(spec.partition(":")[0] for spec in found.unranked):
+            self._note(
+                f"Left out, since what {self._question.ranks_here} ranks show does not carry over "
+                f"to your cluster: {names}. See --train-world-size."
+            )
+        if self._advice["untried"] and len(trained) < _SECOND_SEED and not self._tunes:
+            run, enough = (format_seconds(n * self._cost_s(BASELINE, steps)) for n in (1, _TUNING))
+            self._note(
+                f"A run of {steps:,} steps takes about {run} here, and a fuller search {enough}."
+            )
 
     def advise(self) -> None:
-        """Do all of it."""
-        advice, has_baseline = self._advice, False
-        advice["matters"] = Advice(self._document).could_gain
+        """Search, if communication matters."""
+        advice, untried = self._advice, []
         with closing(self._ranks):
             try:
-                if advice["matters"] and (has_baseline := self._baseline()):
-                    self._shortlist()
+                if advice["matters"] and self._baseline():
+                    self._make_shortlist()
                     self._explore()
                     for seed in range(1, self._seeds):
                         self._repeat(seed)
-                advice["untried"] = self._untried() if has_baseline else []
-            except _OutOfTimeError:
-                advice["untried"] = self._untried() if len(self._cases) > 1 else self._everything()
-        advice["elapsed_s"] = self._spent_s
+                    untried = self._untried()
+            except OutOfTimeError:
+                untried = self._untried()
+        advice |= {"untried": untried, "elapsed_s": self._budget.spent_s}
+        self._account()
         self._save()

@@ -36,14 +36,14 @@ class Candidate:
 
     Attributes:
         method: what it shares with those that differ only in their main option.
-        rung: the place of that option's value, from the mildest.
+        level: the place of that option's value, from the mildest.
         extra_steps: a guess at the share of steps that it needs beyond all-reduce's.
-        is_required: whether it is trained even if it cannot win.
+        is_required: whether it is trained even if it cannot win, as the baselines are.
     """
 
     spec: str
     method: str
-    rung: int = 0
+    level: int = 0
     extra_steps: float = 0
     is_required: bool = False
 
@@ -55,9 +55,9 @@ def hierarchical(spec: str) -> str:
 def built_in(is_16_bit: bool) -> list[Candidate]:
     """Those that are expected to need the fewest steps come first."""
     found = [
-        Candidate(method.format(value), method, rung, extra * GROWTH**rung, method == HALF)
+        Candidate(method.format(value), method, level, extra * GROWTH**level, not extra)
         for method, (extra, values) in _METHODS.items()
-        for rung, value in enumerate(values)
+        for level, value in enumerate(values)
         if not (is_16_bit and method == HALF)
     ]
     return sorted(found, key=lambda each: each.extra_steps)

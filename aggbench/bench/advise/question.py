@@ -3,6 +3,7 @@
 import copy
 import statistics
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -78,7 +79,6 @@ class Question:
         hosts_here, ranks_per_host_here: how the ranks that train here are grouped.
         built: the task, and a hash of its data.
         about: the keys of the result file that describe the task.
-        passes_here_s: a step of the task on one of those ranks.
     """
 
     world_size: int
@@ -91,12 +91,12 @@ class Question:
     target_loss: float | None
     budget_s: float
     seed: int
-    settings: cases.Settings
+    task_settings: cases.Settings
     built: tuple[Task, str]
     about: dict[str, Any]
     hosts_here: int
     ranks_per_host_here: int
-    passes_here_s: float
+    timeout_s: float | None
 
     @classmethod
     def of(
@@ -111,7 +111,6 @@ class Question:
         step_time_s: float | None,
         device: str | None,
         framework: str | None,
-        timeout_s: float | None,
         **rest: Any,
     ) -> "Question":
         """From the command's options."""
@@ -126,6 +125,16 @@ class Question:
         if step_time_s is None and (model or (gpu_bytes_per_s and not has_gpu)):
             why = f"{model} is not trained here" if model else "there is no GPU here"
             raise InputError(f"{why}: give its forward and backward pass as --step-time")
+        if model and rest["lora_rank"]:
+            raise InputError(
+                f"--lora-rank is for the task, so all of {model} would count: make --model a "
+                "factory that applies peft"
+            )
+        if framework == "fsdp" and not 1 < cluster.ranks_per_host < world_size:
+            raise InputError(
+                "for fsdp, each host shards a replica: give --ranks-per-host and a larger "
+                "--world-size. For one replica across all ranks, see aggbench run --shards all"
+            )
         if gpu_bytes_per_s and not cluster.is_transport_given:
             cluster = replace(cluster, transport="nccl")
 
@@ -135,32 +144,36 @@ class Question:
         per_host = min(world_size, cluster.ranks_per_host)
         hosts = min(most, -(-world_size // per_host))
         per_host = max(1, min(per_host, min(most, world_size) // hosts))
-        known = {field.name for field in fields(cases.Settings)}
+        known = {field.name for field in fields(cases.Settings)} - {"timeout_s"}
         settings = cases.Settings(**{key: rest.pop(key) for key in known & rest.keys()})
         settings = replace(settings, device="cuda" if has_gpu else "cpu")
         strategies = list(rest.pop("strategies"))
-        for recipe, _, skip in choices.aim(strategies, [hosts * per_host], None, "avg"):
+        aimed = choices.aim(strategies, [hosts * per_host], None, "avg")
+        recipes = [recipe for recipe, _, _ in aimed]
+        for recipe, _, skip in aimed:
             if skip is not None:
                 raise InputError(f"{recipe} cannot train: {skip}")
 
         task, digest = cases.build_task(settings, rest["seed"])
         about = cases.describe(task, digest, settings, hosts * per_host)
-        passes_s = _time_passes(task, about, settings, Site().threads(None, hosts * per_host))
-        usual_s = max(min(120, max(10, rest["budget_s"] / 20)), 10 * hosts * per_host * passes_s)
+        workload = _workload(task, about["model"], model, sample, rest["budget_s"])
+        names = list(dict(unwrap(task.model).named_parameters()))
+        choices.require_names(recipes, hosts * per_host, settings.task, names)
+        sampled = ", whose sample has no names (see --sample 1)" * bool(workload.sample)
+        choices.require_names(recipes, hosts * per_host, workload.name + sampled, workload.names)
         return cls(
             world_size=world_size,
             cluster=cluster,
-            workload=_workload(task, about["model"], model, sample, rest["budget_s"]),
+            workload=workload,
             step_time_s=step_time_s,
             gpu_bytes_per_s=gpu_bytes_per_s,
             framework=framework or ("trainer" if settings.task.startswith("hf:") else "ddp"),
             strategies=strategies,
-            settings=replace(settings, timeout_s=timeout_s or usual_s),
+            task_settings=settings,
             built=(task, digest),
             about=about,
             hosts_here=hosts,
             ranks_per_host_here=per_host,
-            passes_here_s=passes_s,
             **rest,
         )
 
@@ -168,9 +181,22 @@ class Question:
     def ranks_here(self) -> int:
         return self.hosts_here * self.ranks_per_host_here
 
+    @cached_property
+    def passes_here_s(self) -> float:
+        """A step of the task on one of the ranks here, with no aggregation."""
+        threads = Site().threads(None, self.ranks_here)
+        return _time_passes(self.built[0], self.about, self.task_settings, threads)
+
+    @cached_property
+    def settings(self) -> cases.Settings:
+        """With a timeout that a hang cannot spend the budget on, and a slow step does not reach."""
+        usual_s = min(120, max(10, self.budget_s / 20))
+        timeout_s = self.timeout_s or max(usual_s, 10 * self.ranks_here * self.passes_here_s)
+        return replace(self.task_settings, timeout_s=timeout_s)
+
     @property
     def cluster_here(self) -> Cluster:
-        """Ranks count as hosts of one only if a link joins them, so they get one that is no delay."""
+        """Ranks count as hosts of one only if a link joins them, so they get a very fast one."""
         is_needed = self.cluster.ranks_per_host > 1 or any(
             "hierarchical" in s.lower() for s in self.strategies
         )
@@ -192,5 +218,6 @@ class Question:
             "step_time_s": self.step_time_s,
             "passes_s": self.step_time_s or self.passes_here_s,
             "gpu_bytes_per_s": self.gpu_bytes_per_s,
+            "accumulation_steps": self.task_settings.accumulation_steps,
             "budget_s": self.budget_s,
         }

@@ -21,7 +21,7 @@ _ARRIVAL = 0.8
 _EXPECTED, _AT_BEST = 0.95, 0.75
 # A loser is given up only after a third of its run, and if it lags by half as much again as the
 # most that it can afford, since error feedback and local steps start slowly.
-_PATIENCE, _SLACK = 1 / 3, 1.5
+_GRACE_SHARE, _SLACK = 1 / 3, 1.5
 _LEAST_EXTRA = 0.02
 
 
@@ -59,7 +59,7 @@ class Cutoff:
         if crossing(curve, self.target):
             return True
         step = curve[-1]["step"]
-        if step < _PATIENCE * self.length:
+        if step < _GRACE_SHARE * self.length:
             return bool(step >= self.most_steps)
         needed = steps_needed(curve, self.plain, self.plain_steps)
         return bool(step >= self.most_steps or needed > _SLACK * self.most_steps)
@@ -124,19 +124,21 @@ class Search:
     def _first_run(self, candidate: Candidate) -> Trial:
         """What its method did at other values of the option replaces the guess."""
         plain_steps = self._plain[1]
-        kin = [
-            (other.rung, self._trained[other.spec])
+        same_method = [
+            (other.level, self._trained[other.spec])
             for other in self.candidates
             if other.method == candidate.method and other.spec in self._trained
         ]
         extra, lr = candidate.extra_steps, self.rates[candidate.spec]
-        if kin:
-            rung, nearest = min(
-                kin, key=lambda pair: (not pair[1].runs.ok, abs(pair[0] - candidate.rung))
+        if same_method:
+            level, nearest = min(
+                same_method, key=lambda pair: (not pair[1].runs.ok, abs(pair[0] - candidate.level))
             )
             seen = min(LONGEST, max(_LEAST_EXTRA, self._needed(nearest) / plain_steps - 1))
-            extra, lr = seen * GROWTH ** (candidate.rung - rung), nearest.row["lr"]
-        milder = [_AT_BEST * self._needed(each) for rung, each in kin if rung < candidate.rung]
+            extra, lr = seen * GROWTH ** (candidate.level - level), nearest.row["lr"]
+        milder = [
+            _AT_BEST * self._needed(each) for level, each in same_method if level < candidate.level
+        ]
         fewest, step_s = max([plain_steps, *milder]), self._step_s(candidate.spec)
         if fewest > LONGEST * self.base_steps:
             fewest = math.inf

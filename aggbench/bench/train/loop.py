@@ -218,6 +218,8 @@ def _train(rank: int, case: Case) -> Outcome:
         "peak_device_memory_bytes": held and comm.all_reduce(held, "max"),
         "optimizer_change": optimizers.change(strategy, run.model),
     }
+    if shared["optimizer_change"] == "plain SGD":
+        shared["sgd_lr"] = min(group["initial_lr"] for group in run.optimizer.param_groups)
     # On a GPU, telling compute from traffic would make the host wait in every call.
     if device.type != "cpu" or watched is not None:
         return Outcome(shared)
