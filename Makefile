@@ -55,14 +55,20 @@ gate: $(READY)
 advice: $(READY)
 	$(BIN)/python scripts/check_advice.py results/advice
 
+STUDY = $(BIN)/aggbench train --task scripts/study_tasks.py:language_model --world-size 4 \
+	--steps 450 --target-loss 2.35 --seeds 3
+
+# The second command gives a higher rate to those that did best at the first one's highest.
 study: $(READY)
-	$(BIN)/aggbench train --task scripts/study_tasks.py:language_model --world-size 4 --steps 450 \
-		--max-steps 1013 --target-loss 2.35 --seeds 3 --lr 0.002 --lr 0.004 --lr 0.008 \
+	$(STUDY) --max-steps 1013 --lr 0.002 --lr 0.004 --lr 0.008 \
 		--strategy fp16 --strategy qsgd:bits=4 --strategy sign --strategy topk:ratio=0.03 \
 		--strategy powersgd:rank=4 --strategy demo --strategy localsgd:period=4 \
 		--strategy 'localsgd:period=8,inner=(qsgd:bits=4)' \
 		--strategy diloco:period=8,fragments=2,delay=1,alpha=0.5 --strategy sparseloco:period=4 \
 		--strategy gossip:topology=one-peer --output results/study/language-model.json
+	$(STUDY) --no-baseline --lr 0.016 --strategy demo --strategy localsgd:period=4 \
+		--strategy diloco:period=8,fragments=2,delay=1,alpha=0.5 --strategy sparseloco:period=4 \
+		--strategy gossip:topology=one-peer --output results/study/higher-rate.json
 	$(BIN)/aggbench report results/study --chart winner --output results/study/winner.svg
 
 # In the environment that it finds, so the command line's package is linked and not installed.

@@ -141,9 +141,12 @@ class Comparison:
             tried = [Runs(alike, rates) for alike in grouped(rows, ["lr", "steps"])]
             # A longer run counts once all its seeds have finished.
             seeds = max(len(runs.rows) for runs in tried)
-            longer = [r for r in tried if r.rows[0]["base_steps"] and r.ok and len(r.rows) == seeds]
             first = [runs for runs in tried if not runs.rows[0]["base_steps"]] or tried
-            return longer[-1] if longer else min(first, key=lambda runs: runs.loss)
+            best = min(first, key=lambda runs: runs.loss)
+            longer = [r for r in tried if r.rows[0]["base_steps"] and r.ok and len(r.rows) == seeds]
+            return [best, *(runs for runs in longer if runs.rows[0]["lr"] == best.rows[0]["lr"])][
+                -1
+            ]
 
         given, found = document.get("target_loss"), []
         stored = {int(seed): loss for seed, loss in document.get("advice", {}).get("targets", ())}
