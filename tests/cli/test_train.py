@@ -219,7 +219,7 @@ def test_damaged_data_is_refused_before_any_process_starts(cli, pictures, monkey
         ("--lr 0", "must be a number above 0"),
         ("--steps 1000000001", "1<=x<=1000000000"),
         ("--seeds 1000 --lr 1 --lr 2 --lr 3", "15,000 cases"),
-        ("--target-loss nan", "finite"),
+        ("--target-loss nan", "not nan"),
         ("--strategy topk:ratio=2", "ratio must be"),
     ],
 )
@@ -302,5 +302,6 @@ def test_the_trace_of_a_training_run_has_its_bytes(cli):
     (path,) = Path("results").glob("*.json")
     found = json.loads(cli(f"predict {path} --link 8kbit --transport ring --format json").stdout)
     step_s = {each["spec"]: each["step_s"] for each in found["predictions"]}
-    sent = {case["spec"]: case["curve"][-1]["wire_bytes"] / 40 for case in result.cases}
-    assert step_s == pytest.approx({spec: size / 1000 for spec, size in sent.items()}, rel=0.07)
+    curves = {case["spec"]: case["curve"] for case in result.cases}
+    sent = {spec: (c[20]["wire_bytes"] - c[10]["wire_bytes"]) / 20 for spec, c in curves.items()}
+    assert step_s == pytest.approx({spec: size / 1000 for spec, size in sent.items()}, rel=0.02)
