@@ -86,7 +86,7 @@ def _conclude(file: results.ResultFile, style: str) -> None:
     "strategies",
     metavar="SPEC",
     multiple=True,
-    help="* One of your own to try beside the built-in ones, as for run.",
+    help="A further strategy to try, as for run. It can be repeated.",
 )
 @click.option(
     "--world-size",
@@ -117,7 +117,7 @@ def _conclude(file: results.ResultFile, style: str) -> None:
 @click.option(
     "--framework",
     type=_FRAMEWORKS,
-    help="The one to give the line for. By default ddp, or trainer for a --task hf:NAME.",
+    help="What the line to paste is for. By default ddp, or trainer for a --task hf:NAME.",
 )
 @click.option(
     "--budget",
@@ -133,7 +133,7 @@ def _conclude(file: results.ResultFile, style: str) -> None:
     help="The most ranks to train on here. By default one for each core. More are slower, and "
     "give steps that are nearer to your cluster's.",
 )
-@click.option("--seed", type=SEED, metavar="N", default=0, help="The first of up to three.")
+@click.option("--seed", type=SEED, metavar="N", default=0, help="The first of up to three seeds.")
 @click.option(
     "--timeout",
     "timeout_s",

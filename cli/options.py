@@ -82,7 +82,7 @@ _GPU_BYTES_PER_S = 2e12
 _CLUSTER_KEYS = ("network", "ranks_per_host", "host_link", "stragglers")
 
 format_option = click.option(
-    "--format", "style", type=Name(FORMATS), default="table", help="Of what is printed."
+    "--format", "style", type=Name(FORMATS), default="table", help="The output's format."
 )
 timeout_option = click.option(
     "--timeout",
@@ -97,12 +97,13 @@ memory_bandwidth_option = click.option(
     "--memory-bandwidth",
     "memory_bits_per_s",
     type=Parsed("rate", parse_rate),
-    help="Of that GPU, such as 3.35TB/s. By default 2TB/s.",
+    help="Your GPU's, for --device cuda, such as 3.35TB/s. By default 2TB/s.",
 )
 target_loss_option = click.option(
     "--target-loss",
     type=Number("[-1e100, 1e100]"),
-    help="By default, 2% above allreduce's final loss with the same seed.",
+    help="The loss to reach. By default, 2% above allreduce's final loss with the same seed; for "
+    "advise, at least 95% of the way to it.",
 )
 
 

@@ -74,7 +74,7 @@ def _shards(text: str) -> int | str:
     type=DEVICE,
     multiple=True,
     default=["cpu"],
-    help="* Where they are.",
+    help="* The device of the weights and gradients.",
 )
 @click.option(
     "--target", type=Name(["grads", "weights"]), help="By default, what each is made for."
@@ -93,7 +93,7 @@ def _shards(text: str) -> int | str:
     "--iters",
     type=click.IntRange(1, MOST_STEPS),
     metavar="N",
-    help="Timed samples. By default, 10 to 200, in about half a second.",
+    help="Timed samples. By default as many as fit in 0.4 s, from 10 (5 on a link) to 200.",
 )
 @click.option(
     "--warmup",

@@ -282,6 +282,8 @@ def attach(
     - `no_sync`, `find_unused_parameters`, `gradient_as_bucket_view`, channels-last and sparse
       gradients work. `skip_all_reduce_unused_params`, `join(divide_by_initial_world_size=False)`
       and the compiler's `python_reducer` are refused.
+    - On NCCL, `find_unused_parameters` and `SyncBatchNorm` can deadlock with the hook's own
+      communicator.
     - With `find_unused_parameters`, a parameter that no rank used keeps its residual. To learn
       that, a strategy with state sends a byte for each tensor before each bucket.
     - A copy of the model, by `deepcopy` or `torch.save`, is plain DDP, as with torch's own hooks.

@@ -217,21 +217,28 @@ def record(each: Estimate, ranking: TargetRanking) -> dict[str, Any]:
 def _paragraph(ranking: TargetRanking) -> list[str]:
     has_rival = len(ranking.estimates) > 1 or ranking.recommended is None
     sentences = [verdict(ranking)] * has_rival + close_calls(ranking) + troubles(ranking)
-    if names := listed(could_yet_win(ranking)):
+    if not ranking.comparison.is_search and (names := listed(could_yet_win(ranking))):
         sentences.append(f"With more steps {names} could still be sooner: see train --max-steps.")
-    if ranking.comparison.is_search:
-        return [
-            *sentences,
-            "These are only the strategies that advise trained for its own cluster.",
-        ]
-    return sentences + training.cautions([ranking.comparison])
+    return sentences
+
+
+def _once(rankings: Sequence[TargetRanking]) -> list[str]:
+    """What holds for several rankings alike, without repeats."""
+    found = []
+    for each in rankings:
+        if each.comparison.is_search:
+            found.append("These are only the strategies that advise trained for its own cluster.")
+        else:
+            found += training.cautions([each.comparison])
+        found += basis(each)
+    return list(dict.fromkeys(found))
 
 
 def blocks(rankings: Sequence[TargetRanking]) -> list[Table | str]:
     found: list[Table | str] = []
     for each in rankings:
         found += [table(each), *_paragraph(each)]
-    return [*found, LEGEND, *dict.fromkeys(said for each in rankings for said in basis(each))]
+    return [*found, LEGEND, *_once(rankings)]
 
 
 def render(rankings: list[TargetRanking], style: str) -> str:
@@ -250,7 +257,7 @@ def render(rankings: list[TargetRanking], style: str) -> str:
     found = {
         "predictions": records,
         "recommendations": recommendations,
-        "assumptions": [*dict.fromkeys(said for each in rankings for said in basis(each))],
+        "assumptions": _once(rankings),
         "warnings": [
             *dict.fromkeys(
                 said for each in rankings for said in _paragraph(each) if said != verdict(each)

@@ -226,7 +226,7 @@ def record(
 
     Args:
         path: a `.json` file. If it exists, `run.json` becomes `run-2.json`, and so on.
-        model: as the loop calls it, so in DDP if that is used.
+        model: the model that the loop calls: under DDP, the wrapped one.
         optimizer: its `step` ends a step.
         log: a function such as `wandb.log`, which rank 0 calls with `Recorder.metrics()`.
         log_every: the number of steps between two calls of `log`.
