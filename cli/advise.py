@@ -138,7 +138,7 @@ def _conclude(file: results.ResultFile, style: str) -> None:
     "--timeout",
     "timeout_s",
     type=POSITIVE,
-    help="Seconds after which a step counts as hung. By default a twentieth of the budget, from 10 "
+    help="Seconds after which a step counts as hung. By default a twentieth of the budget, from 5 "
     "to 120, or more if your steps are slow.",
 )
 @saving

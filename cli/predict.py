@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from aggbench.analysis import reader
 from aggbench.analysis.advice import Advice
@@ -31,6 +32,9 @@ from aggbench_cli.options import (
 
 Document = dict[str, Any]
 
+#: What each option sets in a `Cluster`.
+_CLUSTER_FIELDS = {key: [key] for key in ("ranks_per_host", "host_link", "stragglers", "transport")}
+_CLUSTER_FIELDS["network"] = ["curves", "link", "ranks_per_host", "transport"]
 _MOST_RANKS = 2**16
 _LINKS = ("1gbit", "10gbit", "100gbit")
 
@@ -56,19 +60,24 @@ def _by_kind(paths: Sequence[Path]) -> tuple[Document | None, Document | None, l
 
 
 def _as_advised(
-    advice: Advice, asked: Scenario, links: Sequence[str] | None, device: str | None
+    advice: Advice, asked: Scenario, cluster: Cluster, links: Sequence[str], device: str | None
 ) -> Scenario:
-    """What was not asked for stays as it was for the advice. `links` go on its cluster."""
+    """What was not asked for stays as it was for the advice."""
     if advice.recommended is None:
         warnings.warn("that search concluded nothing, so its ranking is incomplete", stacklevel=1)
-    known, clusters = advice.scenario, asked.clusters
-    if links is not None:
-        (own,) = known.clusters
-        clusters = [own.with_links([link])[-1] for link in dict.fromkeys(links)] or [own]
+    known, source = advice.scenario, click.get_current_context().get_parameter_source
+    keys = [
+        key
+        for option, keys in _CLUSTER_FIELDS.items()
+        for key in keys
+        if source(option) is not ParameterSource.DEFAULT
+    ]
+    own = replace(known.clusters[0], **{key: getattr(cluster, key) for key in keys})
+    linked = [own.with_links([link])[-1] for link in dict.fromkeys(links)]
     return replace(
         asked,
         world_sizes=asked.world_sizes or known.world_sizes,
-        clusters=clusters,
+        clusters=[own] * bool(cluster.between or not links) + linked,
         step_time_s=asked.step_time_s or known.step_time_s,
         gpu_bytes_per_s=asked.gpu_bytes_per_s or (None if device else known.gpu_bytes_per_s),
         overlap=known.overlap,
@@ -168,9 +177,7 @@ def predict(
         **circumstances,
     )
     if training and "advice" in training:
-        is_described = cluster != Cluster() or bool(transport)
-        scenario = _as_advised(Advice(training), scenario, None if is_described else links, device)
-        keeps |= not is_described
+        scenario, keeps = _as_advised(Advice(training), scenario, cluster, links, device), True
     if timed and timed["kind"] != "run":
         raise InputError(
             f"--compute-from needs a result of run, and this is one of {timed['kind']}"

@@ -54,17 +54,20 @@ def _line(row: Row, framework: str) -> tuple[str, str]:
     return line.format(strategy), where
 
 
-def _how_to_train(best: Estimate, plain: Estimate | None, is_stand_in: bool) -> str:
-    """A stand-in's own rate and length mean nothing for the real model, but their ratios may."""
-    lr, steps = best.row["sgd_lr"] or best.row["lr"], _length(best)
-    how = f"at a peak learning rate of {lr:g} on a schedule of {steps:,} steps"
-    if plain and plain.runs.ok and plain.row["lr"]:
-        how += f" (allreduce: {plain.row['lr']:g} and {_length(plain):,})"
-        if is_stand_in:
-            how = (
-                f"at {lr / plain.row['lr']:.2g} times the learning rate of allreduce, on a "
-                f"schedule {steps / _length(plain):.2g} times as long"
-            )
+def _how_to_train(best: Estimate, plain: Estimate | None, own: tuple[float, int] | None) -> str:
+    """`own` has a stand-in's own rate and length, since only ratios to those can carry over."""
+
+    def figures(each: Estimate) -> tuple[str, str]:
+        lr, steps = each.row["sgd_lr"] or each.row["lr"], _length(each)
+        return (
+            (f"{lr / own[0]:.2g}×", f"{steps / own[1]:.2g}×") if own else (f"{lr:g}", f"{steps:,}")
+        )
+
+    words = "at {} your learning rate, on a schedule of {} your steps"
+    how = (words if own else "at a peak learning rate of {} on a schedule of {} steps").format(
+        *figures(best)
+    )
+    how += " (allreduce: {} and {})".format(*figures(plain)) if plain and plain.runs.ok else ""
     return ", ".join(filter(None, [f"Train {how}", _OPTIMIZERS.get(best.row["optimizer_change"])]))
 
 
@@ -157,7 +160,11 @@ class Advice:
         if not (self.ranking and (best := self._best) and self.recommended) or best.row.is_baseline:
             return None
         code, where = _line(best.row, self["framework"])
-        how = _how_to_train(best, self.ranking.baseline, self["model"] != best.row["model"])
+        first = self.document["cases"][0]  # It has the task's own rate and steps.
+        own = (
+            (first["lr"] or 1, first.get("steps") or 1) if self["model"] != first["model"] else None
+        )
+        how = _how_to_train(best, self.ranking.baseline, own)
         return code, f"{how}. {where}:"
 
     @property

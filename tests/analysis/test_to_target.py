@@ -234,5 +234,27 @@ def test_a_stand_ins_rate_and_length_are_given_as_ratios():
     sparse = trained("topk", 4e3, 400, lr=0.2, length=1500)
     saved = advised(EXACT, sparse, model="big", step_time_s=0.1) | {"aggregation": timed}
     assert (
-        "2 times the learning rate of allreduce, on a schedule 1.5 times" in Advice(saved).line[1]
+        "2× your learning rate, on a schedule of 1.5× your steps (allreduce: 1× and 1×)"
+        in Advice(saved).line[1]
     )
+
+
+def test_allreduce_does_not_win_for_want_of_its_rivals_times(cli):
+    for rival in (trained("topk", 4e3, None, length=100), trained("gossip", 1e3, 100, kind="send")):
+        (said,) = predicted(cli, f"{LINK} --world-size 16", EXACT, rival)["recommendations"]
+        assert (said["strategy"], said["text"][:9]) == (None, "No advice")
+
+
+@pytest.mark.parametrize(
+    ("options", "cluster"),
+    [
+        ("--stragglers 10%", "8 Mbit/s, 4 ranks on a host, stragglers of 10%"),
+        ("--ranks-per-host 1 --link 1gbit", "1 Gbit/s, stragglers of 30%"),
+        ("--stragglers 0", "8 Mbit/s, 4 ranks on a host"),
+    ],
+)
+def test_predict_changes_only_what_it_is_given_in_the_cluster_of_the_advice(cli, options, cluster):
+    own = Cluster.parse("8mbit", 4, stragglers="30%").to_json()
+    Path("a.json").write_text(json.dumps(advised(EXACT, cluster=own, world_size=8)))
+    (found,) = json.loads(cli(f"predict a.json {options} --format json").stdout)["predictions"]
+    assert (found["cluster"], found["world_size"]) == (cluster, 8)

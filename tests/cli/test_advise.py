@@ -50,6 +50,7 @@ def test_a_budget_that_is_too_small_recommends_nothing(cli):
         ("--budget soon", "150s, 10min"),
         ("--framework fsdp", "--ranks-per-host"),
         ("--strategy partition:match=typo", "typo"),
+        ("--framework fsdp --ranks-per-host 4 --world-size 6", "a multiple"),
         ("--budget 0", "above 0"),
         ("--link local", "such as 1gbit"),
         ("--strategy tpok", "topk"),

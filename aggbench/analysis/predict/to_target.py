@@ -146,11 +146,11 @@ class TargetRanking:
     def predict(self, row: Row) -> Prediction:
         """The step of a row's strategy. It raises `NotCarriedError` if there is no number."""
         if (scaling := self.costs.get(_key(row))) is None:
+            if row.is_unseen:
+                raise NotCarriedError("some traffic was not seen. Communicate on self.group")
+            remedy = ". Time it with aggbench run on two ranks or more, and give predict that too"
             raise NotCarriedError(
-                "some traffic was not seen. Communicate on self.group"
-                if row.is_unseen
-                else "the cost of its step is unknown. Measure that with aggbench run on two "
-                "ranks or more, and give predict that file too"
+                "its step was not timed" + remedy * (not self.comparison.is_search)
             )
         passes = row["accumulation_steps"] or row["backward_passes"] or 1
         overlap = min(self.scenario.overlap, 1 / passes)
@@ -215,6 +215,24 @@ class TargetRanking:
             each.steps,
         )
 
+    @property
+    def could_yet_win(self) -> list[Estimate]:
+        """Those whose runs ended short of the target well before the leader's arrived.
+
+        A search has given them all the steps that they seemed worth.
+        """
+        best_s, others = (
+            self.estimates[0].seconds,
+            [] if self.comparison.is_search else self.estimates,
+        )
+        return [each for each in others if not each.time and LEAD * each.least_s < best_s]
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether all-reduce would lead only for want of its rivals' times."""
+        rivals = [each for each in self.estimates if each.runs.ok and not each.row.is_baseline]
+        return bool(self.could_yet_win or (rivals and not any(each.step for each in rivals)))
+
     @cached_property
     def recommended(self) -> Estimate | None:
         """The simplest of those that tie for the lead, or None if nothing can be concluded."""
@@ -228,7 +246,7 @@ class TargetRanking:
                 if LEAD * each.seconds < plain.least_s and not each.ties_with(plain)
             ]
             if not ahead or plain.step is None:
-                return plain if plain.time else None
+                return plain if plain.time and not self.is_undecided else None
             arrived = ahead
         return min((each for each in arrived if each.ties_with(arrived[0])), key=self.complexity)
 

@@ -70,10 +70,14 @@ def _why_nothing(ranking: TargetRanking) -> str:
         return "allreduce itself did not finish. Mend that first"
     if not ranking.comparison.target:
         return "there is no target without a finished run of allreduce. Give a --target-loss"
+    if any(each.steps == 0 for each in estimates) and ranking.comparison.given_target is None:
+        return "allreduce did not lower the loss. Try another learning rate, or more --steps"
     if any(each.steps == 0 for each in estimates):
         return "the untrained model is at the target already. Lower --target-loss, or raise --steps"
     if all(each.steps is None for each in estimates):
         return "no strategy reached the target. Give more steps, or a higher --target-loss"
+    if ranking.baseline and ranking.baseline.time:
+        return "allreduce arrives, but its rivals' times are not known"
     if ranking.baseline and ranking.baseline.step and any(each.time for each in estimates):
         return "allreduce fell short of the target, and may yet be the soonest. Give more steps"
     return "there is no prediction to compare with allreduce's"
@@ -128,12 +132,6 @@ def troubles(ranking: TargetRanking) -> list[str]:
         names = listed(each.spec for each in ranking.estimates if each.refusal == why)
         found.append(f"No time for {names}: {why}.")
     return found
-
-
-def could_yet_win(ranking: TargetRanking) -> list[str]:
-    """Those whose runs ended short of the target, and sooner than the winner's."""
-    best_s = ranking.estimates[0].seconds
-    return [e.spec for e in ranking.estimates if not e.time and LEAD * e.least_s < best_s]
 
 
 def _measured(ranking: TargetRanking) -> str:
@@ -217,8 +215,8 @@ def record(each: Estimate, ranking: TargetRanking) -> dict[str, Any]:
 def _paragraph(ranking: TargetRanking) -> list[str]:
     has_rival = len(ranking.estimates) > 1 or ranking.recommended is None
     sentences = [verdict(ranking)] * has_rival + close_calls(ranking) + troubles(ranking)
-    if not ranking.comparison.is_search and (names := listed(could_yet_win(ranking))):
-        sentences.append(f"With more steps {names} could still be sooner: see train --max-steps.")
+    if names := listed(each.spec for each in ranking.could_yet_win):
+        sentences.append(f"Trained for longer, {names} could still be sooner.")
     return sentences
 
 

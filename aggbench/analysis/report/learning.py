@@ -103,7 +103,7 @@ def sweeps(sources: list[Source]) -> Iterator[Panel]:
     for document in (each for each in _documents(sources) if "advice" not in each):
         whole = [r for r in map(Row, document["cases"]) if not r["base_steps"]]
         for rows in grouped(whole, PLACE):
-            title, by_rate, tuned = describe(rows[0], _WHERE), [], []
+            title, by_rate, tuned = describe(rows[0], [*_WHERE, "steps"]), [], []
             for alike in grouped(rows, ["spec"]):
                 tried = [runs for runs in map(Runs, grouped(alike, ["lr"])) if runs.ok]
                 tuned += sorted(tried, key=lambda runs: runs.loss)[:1]
@@ -169,6 +169,6 @@ def winners(sources: list[Source]) -> Iterator[Panel]:
                 f"steps measured on {sizes} ranks"
             )
             if "advice" in document:
-                title += f", only of the shortlist for {Advice(document).scenario.clusters[0].name}"
+                title += f", only of the shortlist for {Advice(document).scenario.clusters[0].in_words()}"
             series = [Series(spec, spec, "cell", points) for spec, points in cells.items()]
             yield Panel(title, Axis("bandwidth of a host's link", "bit/s"), Axis("hosts"), series)

@@ -28,6 +28,8 @@ from aggbench.units import format_seconds
 # So many runs must fit the budget: for any advice, for a second seed, for tuning the rates, and
 # for a third seed.
 _FEWEST_RUNS, _SECOND_SEED, _TUNING, _THIRD_SEED = 2, 9, 16, 30
+# Starting the ranks and timing the candidates of a small model take about this long.
+_START_S = 20
 # A run that takes so many times as long as expected is stopped.
 _OVERRUN = 4
 
@@ -135,7 +137,7 @@ class Advisor:
         if not self._advice.setdefault("targets", []):
             self._note(
                 f"The target is {100 * margin / abs(last or 1):.2g}% above the loss of allreduce "
-                f"after {row['steps']:,} steps with the same seed."
+                f"after {row['steps']:,} steps at lr {row['lr']:g}, with the same seed."
             )
         self._advice["targets"].append([row["seed"], last + margin])
 
@@ -272,8 +274,8 @@ class Advisor:
         trained = {case["spec"] for case in self._document["cases"]}
         if found.step_s and (rest := len(found.step_s.keys() - trained)):
             self._note(
-                f"Steps of {len(found.timed)} strategies were timed. {rest} of them were not "
-                "trained, since they could not win or others looked better."
+                f"It timed the steps of {len(found.timed)} strategies, and left {rest} untrained, "
+                "as unable to win or as less promising."
             )
         if names := listed(spec.partition(":")[0] for spec in found.unranked):
             self._note(
@@ -281,9 +283,10 @@ class Advisor:
                 f"to your cluster: {names}. See --train-world-size."
             )
         if self._advice["untried"] and len(trained) < _SECOND_SEED and not self._tunes:
-            run, enough = (format_seconds(n * self._cost_s(BASELINE, steps)) for n in (1, _TUNING))
+            run_s = self._cost_s(BASELINE, steps)
             self._note(
-                f"A run of {steps:,} steps takes about {run} here, and a fuller search {enough}."
+                f"A run of {steps:,} steps takes about {format_seconds(run_s)} here, and a fuller "
+                f"search about {format_seconds(_START_S + _TUNING * run_s)}."
             )
 
     def advise(self) -> None:

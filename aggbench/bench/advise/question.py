@@ -27,9 +27,9 @@ _ELEMENTS_PER_S, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 40_000, 2_000_000, 50_000_00
 
 
 def _time_passes(
-    task: Task, about: dict[str, Any], settings: cases.Settings, threads: int
+    task: Task, about: dict[str, Any], settings: cases.Settings, threads: int, most_s: float
 ) -> float:
-    """The median seconds of a step on one rank, with no aggregation."""
+    """The median seconds of a step on one rank, with no aggregation, in about `most_s`."""
     device, before = torch.device(settings.device), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -45,11 +45,13 @@ def _time_passes(
                 task.loss(batches.forward(model, inputs, targets), targets).backward()
             optimizer.step()
             samples.append(now() - start)
+            if sum(samples) > most_s:
+                break
     except Exception as error:
         raise InputError(f"a training step of {settings.task} fails: {summarize(error)}") from error
     finally:
         torch.set_num_threads(before)
-    return statistics.median(samples[1:])
+    return statistics.median(samples[1:] or samples)
 
 
 def _workload(
@@ -130,10 +132,11 @@ class Question:
                 f"--lora-rank is for the task, so all of {model} would count: make --model a "
                 "factory that applies peft"
             )
-        if framework == "fsdp" and not 1 < cluster.ranks_per_host < world_size:
+        per_host = min(world_size, cluster.ranks_per_host)
+        if framework == "fsdp" and (not 1 < per_host < world_size or world_size % per_host):
             raise InputError(
-                "for fsdp, each host shards a replica: give --ranks-per-host and a larger "
-                "--world-size. For one replica across all ranks, see aggbench run --shards all"
+                "for fsdp, each host shards a replica: give --ranks-per-host, and a multiple of "
+                "it as --world-size. For one replica in all, see aggbench run --shards all"
             )
         if gpu_bytes_per_s and not cluster.is_transport_given:
             cluster = replace(cluster, transport="nccl")
@@ -141,7 +144,6 @@ class Question:
         most = train_world_size or max(
             2, torch.cuda.device_count() if has_gpu else int(resources.local_cores_per_rank(1))
         )
-        per_host = min(world_size, cluster.ranks_per_host)
         hosts = min(most, -(-world_size // per_host))
         per_host = max(1, min(per_host, min(most, world_size) // hosts))
         known = {field.name for field in fields(cases.Settings)} - {"timeout_s"}
@@ -185,12 +187,14 @@ class Question:
     def passes_here_s(self) -> float:
         """A step of the task on one of the ranks here, with no aggregation."""
         threads = Site().threads(None, self.ranks_here)
-        return _time_passes(self.built[0], self.about, self.task_settings, threads)
+        return _time_passes(
+            self.built[0], self.about, self.task_settings, threads, self.budget_s / 5
+        )
 
     @cached_property
     def settings(self) -> cases.Settings:
         """With a timeout that a hang cannot spend the budget on, and a slow step does not reach."""
-        usual_s = min(120, max(10, self.budget_s / 20))
+        usual_s = min(120, max(5, self.budget_s / 20))
         timeout_s = self.timeout_s or max(usual_s, 10 * self.ranks_here * self.passes_here_s)
         return replace(self.task_settings, timeout_s=timeout_s)
 

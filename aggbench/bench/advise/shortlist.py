@@ -51,10 +51,12 @@ class Shortlist:
 
     def fill(self, question: Question, scenario: Scenario, ranks: Ranks, budget: Budget) -> None:
         """Time each candidate, and keep the form of it that is predicted to be quickest."""
-        until_s, seen = budget.spent_s + _TIMING_SHARE * budget.left_s, set()
+        until_s, seen = math.inf, set()
         share = min(1, question.about["elements"] / question.workload.elements)
         for candidate in considered(question):
-            if budget.spent_s > until_s and not candidate.is_required:
+            if until_s == math.inf and not candidate.is_required:
+                until_s = budget.spent_s + _TIMING_SHARE * budget.left_s
+            if budget.spent_s > until_s:
                 self.untimed.append(candidate.spec)
                 continue
             budget.begin(f"timing {candidate.spec}", 2 * question.settings.timeout_s)
