@@ -40,6 +40,10 @@ _PATIENCE = 2
 Curve = list[dict[str, Any]]
 
 
+def _ignore(progress: str) -> None:
+    pass
+
+
 def _case(task: str, spec: str, size: int, seed: int, **changes: Any) -> cases.Case:
     seeds, settings = range(seed, seed + 1), cases.Settings(task, steps=changes.pop("steps", None))
     (case,) = cases.plan(Site(), [spec], [size], ["auto"], [], [], seeds, settings, baseline=False)
@@ -52,7 +56,7 @@ def advise(task: str, network: str, path: Path) -> None:
     if Site().cores_per_rank(size) < 1:
         # The ranks of the emulated cluster will share cores, so its passes take longer.
         with closing(Ranks(Site())) as ranks:
-            last = runner.train_once(ranks, _case(task, "allreduce", size, 0), str)["curve"][-1]
+            last = runner.train_once(ranks, _case(task, "allreduce", size, 0), _ignore)["curve"][-1]
         step_time = f"{1000 * last['seconds'] / last['step']:.3g}ms"
         options += ["--train-world-size", str(size), "--step-time", step_time]
     command = [sys.executable, "-m", "aggbench", "advise", "--task", task, "--budget", budget]
@@ -71,13 +75,16 @@ def _seconds(runs: list[dict[str, Any]], spec: str) -> float:
 
 
 def really_train(task: str, advice: Advice, path: Path) -> None:
-    size, cluster, runs = advice["world_size"], Cluster.from_json(advice["cluster"]), []
+    size, cluster = advice["world_size"], Cluster.from_json(advice["cluster"])
+    runs: list[dict[str, Any]] = []
     rows = [row for row in advice.records() if row["status"] == "ok"]
     plain_lr = next(row["lr"] for row in rows if row["spec"] == "allreduce")
     with closing(Ranks(Site())) as ranks:
         targets = {}
         for seed in SEEDS:
-            local = runner.train_once(ranks, _case(task, "allreduce", size, seed, lr=plain_lr), str)
+            local = runner.train_once(
+                ranks, _case(task, "allreduce", size, seed, lr=plain_lr), _ignore
+            )
             first, last = (local["curve"][index]["loss"] for index in (0, -1))
             targets[seed] = last + search_margin(first, last)
         for row, seed in product(sorted(rows, key=lambda row: not row["recommended"]), SEEDS):
@@ -85,7 +92,7 @@ def really_train(task: str, advice: Advice, path: Path) -> None:
             cutoff = partial(_is_over, targets[seed], _PATIENCE * expected_s)
             for steps in (row["schedule_steps"], math.ceil(1.5 * row["schedule_steps"])):
                 how = {"steps": steps, "lr": row["lr"], "cluster": cluster, "cutoff": cutoff}
-                run = runner.train_once(ranks, _case(task, row["spec"], size, seed, **how), str)
+                run = runner.train_once(ranks, _case(task, row["spec"], size, seed, **how), _ignore)
                 run.pop("aggregation", None)
                 runs.append(run | {"target_loss": targets[seed]})
                 if run["status"] != "ok" or cutoff(run["curve"]):

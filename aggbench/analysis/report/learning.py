@@ -169,6 +169,7 @@ def winners(sources: list[Source]) -> Iterator[Panel]:
                 f"steps measured on {sizes} ranks"
             )
             if "advice" in document:
-                title += f", only of the shortlist for {Advice(document).scenario.clusters[0].in_words()}"
+                (own,) = Advice(document).scenario.clusters
+                title += f", of the shortlist for {own.in_words()}"
             series = [Series(spec, spec, "cell", points) for spec, points in cells.items()]
             yield Panel(title, Axis("bandwidth of a host's link", "bit/s"), Axis("hosts"), series)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 from aggbench.analysis.advice import Advice
@@ -18,7 +18,7 @@ from aggbench.analysis.time_to_target import crossing, search_margin
 from aggbench.bench.advise import shortlist
 from aggbench.bench.advise.budget import Budget, OutOfTimeError
 from aggbench.bench.advise.question import Question
-from aggbench.bench.advise.search import LONGEST, Curve, Search
+from aggbench.bench.advise.search import LONGEST, ROOM, Curve, Search
 from aggbench.bench.choices import BASELINE, aim
 from aggbench.bench.ranks import Ranks
 from aggbench.bench.site import Site
@@ -58,9 +58,9 @@ class Advisor:
         return advice
 
     def _note(self, sentence: str) -> None:
-        self._advice["notes"].append(sentence)
+        self._advice["notes"] += [sentence] * (sentence not in self._advice["notes"])
 
-    def _cost_s(self, spec: str, steps: int) -> float:
+    def _cost_s(self, spec: str, steps: float) -> float:
         """What a run is expected to take from the budget."""
         plain_s = self._wall_step_s or self._ranks_per_core * self._question.passes_here_s
         return steps * (plain_s + self._ranks_per_core * self._shortlist.encoding_s.get(spec, 0))
@@ -108,7 +108,7 @@ class Advisor:
             self._wall_step_s = 1.1 * max(last["seconds"], self._budget.worked_s) / last["step"]
         return self._keep(entry)
 
-    def _fits(self, spec: str, steps: int, reserve_s: float = 0) -> bool:
+    def _fits(self, spec: str, steps: float, reserve_s: float = 0) -> bool:
         return self._cost_s(spec, steps) + reserve_s < self._budget.left_s
 
     def _best_plain(self) -> Estimate:
@@ -201,17 +201,26 @@ class Advisor:
             self._tunes,
         )
 
+    def _repeat_s(self, each: Estimate, seed: int) -> float:
+        """What it would take to give a leader that seed, with all-reduce's run for the target."""
+        if any(row["seed"] == self._question.seed + seed for row in each.runs.rows):
+            return 0
+        sets_target = each.row.is_baseline and self._target(seed) is None
+        return self._cost_s(
+            each.spec, ROOM * (each.steps or 0) + sets_target * self._question.about["steps"]
+        )
+
     def _explore(self) -> None:
         """Keep making the most promising run that leaves time to repeat the leaders."""
-        while True:
+        while self._best_plain().steps:
             search = self._search()
-            leaders = [(e.spec, e.row["steps"]) for e in search.finalists()[:2]]
-            leaders += [(BASELINE, search.base_steps)] * bool(leaders)
-            reserve_s = (self._seeds - 1) * sum(self._cost_s(*each) for each in leaders)
+            leaders = search.finalists()[:2]
+            leaders += [self._best_plain()] * bool(leaders)
+            reserve_s = sum(starmap(self._repeat_s, product(leaders, range(1, self._seeds))))
             required = {each.spec for each in self._shortlist.candidates if each.is_required}
             for trial in search.trials():
                 is_first = trial.spec in required and not trial.expected_s
-                if self._fits(trial.spec, trial.steps, 0 if is_first else reserve_s):
+                if self._fits(trial.spec, search.likely_steps(trial), 0 if is_first else reserve_s):
                     run = (
                         self._to_target
                         if is_first
@@ -224,22 +233,29 @@ class Advisor:
 
     def _repeat(self, seed: int) -> None:
         """The leaders again with another seed, since the best of many runs had luck."""
-        done: set[tuple[str, float]] = set()
-        while self._best_plain().steps and (
-            waiting := [
+        while self._best_plain().steps:
+            done = {
+                (c["spec"], c["lr"])
+                for c in self._document["cases"]
+                if c["seed"] == self._question.seed + seed
+            }
+            finalists = self._search().finalists()
+            if not any((each.spec, each.row["lr"]) not in done for each in finalists):
+                return
+            waiting = [
                 each
-                for each in self._search().finalists()
+                for each in (self._best_plain(), *finalists)
                 if (each.spec, each.row["lr"]) not in done
             ]
-        ):
-            each = waiting[0] if done else self._best_plain()
-            lr, steps = each.row["lr"], max(row["steps"] for row in each.runs.rows)
-            # A leader that falls short with this seed must get a longer run, or it would drop out.
-            reserve_s = self._cost_s(waiting[0].spec, waiting[0].row["steps"]) * (1 if done else 2)
-            if not self._fits(each.spec, steps, reserve_s):
+            each = waiting[0]
+            # All-reduce's run alone would be of no use.
+            if (
+                sum(self._repeat_s(e, seed) for e in waiting[: 1 + each.row.is_baseline])
+                > self._budget.left_s
+            ):
                 return
-            done.add((each.spec, lr))
-            if self._target(seed) is None:
+            lr, steps = each.row["lr"], max(row["steps"] for row in each.runs.rows)
+            if self._target(seed) is None and each.row.is_baseline:
                 self._set_target(self._train(BASELINE, lr, self._question.about["steps"], seed))
                 if self._target(seed) is not None and steps == self._question.about["steps"]:
                     continue
@@ -253,6 +269,14 @@ class Advisor:
             if not (row.ok and _is_at(target, row["curve"])):
                 outcome = "fell short" if row.ok else row["status"]
                 self._note(f"At lr {lr:g}, {each.spec} {outcome} with seed {row['seed']}.")
+
+    def _alternate(self) -> None:
+        """Other seeds can change the leader, and with it what is worth trying."""
+        made = 0
+        while made < (made := len(self._document["cases"])):
+            self._explore()
+            for seed in range(1, self._seeds):
+                self._repeat(seed)
 
     def _untried(self) -> list[str]:
         """What is expected to beat the leader clearly, or was never looked at, or broke down."""
@@ -296,9 +320,7 @@ class Advisor:
             try:
                 if advice["matters"] and self._baseline():
                     self._make_shortlist()
-                    self._explore()
-                    for seed in range(1, self._seeds):
-                        self._repeat(seed)
+                    self._alternate()
                     untried = self._untried()
             except OutOfTimeError:
                 untried = self._untried()

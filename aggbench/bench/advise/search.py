@@ -23,6 +23,10 @@ _EXPECTED, _AT_BEST = 0.95, 0.75
 # most that it can afford, since error feedback and local steps start slowly.
 _GRACE_SHARE, _SLACK = 1 / 3, 1.5
 _LEAST_EXTRA = 0.02
+# A method's first run tells more than another of the leader, so its expected time counts for less.
+_NEW_METHOD = 0.75
+#: A run is expected to end within so many times the steps that it is expected to need.
+ROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -189,7 +193,14 @@ class Search:
             for t in found
             if TIE * t.at_best_s < self.best_s and (t.spec, t.lr, t.steps) not in done
         ]
-        return sorted(worth, key=lambda trial: trial.expected_s)
+        tried = {each.method for each in self.candidates if each.spec in self._trained}
+        new = {each.spec for each in self.candidates if each.method not in tried}
+        return sorted(worth, key=lambda t: t.expected_s * (_NEW_METHOD if t.spec in new else 1))
+
+    def likely_steps(self, trial: Trial) -> float:
+        """How far a run will get before it ends, with some room for error."""
+        expected = trial.expected_s / self._step_s(trial.spec) or self._plain[1]
+        return min(trial.steps, ROOM * expected)
 
     def finalists(self) -> list[Estimate]:
         """Those other than all-reduce whose place another seed could change."""
