@@ -67,11 +67,11 @@ def _is_over(target: float, most_s: float, curve: Curve) -> bool:
     return crossing(curve, target) is not None or curve[-1]["seconds"] > most_s
 
 
-def _seconds(runs: list[dict[str, Any]], spec: str) -> float:
+def _to_target(runs: list[dict[str, Any]], spec: str, key: str = "seconds") -> float:
     """The mean over the seeds, which is infinite unless all of them arrived."""
     own = [run for run in runs if run["spec"] == spec and "target_loss" in run]
     last = {run["seed"]: crossing(run["curve"], run["target_loss"]) for run in own}
-    return statistics.fmean(point["seconds"] if point else math.inf for point in last.values())
+    return statistics.fmean(point[key] if point else math.inf for point in last.values())
 
 
 def really_train(task: str, advice: Advice, path: Path) -> None:
@@ -88,7 +88,7 @@ def really_train(task: str, advice: Advice, path: Path) -> None:
             first, last = (local["curve"][index]["loss"] for index in (0, -1))
             targets[seed] = last + search_margin(first, last)
         for row, seed in product(sorted(rows, key=lambda row: not row["recommended"]), SEEDS):
-            expected_s = row["time_to_target_s"] or _seconds(runs, advice.recommended or "")
+            expected_s = row["time_to_target_s"] or _to_target(runs, advice.recommended or "")
             cutoff = partial(_is_over, targets[seed], _PATIENCE * expected_s)
             for steps in (row["schedule_steps"], math.ceil(1.5 * row["schedule_steps"])):
                 how = {"steps": steps, "lr": row["lr"], "cluster": cluster, "cutoff": cutoff}
@@ -103,22 +103,25 @@ def really_train(task: str, advice: Advice, path: Path) -> None:
 
 def judge(name: str, advice: Advice, runs: list[dict[str, Any]]) -> tuple[text.Table, bool]:
     rows = [row for row in advice.records() if row["status"] == "ok"]
-    real_s = {row["spec"]: _seconds(runs, row["spec"]) for row in rows}
-    body, errors = [], []
+    real_s = {row["spec"]: _to_target(runs, row["spec"]) for row in rows}
+    body, errors, in_steps = [], [], []
     for row in rows:
         ours_s, theirs_s = row["time_to_target_s"] or math.inf, real_s[row["spec"]]
-        times = [format_seconds(s) if s < math.inf else "not reached" for s in (ours_s, theirs_s)]
-        errors += [ours_s / theirs_s - 1] * (ours_s + theirs_s < math.inf)
-        off = f"{errors[-1]:+.0%}" if ours_s + theirs_s < math.inf else ""
+        cells = [format_seconds(s) if s < math.inf else "given up" for s in (ours_s, theirs_s)]
+        if ours_s + theirs_s < math.inf:
+            errors.append(ours_s / theirs_s - 1)
+            in_steps.append(row["steps"] / _to_target(runs, row["spec"], "step") - 1)
+            cells += [f"{errors[-1]:+.0%}", f"{in_steps[-1]:+.0%}"]
         step = format_seconds(row["step_s"]) if row["step_s"] else "?"
-        body.append([row["spec"] + " (advised)" * row["recommended"], step, *times, off])
+        body.append([row["spec"] + " (advised)" * row["recommended"], step, *cells])
     behind = real_s.get(advice.recommended or "", math.inf) / min(real_s.values()) - 1
     worst = max(errors, key=abs)
     title = (
         f"{name}: the advised strategy is {behind:.0%} behind the best. Predictions are off by a "
-        f"median of {statistics.median(map(abs, errors)):.0%}, and by {worst:+.0%} at worst."
+        f"median of {statistics.median(map(abs, errors)):.0%}, and by {worst:+.0%} at worst. "
+        f"Their steps alone are off by {max(in_steps, key=abs):+.0%} at worst."
     )
-    table = text.Table(title, ["strategy", "step", "predicted", "real", "off"], body)
+    table = text.Table(title, ["strategy", "step", "predicted", "real", "off", "in steps"], body)
     return table, behind <= 0.1 and abs(worst) <= 0.25
 
 
