@@ -266,5 +266,5 @@ def test_compare_predict_and_report_take_recordings(ranks, tmp_path):
     assert "other recordings" in command("compare", run, stock, code=2)
 
     command("report", tmp_path, run, "--output", page := tmp_path / "page.html")
-    for words in ("2.0× faster than stock DDP", "Recorded loss against time", "Time per step"):
+    for words in ("2.0× faster than stock DDP", "Recorded loss against time", "Time to aggregate"):
         assert words in page.read_text()
