@@ -29,13 +29,14 @@ from aggbench.units import format_seconds
 TASKS = ("language_model", "classifier")
 #: The ranks, those on a host, the link, and the budget.
 NETWORKS = {
-    "500mbit": (2, 1, "500mbit", "100s"),
-    "50mbit": (2, 1, "50mbit,1ms", "100s"),
-    "2x2-100mbit": (4, 2, "100mbit", "180s"),
+    "500mbit": (2, 1, "500mbit", "5min"),
+    "50mbit": (2, 1, "50mbit,1ms", "5min"),
+    "2x2-100mbit": (4, 2, "100mbit", "8min"),
 }
 SEEDS = (10, 11, 12)
-# A real run is given up after so many times its predicted time, or the advised one's real time.
-_PATIENCE = 2
+# A strategy with no predicted time is given up after so many times the advised one's real time.
+_PATIENCE = 1.5
+_NO_TRAFFIC = "localsgd:period=1000000"
 
 Curve = list[dict[str, Any]]
 
@@ -56,8 +57,9 @@ def advise(task: str, network: str, path: Path) -> None:
     if Site().cores_per_rank(size) < 1:
         # The ranks of the emulated cluster will share cores, so its passes take longer.
         with closing(Ranks(Site())) as ranks:
-            last = runner.train_once(ranks, _case(task, "allreduce", size, 0), _ignore)["curve"][-1]
-        step_time = f"{1000 * last['seconds'] / last['step']:.3g}ms"
+            alone = [_case(task, _NO_TRAFFIC, size, seed) for seed in range(3)]
+            ends = [runner.train_once(ranks, case, _ignore)["curve"][-1] for case in alone]
+        step_time = f"{1000 * statistics.median(e['seconds'] / e['step'] for e in ends):.3g}ms"
         options += ["--train-world-size", str(size), "--step-time", step_time]
     command = [sys.executable, "-m", "aggbench", "advise", "--task", task, "--budget", budget]
     subprocess.run([*command, *options, "--output", str(path)], check=True, stdout=sys.stderr)
@@ -87,9 +89,11 @@ def really_train(task: str, advice: Advice, path: Path) -> None:
             )
             first, last = (local["curve"][index]["loss"] for index in (0, -1))
             targets[seed] = last + search_margin(first, last)
-        for row, seed in product(sorted(rows, key=lambda row: not row["recommended"]), SEEDS):
-            expected_s = row["time_to_target_s"] or _to_target(runs, advice.recommended or "")
-            cutoff = partial(_is_over, targets[seed], _PATIENCE * expected_s)
+        # Strategies take turns, so that a slow minute of the machine does not fall on one alone.
+        for seed, row in product(SEEDS, sorted(rows, key=lambda row: not row["recommended"])):
+            has_time = row["time_to_target_s"] is not None
+            advised_s = math.inf if has_time else _to_target(runs, advice.recommended or "")
+            cutoff = partial(_is_over, targets[seed], _PATIENCE * advised_s)
             for steps in (row["schedule_steps"], math.ceil(1.5 * row["schedule_steps"])):
                 how = {"steps": steps, "lr": row["lr"], "cluster": cluster, "cutoff": cutoff}
                 run = runner.train_once(ranks, _case(task, row["spec"], size, seed, **how), _ignore)

@@ -79,7 +79,10 @@ class Runs:
         return [point for point in points if point]
 
     def ties_with(self, other: "Runs", target: Target) -> bool:
-        """Whether their times to the target differ by less than their spreads over the seeds."""
+        """Whether their times to the target differ by less than their spreads over the seeds.
+
+        These are measured times, whose noise two runs with the same seed do not share.
+        """
         both = [[p["seconds"] for p in runs.first_at_target(target)] for runs in (self, other)]
         if min(map(len, both)) < 2:
             return False
@@ -183,6 +186,17 @@ class Comparison:
         rows = self.baseline.rows if self.baseline else []
         losses = {row["seed"]: row["curve"][-1]["loss"] for row in rows}
         return {seed: loss + MARGIN * abs(loss) for seed, loss in losses.items()}
+
+    def scale_to_all_seeds(self, seeds: set[int]) -> float:
+        """The baseline's mean steps with all its seeds, over those with only these.
+
+        Without it, a strategy that was spared a hard seed would overtake one that was not.
+        """
+        rows, target = self.baseline.rows if self.baseline else [], self.target
+        steps = {r["seed"]: p["step"] for r in rows for p in Runs([r]).first_at_target(target)}
+        if not seeds < steps.keys() or not (some := statistics.fmean(steps[s] for s in seeds)):
+            return 1
+        return float(statistics.fmean(steps.values()) / some)
 
     @property
     def progress(self) -> float | None:

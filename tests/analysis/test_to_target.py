@@ -121,6 +121,15 @@ def test_each_strategy_has_its_soonest_rate_and_each_seed_its_own_length():
     assert [best[key] for key in ("lr", "steps", "seeds", "schedule_steps")] == [0.1, 210, 2, 1500]
 
 
+def test_a_strategy_that_was_spared_a_hard_seed_does_not_overtake():
+    hard = trained("allreduce", 4e5, 200, seed=1), trained("qsgd", 1e5, 200, seed=1)
+    advice = Advice(advised(EXACT, trained("qsgd", 1e5, 100), trained("sign", 1e5, 120), *hard))
+    found = {row["spec"]: (row["steps"], row["steps_scale"]) for row in advice.records()}
+    assert found == {"qsgd": (150, 1), "sign": (180, 1.5), "allreduce": (150, 1)}
+    assert advice.recommended == "qsgd"
+    assert re.search(r"^sign .* ~180 ", advice.render("table"), re.MULTILINE)
+
+
 def test_a_search_that_was_cut_off_does_not_advise_to_change_nothing():
     assert Advice(advised(EXACT)).recommended == "allreduce"
     for untried in (["topk"], None):

@@ -81,7 +81,7 @@ def test_a_search_on_two_levels_with_strategies_that_fail(cli, monkeypatch):
     assert best["time_to_target_s"] < rows["fp16"]["time_to_target_s"]
     # Each host's link carries 1.5 times the 4,482 floats, at the least.
     assert 0.215 < rows["allreduce"]["step_s"] < 0.3
-    assert best["seeds"] == rows["allreduce"]["seeds"] == 3
+    assert best["seeds"] == rows["allreduce"]["seeds"] >= rows["fp16"]["seeds"] >= 3
     assert len({case["lr"] for case in saved["cases"] if case["spec"] == "allreduce"}) > 1
     nested = [case for case in saved["cases"] if case["strategy"] == "hierarchical"]
     assert {tuple(c["aggregation"]["trace"]["hosts"]) for c in nested if c["status"] == "ok"} == {

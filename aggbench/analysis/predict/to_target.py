@@ -65,6 +65,7 @@ class Estimate:
     Attributes:
         seeds_steps: the steps to the target for each seed, if all of them got there.
         step: a whole training step, unless there is a `refusal`, which ends a sentence.
+        scale: carries its steps over to the seeds that the baseline had and it did not.
     """
 
     runs: Runs
@@ -72,6 +73,7 @@ class Estimate:
     prediction: Prediction | None = None
     step: Time | None = None
     refusal: str | None = None
+    scale: float = 1
 
     @property
     def row(self) -> Row:
@@ -83,7 +85,7 @@ class Estimate:
 
     @property
     def steps(self) -> float | None:
-        return statistics.fmean(self.seeds_steps) if self.seeds_steps else None
+        return self.scale * statistics.fmean(self.seeds_steps) if self.seeds_steps else None
 
     @property
     def time(self) -> Time | None:
@@ -103,7 +105,7 @@ class Estimate:
         """Its time to the target, or if it fell short, that of the steps which were not enough."""
         if self.time or self.step is None or not self.runs.ok:
             return self.seconds
-        return max(self.runs.finals("step")) * self.step.seconds
+        return self.scale * max(self.runs.finals("step")) * self.step.seconds
 
     @property
     def is_half(self) -> bool:
@@ -177,15 +179,16 @@ class TargetRanking:
             return Estimate(runs, [])
         steps = [point["step"] for point in runs.first_at_target(self.comparison.target)]
         steps *= len(steps) == len(runs.rows)
+        scale = self.comparison.scale_to_all_seeds({row["seed"] for row in runs.rows})
         try:
             prediction = self.predict(runs.rows[0])
             self._require_steps_hold(runs.rows[0], prediction)
         except NotCarriedError as error:
-            return Estimate(runs, steps, refusal=str(error))
+            return Estimate(runs, steps, refusal=str(error), scale=scale)
         step = prediction.step.total
         if self.scenario.step_time_s is None:
             step += Time(0, 1 / compute.BETWEEN_RUNS - 1, compute.BETWEEN_RUNS - 1) * self.passes_s
-        return Estimate(runs, steps, prediction, step)
+        return Estimate(runs, steps, prediction, step, scale=scale)
 
     @cached_property
     def estimates(self) -> list[Estimate]:

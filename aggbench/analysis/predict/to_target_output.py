@@ -15,9 +15,10 @@ from aggbench.network import TRANSPORTS
 from aggbench.units import format_bytes, format_seconds
 
 LEGEND = (
-    "steps: measured, to the target; ± is the standard deviation over the seeds, and > a run that "
-    "fell short. step and time: predicted. range: where the real time is expected, if the steps "
-    "hold. speed: against allreduce."
+    "steps: measured, to the target; ± is the standard deviation over the seeds, > a run that fell "
+    "short, and ~ an estimate from fewer seeds, scaled by what allreduce needed with all. step and "
+    "time: predicted. range: where the real time is expected, if the steps hold. speed: against "
+    "allreduce."
 )
 
 
@@ -37,10 +38,11 @@ def _cells(each: Estimate, ranking: TargetRanking) -> list[str]:
     start = [each.spec, f"{each.row['lr']:g}" if each.row["lr"] else "?", str(len(rows))]
     if not each.runs.ok:
         return [*start, next(row["status"] for row in rows if not row.ok)]
-    steps = f"> {max(each.runs.finals('step')):,.0f}"
+    about = "~" * (each.scale != 1)
+    steps = f"> {about}{each.scale * max(each.runs.finals('step')):,.0f}"
     if each.steps is not None:
         spread = f" ±{statistics.stdev(each.seeds_steps):,.0f}" if rows[1:] else ""
-        steps = f"{each.steps:,.0f}{spread}"
+        steps = f"{about}{each.steps:,.0f}{spread}"
     if each.step is None:
         return [*start, steps, "?", "?"]
     cells = [*start, steps, format_seconds(each.step.seconds)]
@@ -202,6 +204,7 @@ def record(each: Estimate, ranking: TargetRanking) -> dict[str, Any]:
         "seeds": len(each.runs.rows),
         "schedule_steps": max(row["steps"] or 0 for row in each.runs.rows) or None,
         "steps": each.steps,
+        "steps_scale": each.scale,
         **times,
         "speedup": speedup(each, ranking.baseline),
         "recommended": each is ranking.recommended,

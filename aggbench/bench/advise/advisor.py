@@ -28,6 +28,8 @@ from aggbench.units import format_seconds
 # So many runs must fit the budget: for any advice, for a second seed, for tuning the rates, and
 # for a third seed.
 _FEWEST_RUNS, _SECOND_SEED, _TUNING, _THIRD_SEED = 2, 9, 16, 30
+# A close call gets up to so many seeds, from what is left of the budget.
+_MOST_SEEDS = 5
 # Starting the ranks and timing the candidates of a small model take about this long.
 _START_S = 20
 # A run that takes so many times as long as expected is stopped.
@@ -231,20 +233,20 @@ class Advisor:
             else:
                 return
 
-    def _repeat(self, seed: int) -> None:
-        """The leaders again with another seed, since the best of many runs had luck."""
+    def _repeat(self, seed: int, choose: Callable[[Search], list[Estimate]]) -> None:
+        """Some strategies again with another seed, since the best of many runs had luck."""
         while self._best_plain().steps:
             done = {
                 (c["spec"], c["lr"])
                 for c in self._document["cases"]
                 if c["seed"] == self._question.seed + seed
             }
-            finalists = self._search().finalists()
-            if not any((each.spec, each.row["lr"]) not in done for each in finalists):
+            chosen = choose(self._search())
+            if all((each.spec, each.row["lr"]) in done for each in chosen):
                 return
             waiting = [
                 each
-                for each in (self._best_plain(), *finalists)
+                for each in (self._best_plain(), *chosen)
                 if (each.spec, each.row["lr"]) not in done
             ]
             each = waiting[0]
@@ -272,11 +274,18 @@ class Advisor:
 
     def _alternate(self) -> None:
         """Other seeds can change the leader, and with it what is worth trying."""
-        made = 0
+        made, usual = 0, range(1, self._seeds)
+        repeats = [(seed, Search.finalists) for seed in usual]
+        extra = [(seed, Search.close_rivals) for seed in range(self._seeds, _MOST_SEEDS)]
+        extra += [(seed, Search.arrived) for seed in usual]
         while made < (made := len(self._document["cases"])):
             self._explore()
-            for seed in range(1, self._seeds):
-                self._repeat(seed)
+            for seed, choose in repeats:
+                self._repeat(seed, choose)
+            # The rest of the budget goes to these only once the search has settled.
+            for seed, choose in extra:
+                if made == len(self._document["cases"]):
+                    self._repeat(seed, choose)
 
     def _untried(self) -> list[str]:
         """What is expected to beat the leader clearly, or was never looked at, or broke down."""

@@ -27,6 +27,8 @@ _LEAST_EXTRA = 0.02
 _NEW_METHOD = 0.75
 #: A run is expected to end within so many times the steps that it is expected to need.
 ROOM = 1.25
+# Other seeds can close a gap of this factor, for so many strategies at most.
+_NEAR, _MOST_FINALISTS = 1.15, 4
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,11 @@ class Search:
         """Its steps to the target, as measured or else as guessed."""
         if not each.runs.ok:
             return math.inf
-        return each.steps or 1.1 * steps_needed(each.row["curve"], *self._plain)
+        curve, plain_steps = self._plain
+        scale = self.ranking.comparison.scale_to_all_seeds({each.row["seed"]})
+        return each.steps or 1.1 * scale * steps_needed(
+            each.row["curve"], curve, plain_steps / scale
+        )
 
     def _length(self, needed: float) -> int:
         """Of a run that should arrive after so many steps."""
@@ -120,10 +126,11 @@ class Search:
         return self.base_steps if steps < 1.15 * self.base_steps else round(steps)
 
     def cutoff(self, trial: Trial) -> Cutoff:
-        """A run may go on for as long as it could still tie with the leader."""
-        target = self.ranking.comparison.target[self.rows[0]["seed"]]
-        most = TIE * self.best_s / self._step_s(trial.spec)
-        return Cutoff(target, most, trial.steps, *self._plain)
+        """A run may go on for as long as it could still become a finalist."""
+        comparison, seed = self.ranking.comparison, self.rows[0]["seed"]
+        scale, (curve, plain_steps) = comparison.scale_to_all_seeds({seed}), self._plain
+        most = _NEAR * self.best_s / self._step_s(trial.spec) / scale
+        return Cutoff(comparison.target[seed], most, trial.steps, curve, plain_steps / scale)
 
     def _first_run(self, candidate: Candidate) -> Trial:
         """What its method did at other values of the option replaces the guess."""
@@ -204,6 +211,16 @@ class Search:
 
     def finalists(self) -> list[Estimate]:
         """Those other than all-reduce whose place another seed could change."""
-        near = [each for each in self.ranking.estimates[:3] if each.seconds < 1.15 * self.best_s]
+        first = self.ranking.estimates[:_MOST_FINALISTS]
+        near = [each for each in first if each.seconds < _NEAR * self.best_s]
         chosen = filter(None, [self.ranking.recommended, *near])
         return [*{each.spec: each for each in chosen if not each.row.is_baseline}.values()]
+
+    def close_rivals(self) -> list[Estimate]:
+        """The finalists, unless one stands alone."""
+        finalists = self.finalists()
+        return finalists if finalists[1:] else []
+
+    def arrived(self) -> list[Estimate]:
+        """Those other than all-reduce that have a time, with the soonest first."""
+        return [each for each in self.ranking.estimates if each.time and not each.row.is_baseline]
