@@ -188,7 +188,7 @@ def predict(
     if target_loss is not None and not (training or recorded):
         raise InputError("--target-loss needs losses: give a file of train or of training.record")
     if target_loss is not None and training:
-        training["target_loss"] = target_loss
+        training = to_target.with_target(training, target_loss)
 
     is_one_recording = len(recorded) == 1 and run is None
     if is_one_recording:

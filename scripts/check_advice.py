@@ -33,7 +33,7 @@ NETWORKS = {
     "50mbit": (2, 1, "50mbit,1ms", "5min"),
     "2x2-100mbit": (4, 2, "100mbit", "8min"),
 }
-SEEDS = (10, 11, 12)
+SEEDS = (20, 21, 22)
 # A strategy with no predicted time is given up after so many times the advised one's real time.
 _PATIENCE = 1.5
 _NO_TRAFFIC = "localsgd:period=1000000"
@@ -91,8 +91,9 @@ def really_train(task: str, advice: Advice, path: Path) -> None:
             targets[seed] = last + search_margin(first, last)
         # Strategies take turns, so that a slow minute of the machine does not fall on one alone.
         for seed, row in product(SEEDS, sorted(rows, key=lambda row: not row["recommended"])):
-            has_time = row["time_to_target_s"] is not None
-            advised_s = math.inf if has_time else _to_target(runs, advice.recommended or "")
+            advised_s = math.inf
+            if advice.recommended and row["time_to_target_s"] is None:
+                advised_s = _to_target([r for r in runs if r["seed"] == seed], advice.recommended)
             cutoff = partial(_is_over, targets[seed], _PATIENCE * advised_s)
             for steps in (row["schedule_steps"], math.ceil(1.5 * row["schedule_steps"])):
                 how = {"steps": steps, "lr": row["lr"], "cluster": cluster, "cutoff": cutoff}
@@ -106,6 +107,8 @@ def really_train(task: str, advice: Advice, path: Path) -> None:
 
 
 def judge(name: str, advice: Advice, runs: list[dict[str, Any]]) -> tuple[text.Table, bool]:
+    if advice.recommended is None:
+        return text.Table(f"{name}: {advice.verdict}", ["strategy"], []), False
     rows = [row for row in advice.records() if row["status"] == "ok"]
     real_s = {row["spec"]: _to_target(runs, row["spec"]) for row in rows}
     body, errors, in_steps = [], [], []
@@ -116,14 +119,16 @@ def judge(name: str, advice: Advice, runs: list[dict[str, Any]]) -> tuple[text.T
             errors.append(ours_s / theirs_s - 1)
             in_steps.append(row["steps"] / _to_target(runs, row["spec"], "step") - 1)
             cells += [f"{errors[-1]:+.0%}", f"{in_steps[-1]:+.0%}"]
+        elif ours_s < math.inf:  # It was to arrive, and never did.
+            errors.append(-1)
         step = format_seconds(row["step_s"]) if row["step_s"] else "?"
         body.append([row["spec"] + " (advised)" * row["recommended"], step, *cells])
-    behind = real_s.get(advice.recommended or "", math.inf) / min(real_s.values()) - 1
+    behind = real_s[advice.recommended] / min(real_s.values()) - 1
     worst = max(errors, key=abs)
     title = (
         f"{name}: the advised strategy is {behind:.0%} behind the best. Predictions are off by a "
         f"median of {statistics.median(map(abs, errors)):.0%}, and by {worst:+.0%} at worst. "
-        f"Their steps alone are off by {max(in_steps, key=abs):+.0%} at worst."
+        f"Their steps alone are off by {max(in_steps, key=abs, default=math.nan):+.0%} at worst."
     )
     table = text.Table(title, ["strategy", "step", "predicted", "real", "off", "in steps"], body)
     return table, behind <= 0.1 and abs(worst) <= 0.25
@@ -136,11 +141,13 @@ def main(folder: Path) -> None:
         task = f"scripts/study_tasks.py:{name}"
         advised, real = (folder / f"{name}-{network}{end}.json" for end in ("", "-real"))
         if not advised.exists():
+            real.unlink(missing_ok=True)
             advise(task, network, advised)
         advice = Advice(reader.read(advised))
-        if not real.exists():
+        if advice.recommended and not real.exists():
             really_train(task, advice, real)
-        table, is_good = judge(f"{name}, {network}", advice, reader.read(real)["cases"])
+        runs = reader.read(real)["cases"] if advice.recommended else []
+        table, is_good = judge(f"{name}, {network}", advice, runs)
         print(text.plain(table), end="\n\n", flush=True)
         good += is_good
     print(f"In {good} of 6, the advice is within 10% of the best and every time within 25%.")

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +16,8 @@ Point = dict[str, Any]
 Test = Callable[[dict[str, Any]], bool]
 
 MARGIN, _SHARE_OF_THE_WAY = 0.02, 0.05
+#: The factor by which the steps of a single seed are taken to be off.
+ONE_SEED_ERROR = 1.1
 _TOTALS = ("step", "seconds", "wire_bytes")
 PLACE = ("world_size", "hosts", "device", "backend", "link", "cluster", "layout")
 
@@ -63,6 +64,10 @@ class Runs:
         return ends.get(self.rows[0]["lr"]) if self.ok else None
 
     @property
+    def seeds(self) -> set[int]:
+        return {row["seed"] for row in self.rows}
+
+    @property
     def ok(self) -> bool:
         return all(row.ok for row in self.rows)
 
@@ -77,6 +82,11 @@ class Runs:
         """The point at which it reached the target, for each seed that did."""
         points = (crossing(row["curve"], target.get(row["seed"], -math.inf)) for row in self.rows)
         return [point for point in points if point]
+
+    def least_steps(self, target: Target) -> float:
+        """The mean steps to the target, in which a seed that fell short counts for all its run."""
+        ends = (Runs([row]).first_at_target(target) or row["curve"] for row in self.rows)
+        return statistics.fmean(points[-1]["step"] for points in ends)
 
     def ties_with(self, other: "Runs", target: Target) -> bool:
         """Whether their times to the target differ by less than their spreads over the seeds.
@@ -105,12 +115,18 @@ class Runs:
 def _soonest(rows: list[Row], target: Target) -> Runs:
     """Of one strategy's runs in a search, those at the rate that needed the fewest steps.
 
-    Each seed has the length of run that got it there soonest. More seeds count for more.
+    Each seed has the length of run that got it there soonest. A rate with fewer seeds than another
+    must be clearly sooner with those that it has.
     """
 
     def merit(runs: Runs) -> tuple[Any, ...]:
         steps = runs.to_target(target, "step")
         return not runs.ok, steps is None, -len(runs.rows), steps or 0, runs.loss
+
+    def is_clearly_sooner(runs: Runs, than: Runs) -> bool:
+        same_seeds = Runs([row for row in than.rows if row["seed"] in runs.seeds] or than.rows)
+        ours, theirs = (each.to_target(target, "step") for each in (runs, same_seeds))
+        return bool(ours and theirs and ONE_SEED_ERROR * ours < theirs)
 
     rates = tuple({row["lr"] for row in rows})
     tried = [
@@ -120,7 +136,17 @@ def _soonest(rows: list[Row], target: Target) -> Runs:
         )
         for alike in grouped(rows, ["lr"])
     ]
-    return min(tried, key=merit)
+    best = min(tried, key=merit)
+    # The baseline keeps its rate, since its seeds are the ones that all are compared on.
+    sooner = [r for r in tried if is_clearly_sooner(r, best) and not rows[0].is_baseline]
+    return min(sooner, key=merit, default=best)
+
+
+def _with_comparable_seeds(rows: list[Row], target: Target) -> list[Row]:
+    """A search's runs, without those of a later seed with which the baseline did not arrive."""
+    arrived = [row for row in rows if row.is_baseline and Runs([row]).to_target(target, "step")]
+    seeds = {row["seed"] for row in [rows[0], *arrived]}
+    return [row for row in rows if row["seed"] in seeds]
 
 
 @dataclass(frozen=True)
@@ -155,8 +181,11 @@ class Comparison:
         stored = {int(seed): loss for seed, loss in document.get("advice", {}).get("targets", ())}
         for rows in grouped(map(Row, document["cases"]), PLACE):
             target = stored if given is None else {row["seed"]: given for row in rows}
-            choose = partial(_soonest, target=target) if "advice" in document else best_of
-            best = [choose(alike) for alike in grouped(rows, ["spec"])]
+            if "advice" in document:
+                by_spec = grouped(_with_comparable_seeds(rows, target), ["spec"])
+                best = [_soonest(alike, target) for alike in by_spec]
+            else:
+                best = [best_of(alike) for alike in grouped(rows, ["spec"])]
             baselines = (runs for runs in best if runs.ok and is_baseline(runs.rows[0].case))
             found.append(cls(best, given, next(baselines, None), stored, "advice" in document))
         return found
@@ -194,7 +223,9 @@ class Comparison:
         """
         rows, target = self.baseline.rows if self.baseline else [], self.target
         steps = {r["seed"]: p["step"] for r in rows for p in Runs([r]).first_at_target(target)}
-        if not seeds < steps.keys() or not (some := statistics.fmean(steps[s] for s in seeds)):
+        if not (self.is_search and seeds < steps.keys()):
+            return 1
+        if not (some := statistics.fmean(steps[seed] for seed in seeds)):
             return 1
         return float(statistics.fmean(steps.values()) / some)
 

@@ -106,18 +106,19 @@ def test_an_earlier_releases_file_says_what_it_lacks(cli):
     ],
 )
 def test_a_tie_goes_to_the_simpler_strategy(half_steps, bold_steps, expected):
+    plain = [EXACT | {"seed": seed} for seed in range(2)]
     rivals = [
         trained(spec, 2e5, steps, seed)
         for spec, by_seed in (("topk", bold_steps), ("fp16", half_steps))
         for seed, steps in enumerate(by_seed)
     ]
-    assert Advice(advised(EXACT, *rivals)).recommended == expected
+    assert Advice(advised(*plain, *rivals)).recommended == expected
 
 
 def test_each_strategy_has_its_soonest_rate_and_each_seed_its_own_length():
     runs = [trained("topk", 4e3, 300, lr=0.2), trained("topk", 4e3, 200)]
     runs += [trained("topk", 4e3, None, seed=1), trained("topk", 4e3, 220, seed=1, length=1500)]
-    best = Advice(advised(EXACT, *runs)).records()[0]
+    best = Advice(advised(EXACT, EXACT | {"seed": 1}, *runs)).records()[0]
     assert [best[key] for key in ("lr", "steps", "seeds", "schedule_steps")] == [0.1, 210, 2, 1500]
 
 
@@ -128,6 +129,25 @@ def test_a_strategy_that_was_spared_a_hard_seed_does_not_overtake():
     assert found == {"qsgd": (150, 1), "sign": (180, 1.5), "allreduce": (150, 1)}
     assert advice.recommended == "qsgd"
     assert re.search(r"^sign .* ~180 ", advice.render("table"), re.MULTILINE)
+
+
+@pytest.mark.parametrize(("steps", "lr"), [(95, 0.1), (50, 0.2)])
+def test_a_rate_with_fewer_seeds_must_be_clearly_sooner(steps, lr):
+    runs = [trained(s, 4e3, 100, seed) for s in ("allreduce", "topk") for seed in (0, 1)]
+    rows = Advice(advised(*runs, trained("topk", 4e3, steps, lr=0.2))).records()
+    assert {row["spec"]: row["lr"] for row in rows} == {"allreduce": 0.1, "topk": lr}
+
+
+def test_the_bound_of_a_row_that_fell_short_counts_the_seeds_that_arrived():
+    runs = trained("topk", 4e3, 100), trained("topk", 4e3, None, seed=1, length=300)
+    table = Advice(advised(EXACT, EXACT | {"seed": 1}, *runs)).render("table")
+    assert re.search(r"^topk .* > 200 .* > 20.8 s", table, re.MULTILINE)
+
+
+def test_a_searchs_runs_do_not_show_a_lower_loss(cli):
+    Path("advice.json").write_text(json.dumps(advised(EXACT, HALF)))
+    assert "run advise with this one" in cli("predict advice.json --target-loss 1.9", 2).stderr
+    assert "Use fp16" in cli("predict advice.json --target-loss 2.1").stdout
 
 
 def test_a_search_that_was_cut_off_does_not_advise_to_change_nothing():

@@ -23,6 +23,22 @@ class Diverges(Aggregation):
         return data * float("nan")
 """
 
+# Each of two ranks would spend 21 evaluations of 50 batches of 0.02 s on a run.
+SLOW_VALIDATION = """
+import time
+import torch
+import aggbench
+
+class Model(torch.nn.Linear):
+    def forward(self, inputs):
+        time.sleep(0 if self.training else 0.02)
+        return super().forward(inputs)
+
+def task():
+    data = torch.utils.data.TensorDataset(torch.zeros(6400, 64), torch.ones(6400, 64))
+    return aggbench.Task(Model(64, 64), data, data, torch.nn.functional.mse_loss, torch.optim.Adam)
+"""
+
 
 def advice(cli, options):
     result = cli(f"advise {SPIRALS} {options} --format json")
@@ -41,6 +57,14 @@ def test_a_budget_that_is_too_small_recommends_nothing(cli):
     found, saved = advice(cli, "--link 1mbit --steps 100000 --budget 20s")
     assert (found["recommended"], saved["cases"]) == (None, [])
     assert "budget was too small" in found["text"]
+
+
+def test_the_evaluations_count_towards_the_budget(cli):
+    Path("slow.py").write_text(SLOW_VALIDATION)
+    options = "--task slow.py:task --steps 20 --link 1mbit --train-world-size 2 --budget 30s"
+    result = cli(f"advise {options} --format json")
+    assert result.document["cases"] == []
+    assert "budget was too small" in json.loads(result.stdout)["text"]
 
 
 @pytest.mark.parametrize(

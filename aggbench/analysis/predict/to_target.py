@@ -15,7 +15,7 @@ from aggbench.analysis.predict import forecast
 from aggbench.analysis.predict.prediction import LEAD, Prediction, Scenario
 from aggbench.analysis.rows import Row
 from aggbench.analysis.scaling import Scaling
-from aggbench.analysis.time_to_target import Comparison, Runs
+from aggbench.analysis.time_to_target import ONE_SEED_ERROR, Comparison, Runs
 from aggbench.errors import InputError
 from aggbench.network import Cluster
 
@@ -23,8 +23,8 @@ Document = dict[str, Any]
 
 #: Times this close are a tie even if the seeds agree, or if there is only one.
 TIE = 1.05
-# How far the steps may be off, as a factor, at the least.
-_ONE_SEED, _SEVERAL_SEEDS = 1.1, 1.03
+# How far the mean steps of several seeds may be off, as a factor, at the least.
+_SEVERAL_SEEDS_ERROR = 1.03
 
 
 def _key(row: Row) -> tuple[Any, ...]:
@@ -64,16 +64,18 @@ class Estimate:
 
     Attributes:
         seeds_steps: the steps to the target for each seed, if all of them got there.
+        least_steps: their mean, or a lower bound of it.
         step: a whole training step, unless there is a `refusal`, which ends a sentence.
-        scale: carries its steps over to the seeds that the baseline had and it did not.
+        scale: the factor in those steps for the seeds that the baseline had and it did not.
     """
 
     runs: Runs
     seeds_steps: list[float]
+    least_steps: float = math.inf
+    scale: float = 1
     prediction: Prediction | None = None
     step: Time | None = None
     refusal: str | None = None
-    scale: float = 1
 
     @property
     def row(self) -> Row:
@@ -85,14 +87,15 @@ class Estimate:
 
     @property
     def steps(self) -> float | None:
-        return self.scale * statistics.fmean(self.seeds_steps) if self.seeds_steps else None
+        return statistics.fmean(self.seeds_steps) if self.seeds_steps else None
 
     @property
     def time(self) -> Time | None:
         """To the target."""
         if self.step is None or (steps := self.steps) is None:
             return None
-        doubt = _SEVERAL_SEEDS if self.seeds_steps[1:] else _ONE_SEED
+        doubt = _SEVERAL_SEEDS_ERROR if self.seeds_steps[1:] else ONE_SEED_ERROR
+        doubt *= max(self.scale, 1 / self.scale)
         fewest, most = min(steps / doubt, *self.seeds_steps), max(steps * doubt, *self.seeds_steps)
         return Time(steps * self.step.seconds, fewest * self.step.low_s, most * self.step.high_s)
 
@@ -103,9 +106,7 @@ class Estimate:
     @property
     def least_s(self) -> float:
         """Its time to the target, or if it fell short, that of the steps which were not enough."""
-        if self.time or self.step is None or not self.runs.ok:
-            return self.seconds
-        return self.scale * max(self.runs.finals("step")) * self.step.seconds
+        return self.least_steps * self.step.seconds if self.step else math.inf
 
     @property
     def is_half(self) -> bool:
@@ -127,7 +128,8 @@ class Estimate:
     @property
     def _seconds_by_seed(self) -> dict[int, float]:
         pairs = zip(self.runs.rows, self.seeds_steps, strict=True)
-        return {row["seed"]: steps * self.step.seconds for row, steps in pairs if self.step}
+        step_s = self.step.seconds if self.step else math.inf
+        return {row["seed"]: steps / self.scale * step_s for row, steps in pairs}
 
 
 @dataclass(frozen=True)
@@ -177,18 +179,19 @@ class TargetRanking:
     def _estimate(self, runs: Runs) -> Estimate:
         if not runs.ok:
             return Estimate(runs, [])
-        steps = [point["step"] for point in runs.first_at_target(self.comparison.target)]
+        target, scale = self.comparison.target, self.comparison.scale_to_all_seeds(runs.seeds)
+        steps = [scale * point["step"] for point in runs.first_at_target(target)]
         steps *= len(steps) == len(runs.rows)
-        scale = self.comparison.scale_to_all_seeds({row["seed"] for row in runs.rows})
+        learning = Estimate(runs, steps, scale * runs.least_steps(target), scale)
         try:
             prediction = self.predict(runs.rows[0])
             self._require_steps_hold(runs.rows[0], prediction)
         except NotCarriedError as error:
-            return Estimate(runs, steps, refusal=str(error), scale=scale)
+            return replace(learning, refusal=str(error))
         step = prediction.step.total
         if self.scenario.step_time_s is None:
             step += Time(0, 1 / compute.BETWEEN_RUNS - 1, compute.BETWEEN_RUNS - 1) * self.passes_s
-        return Estimate(runs, steps, prediction, step, scale=scale)
+        return replace(learning, prediction=prediction, step=step)
 
     @cached_property
     def estimates(self) -> list[Estimate]:
@@ -265,6 +268,18 @@ def _passes_s(comparison: Comparison, costs: dict[tuple[Any, ...], Scaling]) -> 
     if known := [row["passes_s"] for row in rows if row["passes_s"]]:
         return float(statistics.median(known))
     raise InputError("the file has no time for the forward and backward pass: give --step-time")
+
+
+def with_target(document: Document, loss: float) -> Document:
+    """A result of `train` or `advise`, judged by another loss."""
+    if document.get("advice") and (comparisons := Comparison.all_in(document)):
+        highest = max(comparisons[0].target.values(), default=-math.inf)
+        if loss < highest:
+            raise InputError(
+                f"advise ended its runs at losses of up to {highest:.6g}, so they do not show when "
+                f"{loss:g} is reached: give a higher --target-loss, or run advise with this one"
+            )
+    return document | {"target_loss": loss}
 
 
 def rankings(

@@ -39,7 +39,7 @@ def _cells(each: Estimate, ranking: TargetRanking) -> list[str]:
     if not each.runs.ok:
         return [*start, next(row["status"] for row in rows if not row.ok)]
     about = "~" * (each.scale != 1)
-    steps = f"> {about}{each.scale * max(each.runs.finals('step')):,.0f}"
+    steps = f"> {about}{each.least_steps:,.0f}"
     if each.steps is not None:
         spread = f" ±{statistics.stdev(each.seeds_steps):,.0f}" if rows[1:] else ""
         steps = f"{about}{each.steps:,.0f}{spread}"

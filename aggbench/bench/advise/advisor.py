@@ -18,7 +18,7 @@ from aggbench.analysis.time_to_target import crossing, search_margin
 from aggbench.bench.advise import shortlist
 from aggbench.bench.advise.budget import Budget, OutOfTimeError
 from aggbench.bench.advise.question import Question
-from aggbench.bench.advise.search import LONGEST, ROOM, Curve, Search
+from aggbench.bench.advise.search import LONGEST, STEP_MARGIN, Curve, Search
 from aggbench.bench.choices import BASELINE, aim
 from aggbench.bench.ranks import Ranks
 from aggbench.bench.site import Site
@@ -64,7 +64,7 @@ class Advisor:
 
     def _cost_s(self, spec: str, steps: float) -> float:
         """What a run is expected to take from the budget."""
-        plain_s = self._wall_step_s or self._ranks_per_core * self._question.passes_here_s
+        plain_s = self._wall_step_s or self._ranks_per_core * self._question.step_here_s
         return steps * (plain_s + self._ranks_per_core * self._shortlist.encoding_s.get(spec, 0))
 
     def _ranking(self) -> TargetRanking:
@@ -95,8 +95,8 @@ class Advisor:
         steps: int,
         seed: int = 0,
         cutoff: Callable[[Curve], bool] | None = None,
-    ) -> Row:
-        """`seed` counts from the first."""
+    ) -> dict[str, Any]:
+        """A run's entry, which is not yet kept. `seed` counts from the first."""
         case = self._cases[spec]
         about = case.about | {"steps": steps}
         about |= {"base_steps": case.about["steps"]} if steps != case.about["steps"] else {}
@@ -108,7 +108,7 @@ class Advisor:
         if spec == BASELINE and entry["status"] == "ok":
             last = entry["curve"][-1]
             self._wall_step_s = 1.1 * max(last["seconds"], self._budget.worked_s) / last["step"]
-        return self._keep(entry)
+        return entry
 
     def _fits(self, spec: str, steps: float, reserve_s: float = 0) -> bool:
         return self._cost_s(spec, steps) + reserve_s < self._budget.left_s
@@ -123,12 +123,10 @@ class Advisor:
         stored = dict(self._advice.get("targets", ())).get(self._question.seed + seed)
         return stored if given is None else given
 
-    def _to_target(self, spec: str, lr: float, steps: int, seed: int = 0) -> Row:
-        """A run that ends at the target, if there is one yet."""
-        target = self._target(seed)
-        return self._train(
-            spec, lr, steps, seed, None if target is None else partial(_is_at, target)
-        )
+    def _to_target(self, spec: str, lr: float, steps: int) -> Row:
+        """A run with the first seed that ends at the target, if there is one yet."""
+        cutoff = None if (target := self._target(0)) is None else partial(_is_at, target)
+        return self._keep(self._train(spec, lr, steps, 0, cutoff))
 
     def _set_target(self, row: Row) -> None:
         """From a whole run of all-reduce."""
@@ -205,11 +203,11 @@ class Advisor:
 
     def _repeat_s(self, each: Estimate, seed: int) -> float:
         """What it would take to give a leader that seed, with all-reduce's run for the target."""
-        if any(row["seed"] == self._question.seed + seed for row in each.runs.rows):
+        if self._has_run(each, seed):
             return 0
         sets_target = each.row.is_baseline and self._target(seed) is None
         return self._cost_s(
-            each.spec, ROOM * (each.steps or 0) + sets_target * self._question.about["steps"]
+            each.spec, STEP_MARGIN * (each.steps or 0) + sets_target * self._question.about["steps"]
         )
 
     def _explore(self) -> None:
@@ -223,69 +221,83 @@ class Advisor:
             for trial in search.trials():
                 is_first = trial.spec in required and not trial.expected_s
                 if self._fits(trial.spec, search.likely_steps(trial), 0 if is_first else reserve_s):
-                    run = (
-                        self._to_target
-                        if is_first
-                        else partial(self._train, cutoff=search.cutoff(trial))
-                    )
-                    run(trial.spec, trial.lr, trial.steps)
+                    run = trial.spec, trial.lr, trial.steps
+                    if is_first:
+                        self._to_target(*run)
+                    else:
+                        self._keep(self._train(*run, 0, search.cutoff(trial)))
                     break
             else:
                 return
 
+    def _has_run(self, each: Estimate, seed: int) -> bool:
+        wanted = each.spec, each.row["lr"], self._question.seed + seed
+        return any((c["spec"], c["lr"], c["seed"]) == wanted for c in self._document["cases"])
+
+    def _repeat_one(self, each: Estimate, seed: int) -> None:
+        """On its first seed's schedule, and then on a longer one if it falls short."""
+        lr, steps, base_steps = each.row["lr"], each.row["steps"], self._question.about["steps"]
+        name = f"At lr {lr:g} with seed {self._question.seed + seed}, {each.spec}"
+        rows = []
+        if self._target(seed) is None:
+            rows.append(self._keep(self._train(BASELINE, lr, base_steps, seed)))
+            self._set_target(rows[0])
+            if not rows[0].ok:
+                self._note(f"{name} {rows[0]['status']}, so that seed is left out.")
+            if not rows[0].ok or steps == base_steps:
+                return
+        target = self._target(seed)
+        assert target is not None
+        # A run that fell short is kept only with its retry: alone, it would cost the row its time.
+        entries = [self._train(each.spec, lr, steps, seed, partial(_is_at, target))]
+        if Row(entries[0]).ok and not _is_at(target, entries[0]["curve"]):
+            try:
+                longer = math.ceil(1.5 * steps)
+                entries.append(self._train(each.spec, lr, longer, seed, partial(_is_at, target)))
+            except OutOfTimeError:
+                self._note(
+                    f"{name} fell short in {steps:,} steps, and the budget ended during a longer "
+                    "run. Its row is without that seed, and may be too good."
+                )
+                raise
+        rows += map(self._keep, entries)
+        if not any(row.ok and _is_at(target, row["curve"]) for row in rows):
+            outcome = "fell short" if rows[-1].ok else rows[-1]["status"]
+            self._note(f"{name} {outcome}{', so that seed is left out' * each.row.is_baseline}.")
+
     def _repeat(self, seed: int, choose: Callable[[Search], list[Estimate]]) -> None:
         """Some strategies again with another seed, since the best of many runs had luck."""
-        while self._best_plain().steps:
-            done = {
-                (c["spec"], c["lr"])
-                for c in self._document["cases"]
-                if c["seed"] == self._question.seed + seed
-            }
-            chosen = choose(self._search())
-            if all((each.spec, each.row["lr"]) in done for each in chosen):
+        while (plain := self._best_plain()).steps:
+            waiting = [each for each in choose(self._search()) if not self._has_run(each, seed)]
+            if not waiting:
                 return
-            waiting = [
-                each
-                for each in (self._best_plain(), *chosen)
-                if (each.spec, each.row["lr"]) not in done
-            ]
-            each = waiting[0]
-            # All-reduce's run alone would be of no use.
-            if (
-                sum(self._repeat_s(e, seed) for e in waiting[: 1 + each.row.is_baseline])
-                > self._budget.left_s
-            ):
+            # All-reduce goes first, but its run alone would be of no use.
+            if not self._has_run(plain, seed):
+                due = [plain, waiting[0]]
+            elif self._question.seed + seed in plain.runs.seeds:
+                due = [waiting[0]]
+            else:
                 return
-            lr, steps = each.row["lr"], max(row["steps"] for row in each.runs.rows)
-            if self._target(seed) is None and each.row.is_baseline:
-                self._set_target(self._train(BASELINE, lr, self._question.about["steps"], seed))
-                if self._target(seed) is not None and steps == self._question.about["steps"]:
-                    continue
-            if (target := self._target(seed)) is None:
-                self._note(f"allreduce did not finish at lr {lr:g} with another seed.")
+            if sum(self._repeat_s(each, seed) for each in due) > self._budget.left_s:
                 return
-            for length in (steps, math.ceil(1.5 * steps)):
-                row = self._to_target(each.spec, lr, length, seed)
-                if not row.ok or _is_at(target, row["curve"]):
-                    break
-            if not (row.ok and _is_at(target, row["curve"])):
-                outcome = "fell short" if row.ok else row["status"]
-                self._note(f"At lr {lr:g}, {each.spec} {outcome} with seed {row['seed']}.")
+            self._repeat_one(due[0], seed)
 
     def _alternate(self) -> None:
         """Other seeds can change the leader, and with it what is worth trying."""
-        made, usual = 0, range(1, self._seeds)
-        repeats = [(seed, Search.finalists) for seed in usual]
-        extra = [(seed, Search.close_rivals) for seed in range(self._seeds, _MOST_SEEDS)]
-        extra += [(seed, Search.arrived) for seed in usual]
-        while made < (made := len(self._document["cases"])):
+        runs, reserved_seeds = self._document["cases"], range(1, self._seeds)
+        extras = [(seed, Search.close_rivals) for seed in range(self._seeds, _MOST_SEEDS)]
+        extras += [(seed, Search.arrived) for seed in reserved_seeds]
+        while True:
+            runs_before = len(runs)
             self._explore()
-            for seed, choose in repeats:
-                self._repeat(seed, choose)
+            for seed in reserved_seeds:
+                self._repeat(seed, Search.finalists)
             # The rest of the budget goes to these only once the search has settled.
-            for seed, choose in extra:
-                if made == len(self._document["cases"]):
+            for seed, choose in extras:
+                if len(runs) == runs_before:
                     self._repeat(seed, choose)
+            if len(runs) == runs_before:
+                return
 
     def _untried(self) -> list[str]:
         """What is expected to beat the leader clearly, or was never looked at, or broke down."""

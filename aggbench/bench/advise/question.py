@@ -1,7 +1,6 @@
 """What `advise` was asked, with the defaults filled in and all that is wrong refused at once."""
 
-import copy
-import statistics
+import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -9,49 +8,20 @@ from typing import Any
 import torch
 
 from aggbench.analysis.rows import ITEM_BYTES
-from aggbench.backend.meter import Meter
 from aggbench.bench import choices
+from aggbench.bench.advise.step_time import StepTimer
 from aggbench.bench.site import Site
-from aggbench.bench.train import batches, cases
+from aggbench.bench.train import cases, evaluation
 from aggbench.bench.train.task import Task
 from aggbench.bench.workloads import Workload
-from aggbench.errors import InputError, summarize
+from aggbench.errors import InputError
 from aggbench.launcher import job, resources
 from aggbench.network import Cluster, Link
 from aggbench.packing.model import unwrap
 
 _NO_DELAY = Link(1e12)
-_TIMING_S, _FEWEST_STEPS = 0.5, 3
 # The elements on which the steps of all the candidates can be timed, for each second of budget.
 _ELEMENTS_PER_S, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 40_000, 2_000_000, 50_000_000
-
-
-def _time_passes(
-    task: Task, about: dict[str, Any], settings: cases.Settings, threads: int, most_s: float
-) -> float:
-    """The median seconds of a step on one rank, with no aggregation, in about `most_s`."""
-    device, before = torch.device(settings.device), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        model = copy.deepcopy(task.model).to(device).train()
-        optimizer, now = task.optimizer(list(model.parameters())), Meter(device).now
-        indices = [index % len(task.train_data) for index in range(about["batch_size"])]
-        samples: list[float] = []
-        while len(samples) < _FEWEST_STEPS or sum(samples[1:]) < _TIMING_S:
-            start = now()
-            optimizer.zero_grad()
-            for _ in range(settings.accumulation_steps):
-                inputs, targets = batches.fetch(task.train_data, indices, device)
-                task.loss(batches.forward(model, inputs, targets), targets).backward()
-            optimizer.step()
-            samples.append(now() - start)
-            if sum(samples) > most_s:
-                break
-    except Exception as error:
-        raise InputError(f"a training step of {settings.task} fails: {summarize(error)}") from error
-    finally:
-        torch.set_num_threads(before)
-    return statistics.median(samples[1:] or samples)
 
 
 def _workload(
@@ -183,13 +153,25 @@ class Question:
     def ranks_here(self) -> int:
         return self.hosts_here * self.ranks_per_host_here
 
+    @property
+    def _timer(self) -> StepTimer:
+        threads, batch_size = Site().threads(None, self.ranks_here), self.about["batch_size"]
+        return StepTimer(self.built[0], self.task_settings, batch_size, threads, self.budget_s / 5)
+
     @cached_property
     def passes_here_s(self) -> float:
         """A step of the task on one of the ranks here, with no aggregation."""
-        threads = Site().threads(None, self.ranks_here)
-        return _time_passes(
-            self.built[0], self.about, self.task_settings, threads, self.budget_s / 5
+        return self._timer.passes_s()
+
+    @cached_property
+    def step_here_s(self) -> float:
+        """That, with a step's share of the evaluations, which can be most of a short run."""
+        steps = self.about["steps"]
+        everything = evaluation.validation_batches(self.built[0], self.about["batch_size"])
+        count = len(evaluation.evaluation_steps(steps)) * math.ceil(
+            len(everything) / self.ranks_here
         )
+        return self.passes_here_s + count * self._timer.validation_s(everything[0]) / steps
 
     @cached_property
     def settings(self) -> cases.Settings:

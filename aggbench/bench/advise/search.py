@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from aggbench.analysis.predict.prediction import LEAD
 from aggbench.analysis.predict.to_target import TIE, Estimate, TargetRanking
 from aggbench.analysis.rows import Row
 from aggbench.analysis.time_to_target import crossing
@@ -26,9 +27,9 @@ _LEAST_EXTRA = 0.02
 # A method's first run tells more than another of the leader, so its expected time counts for less.
 _NEW_METHOD = 0.75
 #: A run is expected to end within so many times the steps that it is expected to need.
-ROOM = 1.25
+STEP_MARGIN = 1.25
 # Other seeds can close a gap of this factor, for so many strategies at most.
-_NEAR, _MOST_FINALISTS = 1.15, 4
+_FINALIST_RATIO, _MOST_FINALISTS = 1.15, 4
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Search:
         """A run may go on for as long as it could still become a finalist."""
         comparison, seed = self.ranking.comparison, self.rows[0]["seed"]
         scale, (curve, plain_steps) = comparison.scale_to_all_seeds({seed}), self._plain
-        most = _NEAR * self.best_s / self._step_s(trial.spec) / scale
+        most = _FINALIST_RATIO * self.best_s / self._step_s(trial.spec) / scale
         return Cutoff(comparison.target[seed], most, trial.steps, curve, plain_steps / scale)
 
     def _first_run(self, candidate: Candidate) -> Trial:
@@ -207,19 +208,20 @@ class Search:
     def likely_steps(self, trial: Trial) -> float:
         """How far a run will get before it ends, with some room for error."""
         expected = trial.expected_s / self._step_s(trial.spec) or self._plain[1]
-        return min(trial.steps, ROOM * expected)
+        return min(trial.steps, STEP_MARGIN * expected)
 
     def finalists(self) -> list[Estimate]:
         """Those other than all-reduce whose place another seed could change."""
         first = self.ranking.estimates[:_MOST_FINALISTS]
-        near = [each for each in first if each.seconds < _NEAR * self.best_s]
+        near = [each for each in first if each.seconds < _FINALIST_RATIO * self.best_s]
         chosen = filter(None, [self.ranking.recommended, *near])
         return [*{each.spec: each for each in chosen if not each.row.is_baseline}.values()]
 
     def close_rivals(self) -> list[Estimate]:
-        """The finalists, unless one stands alone."""
-        finalists = self.finalists()
-        return finalists if finalists[1:] else []
+        """The finalists, unless there is only one and it is well ahead of all-reduce."""
+        finalists, plain = self.finalists(), self.ranking.baseline
+        is_close = plain is not None and plain.seconds < _FINALIST_RATIO * LEAD * self.best_s
+        return finalists if finalists[1:] or is_close else []
 
     def arrived(self) -> list[Estimate]:
         """Those other than all-reduce that have a time, with the soonest first."""

@@ -13,7 +13,7 @@ from aggbench.launcher.worker import report
 from aggbench.stats import Average, NotComputableError, TopKAccuracy
 from aggbench.training import DistributedSamplerWrapper
 
-_BATCH = 64
+_POINTS, _BATCH = 20, 64
 # With no gradients to keep, so many of the training's batches fit in its memory.
 _IN_TRAINING_BATCHES = 4
 
@@ -26,6 +26,17 @@ def _scores_classes(output: Any, targets: Any) -> bool:
     return fits and not targets.is_floating_point()
 
 
+def evaluation_steps(steps: int) -> list[int]:
+    """The steps after which a run is evaluated, from 0 to the last."""
+    return sorted({steps * point // _POINTS for point in range(_POINTS + 1)})
+
+
+def validation_batches(task: Task, batch_size: int) -> list[list[int]]:
+    """Whole batches are shared out, so that a loss with padding does not depend on the ranks."""
+    size = min(_BATCH, _IN_TRAINING_BATCHES * batch_size)
+    return list(batches.in_batches(range(len(task.validation_data)), size))
+
+
 def evaluate(
     task: Task, model: nn.Module, average: nn.Module, device: torch.device, batch_size: int
 ) -> dict[str, float]:
@@ -33,9 +44,7 @@ def evaluate(
     average.load_state_dict(model.state_dict())
     AllReduceAggregation().agg_model(buffers=True)(average)
     loss, accuracy = Average(), TopKAccuracy(1)
-    # Whole batches are shared out, so that a loss with padding does not depend on the ranks.
-    size = min(_BATCH, _IN_TRAINING_BATCHES * batch_size)
-    everything = batches.in_batches(range(len(task.validation_data)), size)
+    everything = validation_batches(task, batch_size)
     with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         for indices in DistributedSamplerWrapper(everything, shuffle=False, pad=False):
             inputs, targets = batches.fetch(task.validation_data, indices, device)

@@ -22,13 +22,12 @@ from aggbench.bench.subject import BATCHES, time_one_pass
 from aggbench.bench.timing import Timing
 from aggbench.bench.train import batches, optimizers, traffic
 from aggbench.bench.train.cases import Case, build_task
-from aggbench.bench.train.evaluation import evaluate
+from aggbench.bench.train.evaluation import evaluate, evaluation_steps
 from aggbench.bench.train.task import Task
 from aggbench.errors import InputError
 from aggbench.launcher.worker import report
 from aggbench.training import AggregatingOptimizer
 
-_POINTS = 20
 _WARM_UP_SHARE = 0.05
 # A loss this many times the first has diverged, even if it is still finite.
 _RUNAWAY = 100
@@ -189,7 +188,7 @@ def _train(rank: int, case: Case) -> Outcome:
     def progress(step: int) -> str | None:
         return None if rank else f"step {step} of {steps}, validation loss {curve[-1]['loss']:.4g}"
 
-    for stop in sorted({steps * point // _POINTS for point in range(_POINTS + 1)}):
+    for stop in evaluation_steps(steps):
         if stop:
             run.train_to(stop, progress)
         if watched is None:
