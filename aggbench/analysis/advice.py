@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from aggbench.analysis import findings, text
-from aggbench.analysis.costs import Cost, Time
-from aggbench.analysis.flows import Flow, Traffic
-from aggbench.analysis.predict import to_target, to_target_output
+from aggbench.analysis.costs import Time
+from aggbench.analysis.predict import forecast, to_target, to_target_output
 from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_MB, LEAD, Scenario, Step
 from aggbench.analysis.predict.to_target import Estimate, TargetRanking
 from aggbench.analysis.rows import Row
@@ -98,10 +97,9 @@ class Advice:
     def allreduce_step(self) -> Time:
         """Worked out from the model's size alone."""
         (size,), (cluster,) = self.scenario.world_sizes, self.scenario.clusters
-        traffic = Traffic((Flow("all_reduce", self["model_bytes"], 1),), size)
         exposed = min(1, DDP_BUCKET_MB * 2**20 / self["model_bytes"])
         cover = BACKWARD_SHARE * self.scenario.overlap
-        cost = Cost(cluster, Time(), cache(traffic.send))
+        cost = forecast.plain_allreduce(self["model_bytes"], size, cluster)
         return Step(cost, self["passes_s"], cluster.slowest(size), cover, exposed).total
 
     @property

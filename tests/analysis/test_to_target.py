@@ -63,6 +63,13 @@ def test_the_time_is_the_steps_times_the_step_and_the_quickest_step_can_lose(cli
     assert (found["sign"]["steps"], found["sign"]["step_s"]) == (None, pytest.approx(0.11))
 
 
+def test_an_all_reduce_at_the_start_counts_once(cli):
+    once = trained("diloco", 4e3, 100, startup_all_reduces=1)
+    once["aggregation"]["elements"] = once["elements"] = 100_000
+    found = predicted(cli, LINK, EXACT, once)["diloco"]
+    assert (found["step_s"], found["time_to_target_s"]) == pytest.approx((0.104, 10.4 + 0.4))
+
+
 def test_other_clusters_step_times_and_targets(cli):
     found = predicted(cli, f"{LINK} --world-size 8 --step-time 1s --target-loss 2.5", EXACT)
     assert found["allreduce"]["time_to_target_s"] == pytest.approx(50 * (1 + 0.4 * 2 * 7 / 8))

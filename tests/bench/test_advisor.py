@@ -84,7 +84,7 @@ def test_the_advice_is_right_wherever_the_budget_ends_among_easy_and_hard_seeds(
 
 def test_a_close_call_gets_five_seeds_and_the_rest_three():
     _, rows = search(
-        FAR_APART, lambda spec, _: {"qsgd": 1.1, "eden": 1.15}.get(spec, 1), 100 * STEPS
+        FAR_APART, lambda spec, _: {"qsgd": 1.1, "eden": 1.15}.get(spec, 1), 100 * STEPS, 1.5
     )
     assert [rows[spec]["seeds"] for spec in FAR_APART] == [5, 3, 5, 5]
     assert search(CLOSE, lambda *_: 1, 100 * STEPS)[1]["fp16"]["seeds"] == 5

@@ -46,6 +46,14 @@ def pictures(tmp_path):
     return folder
 
 
+def test_what_is_sent_at_the_start_is_no_part_of_a_step(cli):
+    options = "--strategy sparseloco:period=[4,16] --strategy fp16 --world-size 3"
+    exact, often, seldom, half = cli(f"train {SPIRALS} --steps 24 {options}").cases
+    assert [case["startup_all_reduces"] for case in (exact, often, half)] == [0, 1, 0]
+    assert often["aggregation"]["wire_bytes"] < exact["aggregation"]["wire_bytes"] / 20
+    assert "aggregation" not in seldom
+
+
 def test_strategies_train_from_the_same_start_to_a_target(cli):
     result = cli(
         f"train {SPIRALS} --steps 100 --seeds 2 --strategy topk:ratio=0.001 --strategy "

@@ -21,6 +21,13 @@ from aggbench.network import Cluster, wire_bytes
 WORKLOAD = ("model", "sample", "target", "op", "dtype", "kernels", "device", "backend", "shards")
 
 
+def plain_allreduce(size_bytes: float, world_size: int, cluster: Cluster) -> Cost:
+    """One call, with no time for copying."""
+    return Cost(
+        cluster, Time(), cache(Traffic((Flow("all_reduce", size_bytes, 1),), world_size).send)
+    )
+
+
 def _exposed(run: Measured, traffic: Traffic, cluster: Cluster) -> float:
     """The share of the traffic's time that is not deferred. That within a host never is."""
     between = [flow for flow in run.flows if flow.group != HOST]

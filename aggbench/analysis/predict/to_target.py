@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -66,6 +66,7 @@ class Estimate:
         seeds_steps: the steps to the target for each seed, if all of them got there.
         least_steps: their mean, or a lower bound of it.
         step: a whole training step, unless there is a `refusal`, which ends a sentence.
+        startup: what it sends only once, at the start.
         scale: the factor in those steps for the seeds that the baseline had and it did not.
     """
 
@@ -76,6 +77,7 @@ class Estimate:
     prediction: Prediction | None = None
     step: Time | None = None
     refusal: str | None = None
+    startup: Time = field(default_factory=Time)
 
     @property
     def row(self) -> Row:
@@ -97,7 +99,8 @@ class Estimate:
         doubt = _SEVERAL_SEEDS_ERROR if self.seeds_steps[1:] else ONE_SEED_ERROR
         doubt *= max(self.scale, 1 / self.scale)
         fewest, most = min(steps / doubt, *self.seeds_steps), max(steps * doubt, *self.seeds_steps)
-        return Time(steps * self.step.seconds, fewest * self.step.low_s, most * self.step.high_s)
+        rest = Time(steps * self.step.seconds, fewest * self.step.low_s, most * self.step.high_s)
+        return self.startup + rest
 
     @property
     def seconds(self) -> float:
@@ -106,7 +109,10 @@ class Estimate:
     @property
     def least_s(self) -> float:
         """Its time to the target, or if it fell short, that of the steps which were not enough."""
-        return self.least_steps * self.step.seconds if self.step else math.inf
+        return self._after(self.least_steps)
+
+    def _after(self, steps: float) -> float:
+        return self.startup.seconds + steps * self.step.seconds if self.step else math.inf
 
     @property
     def is_half(self) -> bool:
@@ -128,8 +134,7 @@ class Estimate:
     @property
     def _seconds_by_seed(self) -> dict[int, float]:
         pairs = zip(self.runs.rows, self.seeds_steps, strict=True)
-        step_s = self.step.seconds if self.step else math.inf
-        return {row["seed"]: steps / self.scale * step_s for row, steps in pairs}
+        return {row["seed"]: self._after(steps / self.scale) for row, steps in pairs}
 
 
 @dataclass(frozen=True)
@@ -191,7 +196,11 @@ class TargetRanking:
         step = prediction.step.total
         if self.scenario.step_time_s is None:
             step += Time(0, 1 / compute.BETWEEN_RUNS - 1, compute.BETWEEN_RUNS - 1) * self.passes_s
-        return replace(learning, prediction=prediction, step=step)
+        startup = Time()
+        if count := max(row["startup_all_reduces"] or 0 for row in runs.rows):
+            size = prediction.row.model_bytes
+            startup = forecast.plain_allreduce(size, self.world_size, self.cluster).comm * count
+        return replace(learning, prediction=prediction, step=step, startup=startup)
 
     @cached_property
     def estimates(self) -> list[Estimate]:

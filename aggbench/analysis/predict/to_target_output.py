@@ -163,6 +163,8 @@ def _assumed(ranking: TargetRanking) -> list[str]:
         found.append(f"{other} needs as many steps as its stand-in, whose loss and rates these are")
     if scenario.step_time_s:
         found.append(f"the forward and backward pass take {format_seconds(scenario.step_time_s)}")
+    if names := listed(e.spec for e in ranking.estimates if e.time and e.startup.seconds):
+        found.append(f"the time of {names} includes all-reducing the weights at the start")
     if any(each.is_estimated for each in predictions):
         found.append(
             f"encoding on a GPU makes as many passes over memory as on the CPU, at "
@@ -206,6 +208,7 @@ def record(each: Estimate, ranking: TargetRanking) -> dict[str, Any]:
         "steps": each.steps,
         "steps_scale": each.scale,
         **times,
+        "startup_s": each.startup.seconds,
         "speedup": speedup(each, ranking.baseline),
         "recommended": each is ranking.recommended,
         "predicted": True,

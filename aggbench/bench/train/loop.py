@@ -229,4 +229,7 @@ def _train(rank: int, case: Case) -> Outcome:
         "copy_s": time_one_pass([trained] * BATCHES, device),
     }
     delay = strategy._agg_driver.states[case.target].delay
-    return Outcome(shared, run.periods.timing(run.steps, delay), declared)
+    timing = run.periods.timing(run.steps, delay)
+    at_start = round(run.periods.startup_bytes() / sum(each.nbytes for each in trained))
+    shared["startup_all_reduces"] = comm.all_reduce(at_start, "max")
+    return Outcome(shared, timing, declared)

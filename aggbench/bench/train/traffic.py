@@ -88,15 +88,15 @@ class Periods:
         return summed
 
     def timing(self, steps: int, delay: int) -> Timing | None:
-        """Of the whole periods in so many steps, if there are any. Ask once, at the end.
+        """Of the whole periods after the first, if there are any. Ask once, at the end.
 
-        The first is left out if there are others, since the ranks compare their models in it.
+        In the first, the ranks compare their models, and some strategies average them.
         """
         while len(self._calls) < (whole := steps // self._period):
             self._close_oldest()
-        if not whole:
+        if whole < 2:
             return None
-        kept, counted = (slice(1, whole), self._later) if whole > 1 else (slice(1), self._first)
+        kept, counted = slice(1, whole), self._later
         elapsed, blocked = (
             [seconds / self._period for seconds in each[kept]]
             for each in (self._elapsed_s, self._blocked_s)
@@ -104,3 +104,8 @@ class Periods:
         decode_s = counted.decode_s / (len(elapsed) * self._period)
         rest = hosts.of_ranks(None), self._period, 1, delay, 0
         return Timing(elapsed, blocked, decode_s, counted, self._calls[kept], *rest)
+
+    def startup_bytes(self) -> float:
+        """What the first period all-reduced beyond the most that a later one did.."""
+        sizes = [sum(c.bytes for c in calls if c.kind == "all_reduce") for calls in self._calls]
+        return max(0, sizes[0] - max(sizes[1:])) if sizes[1:] else 0
