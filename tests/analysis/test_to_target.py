@@ -294,3 +294,26 @@ def test_predict_changes_only_what_it_is_given_in_the_cluster_of_the_advice(cli,
     Path("a.json").write_text(json.dumps(advised(EXACT, cluster=own, world_size=8)))
     (found,) = json.loads(cli(f"predict a.json {options} --format json").stdout)["predictions"]
     assert (found["cluster"], found["world_size"]) == (cluster, 8)
+
+
+def test_charts_join_the_seeds_of_a_task_that_draws_its_data_by_seed(cli):
+    def file(name, data, spec):
+        runs = [
+            trained(spec, 4e5, 100 + 100 * n, seed=n, data_sha256=data + str(n)) for n in (0, 1)
+        ]
+        return save(name, *runs, kind="train", target_loss=2)
+
+    files = (
+        file("a.json", "x", "allreduce"),
+        file("b.json", "x", "fp16"),
+        file("c.json", "y", "topk"),
+    )
+    cli(f"report {' '.join(map(str, files))} --chart loss-steps --output points.csv")
+    points = csv.DictReader(Path("points.csv").read_text().splitlines())
+    at_target = [(p["series"], float(p["x"])) for p in points if float(p["y"]) == 2]
+    assert [each for each in at_target if not each[0].startswith("target")] == [
+        ("allreduce", 150),
+        ("fp16", 150),
+        ("topk", 150),
+    ]
+    assert sum(name.startswith("target") for name, _ in at_target) == 2 * 2  # Two panels.

@@ -21,7 +21,7 @@ from aggbench.analysis.time_to_target import PLACE, Comparison, Runs
 from aggbench.errors import InputError
 from aggbench.units import format_seconds
 
-_TASK = ("model", "dtype", "batch_size", "accumulation_steps", "lora_rank", "skew", "data_sha256")
+_TASK = ("model", "dtype", "batch_size", "accumulation_steps", "lora_rank", "skew")
 _WHERE = ("model", "world_size", "hosts", "link", "cluster")
 _LOSS = Axis("validation loss", is_log=False)
 _BANDWIDTHS = [1e7, 3e7, 1e8, 3e8, 1e9, 3e9, 1e10, 3e10, 1e11]
@@ -33,8 +33,11 @@ def _documents(sources: list[Source]) -> list[dict[str, Any]]:
     merged: dict[object, dict[str, Any]] = {}
     for source in (each for each in sources if each.document["kind"] == "train"):
         document = source.document
-        for row in map(Row, document["cases"]):
-            task = row["base_steps"] or row["steps"], *row.pick(_TASK).values()
+        rows = [*map(Row, document["cases"])]
+        # A task may draw other data for each seed, so those of the first stand for all.
+        data = min(rows, key=lambda row: row["seed"] or 0)["data_sha256"] if rows else None
+        for row in rows:
+            task = row["base_steps"] or row["steps"], data, *row.pick(_TASK).values()
             key = source.name if "advice" in document else (task, document.get("target_loss"))
             runs = merged.setdefault(key, document | {"cases": {}})["cases"]
             runs[Entry([row]).key(), row["seed"]] = row.case
