@@ -8,7 +8,13 @@ from typing import Any
 from aggbench.analysis import findings, text
 from aggbench.analysis.costs import Time
 from aggbench.analysis.predict import forecast, to_target, to_target_output
-from aggbench.analysis.predict.prediction import BACKWARD_SHARE, DDP_BUCKET_MB, LEAD, Scenario, Step
+from aggbench.analysis.predict.prediction import (
+    BACKWARD_SHARE,
+    LEAD,
+    Scenario,
+    Step,
+    last_bucket_share,
+)
 from aggbench.analysis.predict.to_target import Estimate, TargetRanking
 from aggbench.analysis.rows import Row
 from aggbench.analysis.text import Code, Table
@@ -97,7 +103,7 @@ class Advice:
     def allreduce_step(self) -> Time:
         """Worked out from the model's size alone."""
         (size,), (cluster,) = self.scenario.world_sizes, self.scenario.clusters
-        exposed = min(1, DDP_BUCKET_MB * 2**20 / self["model_bytes"])
+        exposed = last_bucket_share(self["model_bytes"])
         cover = BACKWARD_SHARE * self.scenario.overlap
         cost = forecast.plain_allreduce(self["model_bytes"], size, cluster)
         return Step(cost, self["passes_s"], cluster.slowest(size), cover, exposed).total

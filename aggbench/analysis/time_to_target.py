@@ -46,6 +46,10 @@ def crossing(curve: list[Point], loss: float) -> Point | None:
     return None
 
 
+def _at_target(row: Row, target: Target) -> Point | None:
+    return crossing(row["curve"], target.get(row["seed"], -math.inf))
+
+
 @dataclass(frozen=True)
 class Runs:
     """One strategy at one learning rate and length, with each of the seeds.
@@ -80,13 +84,12 @@ class Runs:
 
     def first_at_target(self, target: Target) -> list[Point]:
         """The point at which it reached the target, for each seed that did."""
-        points = (crossing(row["curve"], target.get(row["seed"], -math.inf)) for row in self.rows)
-        return [point for point in points if point]
+        return [point for row in self.rows if (point := _at_target(row, target))]
 
     def least_steps(self, target: Target) -> float:
         """The mean steps to the target, in which a seed that fell short counts for all its run."""
-        ends = (Runs([row]).first_at_target(target) or row["curve"] for row in self.rows)
-        return statistics.fmean(points[-1]["step"] for points in ends)
+        ends = (_at_target(row, target) or row["curve"][-1] for row in self.rows)
+        return statistics.fmean(point["step"] for point in ends)
 
     def ties_with(self, other: "Runs", target: Target) -> bool:
         """Whether their times to the target differ by less than their spreads over the seeds.
@@ -222,7 +225,7 @@ class Comparison:
         Without it, a strategy that was spared a hard seed would overtake one that was not.
         """
         rows, target = self.baseline.rows if self.baseline else [], self.target
-        steps = {r["seed"]: p["step"] for r in rows for p in Runs([r]).first_at_target(target)}
+        steps = {r["seed"]: p["step"] for r in rows if (p := _at_target(r, target))}
         if not (self.is_search and seeds < steps.keys()):
             return 1
         if not (some := statistics.fmean(steps[seed] for seed in seeds)):

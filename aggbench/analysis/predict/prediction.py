@@ -40,6 +40,11 @@ class Scenario:
     overlap: float = 1
 
 
+def last_bucket_share(model_bytes: float, bucket_mb: float | None = None) -> float:
+    """The share of the gradients that leaves only after the backward pass."""
+    return min(1, (bucket_mb or DDP_BUCKET_MB) * 2**20 / max(1, model_bytes))
+
+
 @dataclass(frozen=True)
 class Step:
     """A training step: the passes on `size` ranks, and then the aggregation.
@@ -61,7 +66,7 @@ class Step:
     def of_allreduce(cls, cost: Cost, row: Row, size: int, passes_s: float) -> "Step":
         """Gradients leave during the backward pass, except for DDP's last bucket."""
         cover = BACKWARD_SHARE * (row["target"] == "grads")
-        exposed = min(1, (row["bucket_mb"] or DDP_BUCKET_MB) * 2**20 / max(1, row.model_bytes))
+        exposed = last_bucket_share(row.model_bytes, row["bucket_mb"])
         return cls(cost, passes_s, cost.cluster.slowest(size), cover, exposed)
 
     @property

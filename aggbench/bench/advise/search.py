@@ -98,6 +98,11 @@ class Search:
         assert plain is not None
         return plain.row["curve"], plain.steps or 0
 
+    def _plain_with(self, seed: int) -> tuple[Curve, float, float]:
+        """All-reduce's curve, its steps with that seed alone, and the factor from those to all."""
+        (curve, steps), scale = self._plain, self.ranking.comparison.scale_to_all_seeds({seed})
+        return curve, steps / scale, scale
+
     @cached_property
     def _trained(self) -> dict[str, Estimate]:
         return {each.spec: each for each in self.ranking.estimates}
@@ -114,11 +119,10 @@ class Search:
         """Its steps to the target, as measured or else as guessed."""
         if not each.runs.ok:
             return math.inf
-        curve, plain_steps = self._plain
-        scale = self.ranking.comparison.scale_to_all_seeds({each.row["seed"]})
-        return each.steps or 1.1 * scale * steps_needed(
-            each.row["curve"], curve, plain_steps / scale
-        )
+        if each.steps:
+            return each.steps
+        curve, plain_steps, scale = self._plain_with(each.row["seed"])
+        return 1.1 * scale * steps_needed(each.row["curve"], curve, plain_steps)
 
     def _length(self, needed: float) -> int:
         """Of a run that should arrive after so many steps."""
@@ -128,10 +132,10 @@ class Search:
 
     def cutoff(self, trial: Trial) -> Cutoff:
         """A run may go on for as long as it could still become a finalist."""
-        comparison, seed = self.ranking.comparison, self.rows[0]["seed"]
-        scale, (curve, plain_steps) = comparison.scale_to_all_seeds({seed}), self._plain
+        seed = self.rows[0]["seed"]
+        curve, plain_steps, scale = self._plain_with(seed)
         most = _FINALIST_RATIO * self.best_s / self._step_s(trial.spec) / scale
-        return Cutoff(comparison.target[seed], most, trial.steps, curve, plain_steps / scale)
+        return Cutoff(self.ranking.comparison.target[seed], most, trial.steps, curve, plain_steps)
 
     def _first_run(self, candidate: Candidate) -> Trial:
         """What its method did at other values of the option replaces the guess."""

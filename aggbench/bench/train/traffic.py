@@ -96,16 +96,16 @@ class Periods:
             self._close_oldest()
         if whole < 2:
             return None
-        kept, counted = slice(1, whole), self._later
+        kept = slice(1, whole)
         elapsed, blocked = (
             [seconds / self._period for seconds in each[kept]]
             for each in (self._elapsed_s, self._blocked_s)
         )
-        decode_s = counted.decode_s / (len(elapsed) * self._period)
+        decode_s = self._later.decode_s / (len(elapsed) * self._period)
         rest = hosts.of_ranks(None), self._period, 1, delay, 0
-        return Timing(elapsed, blocked, decode_s, counted, self._calls[kept], *rest)
+        return Timing(elapsed, blocked, decode_s, self._later, self._calls[kept], *rest)
 
     def startup_bytes(self) -> float:
-        """What the first period all-reduced beyond the most that a later one did.."""
+        """What the first period all-reduced beyond the most that a later one did."""
         sizes = [sum(c.bytes for c in calls if c.kind == "all_reduce") for calls in self._calls]
         return max(0, sizes[0] - max(sizes[1:])) if sizes[1:] else 0
